@@ -18,14 +18,14 @@ import msgspec
 from playwright.sync_api import Browser, sync_playwright
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control import entries
-from slurmft.control.lease import Lease
-from slurmft.control.metrics import MetricsWriter
-from slurmft.control.record import RunRecord
-from slurmft.detours import Detours
-from slurmft.files import replace_file
+from slurmft.history import entries
+from slurmft.history.lease import Lease
+from slurmft.history.metrics import MetricsWriter
+from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir, RunInfo
+from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report.outline import FILE_NAME, OutlineWriter
-from slurmft.rundir import RunDir, RunInfo
+from slurmft.system.files import replace_file
 
 STEP_SECONDS, STALL_SECONDS, CHECKPOINT_STEPS = 5.0, 0.004, 200
 KINDS = {"host_lost": 30, "worker_exit": 22, "hardware": 18, "hang": 12, "straggler": 9}
@@ -67,7 +67,7 @@ class Generated:
             seats=seats,
             checkpoints=[],
             generation=0,
-            detours=Detours(),
+            detours=ScheduleOverrides(),
             job_id="",
             progress=0.0,
             requeues_without_progress=0,

@@ -24,18 +24,18 @@ from slurmft.checkpoint import keys
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.config.checks import identity
-from slurmft.control import messages as msg
-from slurmft.control.branches import last_step
-from slurmft.control.journal import read_record
-from slurmft.control.lease import Lease, holder
 from slurmft.control.placement import Allocation, arrange
-from slurmft.detours import Detours
 from slurmft.health.blame import Failure
+from slurmft.history.branches import last_step
+from slurmft.history.journal import read_record
+from slurmft.history.lease import Lease, holder
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.local import LocalAgents, Terminal
 from slurmft.launcher.prepare import Plan
 from slurmft.launcher.supervisor import Supervisor
-from slurmft.rundir import RunDir
+from slurmft.protocol import messages as msg
+from slurmft.protocol.overrides import ScheduleOverrides
 
 DATA_PARALLEL = {210: 13, 2100: 128}  # for so many agents; the rest are spares
 WINDOW_STEPS = 10
@@ -240,7 +240,9 @@ def measure(folder: Path, agents: int) -> dict[str, float]:
         hosts_per_step=math.ceil(agents / config.slurm.max_steps),
     )
     fill_store(folder / "checkpoints", config.parallel.world_size)
-    Plan(config, [], identity(config, None), None, Detours()).write(config, allocation, "127.0.0.1")
+    Plan(config, [], identity(config, None), None, ScheduleOverrides()).write(
+        config, allocation, "127.0.0.1"
+    )
     supervisor = multiprocessing.get_context("fork").Process(target=supervise, args=[config])
     supervisor.start()
     trial = Trial(config, hosts)

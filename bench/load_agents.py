@@ -16,9 +16,9 @@ from slurmft.agent.uplink import Uplink
 from slurmft.checkpoint import keys
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
-from slurmft.control import messages as msg
-from slurmft.control.roster import seat_ranks
-from slurmft.rundir import RunDir
+from slurmft.config.ranks import ranks_on_node
+from slurmft.history.rundir import RunDir
+from slurmft.protocol import messages as msg
 
 STEP_SECONDS = 5.0
 COPY_SECONDS, PEER_SECONDS, UPLOAD_SECONDS, AUDIT_SECONDS, FORK_SECONDS = 0.05, 0.3, 1.5, 2.0, 0.5
@@ -163,7 +163,7 @@ class LightAgent:
         fleet.step = order.resume_step
         nbytes = len(msgspec.msgpack.encode(order))
         fleet.largest_start_bytes = max(fleet.largest_start_bytes, nbytes)
-        self.ranks = [] if order.seat is None else seat_ranks(fleet.config, order.seat)
+        self.ranks = [] if order.seat is None else ranks_on_node(fleet.config, order.seat)
         self._mirrored = [rank for _, ranks in order.mirrors for rank in ranks]
         self._standing = msg.Standing(order.seat, bool(order.mirrors), order.retain)
         if self.ranks:

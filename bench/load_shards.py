@@ -19,7 +19,7 @@ from slurmft.checkpoint.manifest import Kind, Part, Piece
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.store import Blob
 from slurmft.config import Config
-from slurmft.control.roster import seat_count, seat_ranks
+from slurmft.config.ranks import node_count, ranks_on_node
 from slurmft.train.layout import stage_layers
 from slurmft.train.model import Llama
 
@@ -81,8 +81,8 @@ class Shards:
         self.stages = [stage_keys(config, stage) for stage in range(config.parallel.pp)]
         self._crcs: dict[tuple[int, Cut, Box], bytes] = {}
         self._bundles = [
-            manifest.merge(map(self._describe, seat_ranks(config, seat))).bundles
-            for seat in range(seat_count(config))
+            manifest.merge(map(self._describe, ranks_on_node(config, seat))).bundles
+            for seat in range(node_count(config))
         ]
 
     def part(self, id: SnapshotId, ranks: list[int]) -> Part:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from common import at_most
 
-from slurmft.plan.simulation.search import Trial
+from slurmft.simulation.search import Trial
 
 
 def main() -> None:

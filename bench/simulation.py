@@ -9,8 +9,8 @@ from common import at_least, at_most
 
 from slurmft import Config
 from slurmft.plan import formulas
-from slurmft.plan.simulation import study
-from slurmft.plan.simulation.faults import Trace, read_trace
+from slurmft.simulation import study
+from slurmft.simulation.faults import Trace, read_trace
 
 HEADLINE = ("assume.step_seconds=6", "assume.restart_seconds=60", "slurm.requeue_seconds=600")
 NO_SPIKES = "simulate.spikes_per_day=0"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 from recovery_jobs import end_all, family, marked
 
 from slurmft import Config
+from slurmft.history.rundir import RunDir
 from slurmft.report.locate import Target
 from slurmft.report.status import read_status
-from slurmft.rundir import RunDir
 
 ROLES = {
     "slurmft": "supervisor",

@@ -25,10 +25,10 @@ from slurmft.checkpoint._copy import crc32c
 from slurmft.checkpoint.boxes import Box
 from slurmft.checkpoint.indexed_reader import IndexedReader
 from slurmft.checkpoint.reader import Reader
-from slurmft.control import journal
-from slurmft.control.journal import JournalWriter, read_record
 from slurmft.errors import CorruptError, InputError
-from slurmft.rundir import RunDir
+from slurmft.history import journal
+from slurmft.history.journal import JournalWriter, read_record
+from slurmft.history.rundir import RunDir
 from tests.checkpoint.test_formats import rewrite
 from tests.checkpoint.test_index import COLUMNS, ID, write
 from tests.e2e.harness import cli

@@ -12,15 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmft import packets
 from slurmft.agent import peers
-from slurmft.agent.shelf import Shelf
+from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.checkpoint import shard
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control import auth, server
 from slurmft.control import events as ev
-from slurmft.control import messages as msg
-from slurmft.worker import protocol
+from slurmft.control import server
+from slurmft.protocol import auth, local
+from slurmft.protocol import messages as msg
+from slurmft.system import packets
 from tests.checkpoint.test_index import COLUMNS, ID, sealed
 from tests.test_damaged_input import garbled, memory_below, quick
 
@@ -125,7 +125,7 @@ def fetched(payload, nbytes=None, id=ID, rank=0):
     async def scenario():
         async with await asyncio.start_server(hold, "127.0.0.1") as holder:
             address = msg.Address(*holder.sockets[0].getsockname())
-            with contextlib.closing(Shelf(3)) as shelf:
+            with contextlib.closing(SnapshotCache(3)) as shelf:
                 bay = await peers.Peers(shelf, "secret", "127.0.0.1", 30).fetch(address, id, rank)
                 assert bool(shelf.holdings()) == bool(bay)
                 return bay and bytes(bay.shard())
@@ -154,7 +154,7 @@ def test_a_garbled_shard_from_a_peer_is_not_kept(data):
 
 def test_a_holder_outlives_cut_long_and_silent_requests():
     async def scenario():
-        holder, answers = peers.Peers(Shelf(3), "secret", "127.0.0.1", 0.2), []
+        holder, answers = peers.Peers(SnapshotCache(3), "secret", "127.0.0.1", 0.2), []
         serving = asyncio.create_task(holder.serve(lambda c: answers.append(asyncio.Task(c))))
         for request in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 68, bytes(100_000)):
             reader, writer = await asyncio.open_connection(holder.address.ip, holder.address.port)
@@ -174,7 +174,7 @@ def test_a_holder_outlives_cut_long_and_silent_requests():
 def channel():
     ours, theirs = packets.pair()
     with ours, theirs:
-        yield packets.Packets(ours, protocol.FromWorker), packets.Packets(theirs, protocol.ToWorker)
+        yield packets.Packets(ours, local.FromWorker), packets.Packets(theirs, local.ToWorker)
 
 
 @pytest.mark.parametrize("packet", [*BAD_MESSAGES, b"a stray print\n", bytes(150_000)], ids=len)
@@ -202,6 +202,6 @@ def test_a_garbled_packet_is_a_message_or_the_end(data):
 def test_a_message_that_would_be_cut_is_refused_by_its_sender():
     with channel() as (agent, worker):
         with pytest.raises(OSError, match="a Loaded message has 150,"):
-            worker.send(protocol.Loaded(bytes(150_000)))
+            worker.send(local.Loaded(bytes(150_000)))
         worker.send(STEP)
         assert agent.receive() == (STEP, None)

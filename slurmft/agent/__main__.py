@@ -8,12 +8,12 @@ import signal
 import sys
 from typing import Any
 
-from slurmft.orphans import die_with
+from slurmft.system.orphans import die_with
 
 
 async def main(run_dir: str, host: str) -> None:
     from slurmft.agent.agent import Agent
-    from slurmft.rundir import RunDir
+    from slurmft.history.rundir import RunDir
 
     asyncio.get_running_loop().set_exception_handler(_crash)
     async with asyncio.TaskGroup() as tasks:

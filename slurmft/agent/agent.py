@@ -11,25 +11,25 @@ from msgspec.structs import replace
 
 from slurmft.agent.auditor import repeat
 from slurmft.agent.compile_cache import CompileCache, local_folder
-from slurmft.agent.crew import Crew, Services
 from slurmft.agent.environment import zygote_environment
 from slurmft.agent.forker import Forker
 from slurmft.agent.peers import Peers
 from slurmft.agent.preflight import preflight
 from slurmft.agent.probes import Watch, wait_for_gpu_memory
-from slurmft.agent.shelf import Shelf, slots_per_rank
+from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
 from slurmft.agent.uplink import Uplink
 from slurmft.agent.uploader import Uploader
+from slurmft.agent.worker_group import Services, WorkerGroup
 from slurmft.agent.zygote import SLURM_SIGNALS
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
-from slurmft.control import messages as msg
-from slurmft.control.roster import seat_ranks
+from slurmft.config.ranks import ranks_on_node
 from slurmft.health.findings import Finding
-from slurmft.network import own_ip
-from slurmft.rundir import RunDir
-from slurmft.threads import in_thread
+from slurmft.history.rundir import RunDir
+from slurmft.protocol import messages as msg
+from slurmft.system.network import own_ip
+from slurmft.system.threads import in_thread
 
 CACHE_SECONDS = 20.0
 MISSES_TO_NOTE = 3
@@ -47,7 +47,7 @@ class Agent:
         shared = launch.one_machine or "TORCHINDUCTOR_CACHE_DIR" in os.environ
         self._cache = None if shared else local_folder(run)
         self._forker = Forker(launch.cwd, zygote_environment(config, launch, self._ip, self._cache))
-        self._shelf = Shelf(slots_per_rank(config))
+        self._shelf = SnapshotCache(slots_per_rank(config))
         self._peers = Peers(
             self._shelf, launch.secret, self._ip, config.health.host_silence_seconds
         )
@@ -59,7 +59,7 @@ class Agent:
         self._services = Services(
             run, config, launch, self._forker, self._shelf, self._peers, self._report, self._spawn
         )
-        self._crew: Crew | None = None
+        self._crew: WorkerGroup | None = None
         self._job: asyncio.Task[None] | None = None  # a preflight, or a crew that is to be forked
         self._audit: asyncio.Task[None] | None = None
         self._mirrors: list[tuple[msg.Address, list[int]]] = []
@@ -147,7 +147,7 @@ class Agent:
 
     def _start(self, order: msg.Start) -> None:
         log.info("generation %d, seat %s, step %d", order.generation, order.seat, order.resume_step)
-        own = [] if order.seat is None else seat_ranks(self._config, order.seat)
+        own = [] if order.seat is None else ranks_on_node(self._config, order.seat)
         self._mirrors = order.mirrors
         self._standing = msg.Standing(order.seat, bool(order.mirrors), order.retain)
         self._shelf.begin(own, [rank for _, ranks in order.mirrors for rank in ranks], order.retain)
@@ -165,7 +165,7 @@ class Agent:
 
     async def _muster(self, order: msg.Start) -> None:
         await self._forker.ready.wait()
-        self._crew = Crew(self._services, order, self._listener)
+        self._crew = WorkerGroup(self._services, order, self._listener)
 
     async def _replicate(self, id: SnapshotId) -> None:
         fetches = [

@@ -4,28 +4,28 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from slurmft import packets
 from slurmft.agent.forker import Forker
 from slurmft.agent.peers import Peers
 from slurmft.agent.zygote import Fork
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control import messages as msg
-from slurmft.threads import in_thread
-from slurmft.worker import protocol
+from slurmft.protocol import local
+from slurmft.protocol import messages as msg
+from slurmft.system import packets
+from slurmft.system.threads import in_thread
 
 
 async def repeat(order: msg.Repeat, forker: Forker, peers: Peers, device: str) -> msg.Repeated:
     """Each rank's products go to the chip in the same place here, in a process of their own."""
     id = SnapshotId(order.generation, order.step)
 
-    async def one(local_rank: int, rank: int) -> protocol.Recomputed:
+    async def one(local_rank: int, rank: int) -> local.Recomputed:
         try:
             slot = await peers.fetch_evidence(order.source, id, rank)
         except OSError as error:
-            return protocol.Recomputed([], "", f"cannot fetch the evidence: {error!r}")
+            return local.Recomputed([], "", f"cannot fetch the evidence: {error!r}")
         ours, theirs = packets.pair()
         with ours:
-            child = packets.Packets[protocol.Recomputed](ours, protocol.Recomputed)
+            child = packets.Packets[local.Recomputed](ours, local.Recomputed)
             child.send(None, slot.fd)
             slot.close()
             await forker.ready.wait()
@@ -35,7 +35,7 @@ async def repeat(order: msg.Repeat, forker: Forker, peers: Peers, device: str) -
             try:
                 return (await in_thread(child.receive))[0]
             except EOFError:
-                return protocol.Recomputed([], "", "the process that repeated them died")
+                return local.Recomputed([], "", "the process that repeated them died")
 
     answers = await asyncio.gather(*(one(*pair) for pair in enumerate(order.ranks)))
     checksums = {rank: a.checksums for rank, a in zip(order.ranks, answers, strict=True)}
@@ -50,9 +50,9 @@ class Evidence:
         self._peers = peers
         self._count = count
         self._report = report
-        self._claims: dict[int, tuple[protocol.Claim, int | None]] = {}
+        self._claims: dict[int, tuple[local.Claim, int | None]] = {}
 
-    def add(self, generation: int, rank: int, claim: protocol.Claim, fd: int | None) -> None:
+    def add(self, generation: int, rank: int, claim: local.Claim, fd: int | None) -> None:
         if (old := self._claims.get(rank)) and old[1] is not None:
             os.close(old[1])
         self._claims[rank] = (claim, fd)

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from slurmft.control import messages as msg
+from slurmft.protocol import messages as msg
 
 MAX_KEPT_REPORTS = 20_000
 # A new controller adopts only a generation that has restored, so it needs none of these.

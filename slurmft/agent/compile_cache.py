@@ -13,8 +13,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from slurmft.files import replace_file
-from slurmft.rundir import RunDir
+from slurmft.history.rundir import RunDir
+from slurmft.system.files import replace_file
 
 MAX_BYTES = 1 << 30
 log = logging.getLogger(__name__)

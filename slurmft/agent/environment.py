@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from slurmft.config import Config
-from slurmft.control.messages import Start
-from slurmft.network import interface_of
-from slurmft.rundir import Launch, RunDir
+from slurmft.history.rundir import Launch, RunDir
+from slurmft.protocol.messages import Start
+from slurmft.system.network import interface_of
 
 
 def zygote_environment(

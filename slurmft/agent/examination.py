@@ -8,8 +8,8 @@ from pathlib import Path
 
 from slurmft.agent import stacks
 from slurmft.health.hangs import RankState
-from slurmft.threads import in_thread
-from slurmft.worker.protocol import Describe
+from slurmft.protocol.local import Describe
+from slurmft.system.threads import in_thread
 
 ANSWER_SECONDS = 1.0
 

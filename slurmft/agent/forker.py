@@ -10,8 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from slurmft import packets
 from slurmft.agent.zygote import Exited, Fork, Forked, KillAll, Ready, kill_group
+from slurmft.system import packets
 
 log = logging.getLogger(__name__)
 

@@ -15,14 +15,14 @@ import socket
 import struct
 from collections.abc import Callable, Coroutine
 
-from slurmft.agent.shelf import Bay, Shelf
+from slurmft.agent.snapshot_cache import Bay, SnapshotCache
 from slurmft.checkpoint import shard
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
-from slurmft.control.auth import proof
-from slurmft.control.messages import Address
 from slurmft.errors import CorruptError, Error
-from slurmft.threads import in_thread
+from slurmft.protocol.auth import proof
+from slurmft.protocol.messages import Address
+from slurmft.system.threads import in_thread
 
 NONCE_BYTES, PROOF_BYTES = 16, 32
 MAX_CONNECTIONS = 512
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, shelf: Shelf, secret: str, ip: str, timeout_seconds: float) -> None:
+    def __init__(self, shelf: SnapshotCache, secret: str, ip: str, timeout_seconds: float) -> None:
         self._shelf = shelf
         self._evidence: dict[int, Bay] = {}
         self._secret = secret

@@ -5,17 +5,17 @@ import resource
 import tempfile
 from collections.abc import Sequence
 
-from slurmft import packets
 from slurmft.agent.forker import Forker
 from slurmft.agent.peers import Peers
 from slurmft.agent.probes import check_host_memory, check_store
-from slurmft.agent.shelf import slots_per_rank
+from slurmft.agent.snapshot_cache import slots_per_rank
 from slurmft.agent.zygote import Fork
 from slurmft.config import Config
-from slurmft.control.messages import Address
 from slurmft.health.findings import Action, Finding
-from slurmft.rundir import Launch, RunDir
-from slurmft.threads import in_thread
+from slurmft.history.rundir import Launch, RunDir
+from slurmft.protocol.messages import Address
+from slurmft.system import packets
+from slurmft.system.threads import in_thread
 
 
 async def preflight(

@@ -4,13 +4,13 @@ import asyncio
 from functools import partial
 
 from slurmft.agent.peers import Peers
-from slurmft.agent.shelf import Bay, Shelf
-from slurmft.control.messages import Start, Tier
-from slurmft.worker.protocol import Source
+from slurmft.agent.snapshot_cache import Bay, SnapshotCache
+from slurmft.protocol.local import Source
+from slurmft.protocol.messages import Start, Tier
 
 
 class Sources:
-    def __init__(self, shelf: Shelf, peers: Peers, start: Start, rank: int) -> None:
+    def __init__(self, shelf: SnapshotCache, peers: Peers, start: Start, rank: int) -> None:
         self._shelf = shelf
         self._peers = peers
         self._start = start

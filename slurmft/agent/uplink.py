@@ -18,12 +18,12 @@ import msgspec
 
 from slurmft.agent.backlog import Backlog
 from slurmft.config.schema import Health
-from slurmft.control import auth
-from slurmft.control import messages as msg
-from slurmft.control.lease import Holder, holder, is_current
 from slurmft.errors import Error
-from slurmft.rundir import MALFORMED, RunDir
-from slurmft.threads import in_thread
+from slurmft.history.lease import Holder, holder, is_current
+from slurmft.history.rundir import MALFORMED, RunDir
+from slurmft.protocol import auth
+from slurmft.protocol import messages as msg
+from slurmft.system.threads import in_thread
 
 HEARTBEATS_PER_SILENCE = 12
 QUIET_SECONDS = 3.0  # three of the controller's pulses

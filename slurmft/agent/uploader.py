@@ -3,18 +3,18 @@
 import asyncio
 import threading
 
-from slurmft.agent.shelf import Shelf
+from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.checkpoint.manifest import Part, merge
 from slurmft.checkpoint.repository import Repository
-from slurmft.control.messages import Persist, Persisted
 from slurmft.errors import CorruptError, Error, StoreError
-from slurmft.threads import in_thread
+from slurmft.protocol.messages import Persist, Persisted
+from slurmft.system.threads import in_thread
 
 GIVE_WAY_SECONDS = 10.0
 
 
 class Uploader:
-    def __init__(self, shelf: Shelf, repository: Repository) -> None:
+    def __init__(self, shelf: SnapshotCache, repository: Repository) -> None:
         self._shelf = shelf
         self._repository = repository
         self._cancel = threading.Event()

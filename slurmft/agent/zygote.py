@@ -17,8 +17,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from slurmft.orphans import die_with
-from slurmft.packets import Packets
+from slurmft.system.orphans import die_with
+from slurmft.system.packets import Packets
 
 SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 

@@ -246,7 +246,7 @@ def _layout(config: Config) -> Result:
 
 
 def _snapshots(config: Config) -> Result:
-    from slurmft.agent.shelf import slots_per_rank
+    from slurmft.agent.snapshot_cache import slots_per_rank
 
     slots = slots_per_rank(config)
     if finding := readiness.check_host_memory(config, slots):
@@ -262,7 +262,7 @@ def _data(config: Config) -> Result:
 
 
 def _run_dir(config: Config) -> Result:
-    from slurmft.rundir import RunDir
+    from slurmft.history.rundir import RunDir
 
     run = RunDir(config.run.dir)
     try:
@@ -281,7 +281,7 @@ def _store(config: Config) -> Result:
     """By the paths that manifests and shards take. On S3 the blob is large enough to have parts."""
     from slurmft.checkpoint import _copy
     from slurmft.checkpoint.store import open_store
-    from slurmft.rundir import RunDir
+    from slurmft.history.rundir import RunDir
 
     uri = RunDir(config.run.dir).checkpoint_uri(config.checkpoint.uri)
     store = open_store(uri, config.checkpoint.compression)

@@ -10,7 +10,7 @@ import math
 import sys
 
 from slurmft.cli.status import add_run_argument
-from slurmft.control.branches import surviving_rows
+from slurmft.history.branches import surviving_rows
 from slurmft.report.locate import find_run
 from slurmft.report.text import printable
 

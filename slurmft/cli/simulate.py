@@ -18,10 +18,10 @@ from msgspec.structs import replace
 
 from slurmft.cli import config as config_command
 from slurmft.config.loading import load
-from slurmft.plan.simulation import study
-from slurmft.plan.simulation.faults import read_trace
-from slurmft.plan.simulation.inputs import inputs
 from slurmft.report.text import duration, printable
+from slurmft.simulation import study
+from slurmft.simulation.faults import read_trace
+from slurmft.simulation.inputs import inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,14 +10,14 @@ import statistics
 from collections import deque
 from dataclasses import dataclass, field
 
-from slurmft.control import messages as msg
 from slurmft.control import rollback
 from slurmft.control.course import Course, Phase
-from slurmft.control.entries import Audited, Noted
 from slurmft.control.events import Send
 from slurmft.control.hosts import Hosts
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
+from slurmft.history.entries import Audited, Noted
+from slurmft.protocol import messages as msg
 
 MIN_STEPS_BETWEEN, MAX_STEPS_BETWEEN = 10, 200
 COST_SHARE = 0.005

@@ -6,7 +6,7 @@ from collections import deque
 
 from slurmft.config import Config
 from slurmft.control.events import Broadcast, Context
-from slurmft.control.messages import Cadence, StepDone
+from slurmft.protocol.messages import Cadence, StepDone
 
 FAILURE_KINDS = ("worker_exit", "host_lost", "hang", "run_killed")
 SAMPLES = 9  # their median outvotes the first few snapshots, which meet cold slots

@@ -14,24 +14,24 @@ import msgspec
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control.branches import last_step, recent_rows
 from slurmft.control.curves import point
-from slurmft.control.entries import AnyEntry, CheckpointRecord, Incident, IncidentChanged, Resumed
-from slurmft.control.journal import JournalWriter, read_record
-from slurmft.control.lease import is_current
 from slurmft.control.machine import Machine
-from slurmft.control.messages import Pulse
-from slurmft.control.metrics import MetricsWriter, row
 from slurmft.control.placement import Allocation
-from slurmft.control.record import RunRecord
-from slurmft.control.requests import Inbox
 from slurmft.control.server import Server, make_room
 from slurmft.control.skipped import write_skipped
 from slurmft.errors import Error
-from slurmft.files import replace_file
 from slurmft.health.spikes import HISTORY_STEPS
-from slurmft.rundir import RunDir, read_json
-from slurmft.threads import in_thread
+from slurmft.history.branches import last_step, recent_rows
+from slurmft.history.entries import AnyEntry, CheckpointRecord, Incident, IncidentChanged, Resumed
+from slurmft.history.journal import JournalWriter, read_record
+from slurmft.history.lease import is_current
+from slurmft.history.metrics import MetricsWriter, row
+from slurmft.history.record import RunRecord
+from slurmft.history.requests import Inbox
+from slurmft.history.rundir import RunDir, read_json
+from slurmft.protocol.messages import Pulse
+from slurmft.system.files import replace_file
+from slurmft.system.threads import in_thread
 
 TICK_SECONDS = 0.1
 PULSE_SECONDS = 1.0

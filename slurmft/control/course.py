@@ -4,7 +4,6 @@ from enum import Enum, auto
 
 from slurmft.config import Config
 from slurmft.control.cadence import Cadences
-from slurmft.control.entries import EndingChosen, State, StateChanged
 from slurmft.control.events import Context
 from slurmft.control.generation import Generation
 from slurmft.control.inventory import Inventory
@@ -12,6 +11,7 @@ from slurmft.control.ledger import Ledger
 from slurmft.control.placement import Allocation
 from slurmft.control.roster import Roster
 from slurmft.control.uploads import Uploads
+from slurmft.history.entries import EndingChosen, State, StateChanged
 
 # When there are two reasons to end, the later in this list decides how.
 _ENDINGS: tuple[State, ...] = ("recovering", "requeued", "failed", "stopped", "completed")

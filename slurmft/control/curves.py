@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from slurmft.control import rollback
 from slurmft.control.course import Course
-from slurmft.control.entries import Noted
-from slurmft.control.messages import StepDone
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
 from slurmft.health.spikes import HISTORY_STEPS, Spikes
+from slurmft.history.entries import Noted
+from slurmft.protocol.messages import StepDone
 
 Point = tuple[int, float | None, float | None]  # a step, its loss and its gradient norm
 KEPT_STEPS = HISTORY_STEPS + 20_000  # so that there is history before where a rollback lands

@@ -2,7 +2,7 @@
 
 from slurmft.control.course import Course, Phase
 from slurmft.control.events import Broadcast, Exit
-from slurmft.control.messages import Dismiss
+from slurmft.protocol.messages import Dismiss
 
 
 class Ending:

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
-from slurmft.control.entries import AnyEntry, HostRecord, Sample, State
-from slurmft.control.messages import AgentMessage, Order, StepDone
-from slurmft.control.record import RunRecord
-from slurmft.control.requests import Request
+from slurmft.history.entries import AnyEntry, HostRecord, Sample, State
+from slurmft.history.record import RunRecord
+from slurmft.history.requests import Request
+from slurmft.protocol.messages import AgentMessage, Order, StepDone
 
 
 class Tick(Struct, frozen=True):

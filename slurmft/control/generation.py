@@ -7,11 +7,11 @@ from typing import Self
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control.events import Context, Send
 from slurmft.control.inventory import Inventory
-from slurmft.control.messages import Address, Restore, Restored, Retain, Start, StepDone, Traced
 from slurmft.control.roster import Roster
 from slurmft.control.snapshots import Snapshots
-from slurmft.control.tally import Tally
 from slurmft.control.uploads import Uploads
+from slurmft.protocol.barrier import Barrier
+from slurmft.protocol.messages import Address, Restore, Restored, Retain, Start, StepDone, Traced
 
 
 def _holders(inventory: Inventory, id: SnapshotId, ranks_per_host: int) -> dict[int, list[str]]:
@@ -36,13 +36,13 @@ class Generation:
         active = roster.active()
         writers = {host: roster.ranks(host) for host in active}
         self.snapshots = Snapshots(context, uploads, writers, mirrors, newest, replicated)
-        self.reached: dict[str, Tally[str, None]] = defaultdict(lambda: Tally(active))
-        self.restored: Tally[str, Restored] = Tally(active)
-        self.steps: Tally[int, StepDone] = Tally(roster.first_ranks)
-        self.paused: Tally[str, int] = Tally(active)
-        self.rewinding: Tally[str, int] = Tally(active)
-        self.finished: Tally[str, bool] = Tally(active)
-        self.traced: Tally[str, Traced] = Tally(active)
+        self.reached: dict[str, Barrier[str, None]] = defaultdict(lambda: Barrier(active))
+        self.restored: Barrier[str, Restored] = Barrier(active)
+        self.steps: Barrier[int, StepDone] = Barrier(roster.first_ranks)
+        self.paused: Barrier[str, int] = Barrier(active)
+        self.rewinding: Barrier[str, int] = Barrier(active)
+        self.finished: Barrier[str, bool] = Barrier(active)
+        self.traced: Barrier[str, Traced] = Barrier(active)
         self.measured_step = context.record.step if context.record.resumed else 0
         self.loop_ended_at = -1
         self.has_finished = self.may_use_store = False

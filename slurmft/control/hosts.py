@@ -1,10 +1,10 @@
 """Hosts coming and going: joining, being lost, being drained, and coming back."""
 
-from slurmft.control import messages as msg
 from slurmft.control.course import Course, Phase
 from slurmft.control.events import CheckNetwork, Send, StartAgents
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
+from slurmft.protocol import messages as msg
 
 STEP_NEWS_SECONDS = 5.0  # how long after its agents are gone srun may take to end
 MAX_REVIVALS, REVIVAL_SECONDS = 12, 3600.0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control.messages import Halted
+from slurmft.protocol.messages import Halted
 
 Holders = list[tuple[str, list[int]]]  # the hosts that hold shards of a snapshot, with their ranks
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from slurmft.control.entries import Incident, IncidentChanged, Progress, Resumed
 from slurmft.control.events import Context
-from slurmft.control.messages import StepDone
+from slurmft.history.entries import Incident, IncidentChanged, Progress, Resumed
+from slurmft.protocol.messages import StepDone
 
 LOST_CAUSES = ("lost_work", "detection", "restart", "downtime", "queue_wait", "startup")
 REMEMBERED_STEPS = 4096

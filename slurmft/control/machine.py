@@ -17,22 +17,22 @@ from typing import NamedTuple
 
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control import messages as msg
 from slurmft.control import opening
 from slurmft.control.course import Course, Phase
 from slurmft.control.curves import Point
 from slurmft.control.ending import Ending
-from slurmft.control.entries import CheckpointRecord, CheckpointsDeleted, State
 from slurmft.control.generation import Generation
 from slurmft.control.hosts import Hosts
 from slurmft.control.ledger import Ledger
 from slurmft.control.operator import Operator
 from slurmft.control.placement import Allocation
-from slurmft.control.record import RunRecord
 from slurmft.control.recovery import Recovery
 from slurmft.control.training import Training
 from slurmft.control.triage import Triage
-from slurmft.detours import Detours
+from slurmft.history.entries import CheckpointRecord, CheckpointsDeleted, State
+from slurmft.history.record import RunRecord
+from slurmft.protocol import messages as msg
+from slurmft.protocol.overrides import ScheduleOverrides
 
 STALL_SECONDS = 2.0  # a longer gap between events means that the controller itself stood still
 PROGRESS_SECONDS = 60.0
@@ -80,7 +80,10 @@ class Machine:
         )
 
     def launch(
-        self, stored: list[CheckpointRecord], stored_generation: int, stored_detours: Detours
+        self,
+        stored: list[CheckpointRecord],
+        stored_generation: int,
+        stored_detours: ScheduleOverrides,
     ) -> list[ev.Action]:
         """Starts the run on fresh agents, given what the store holds."""
         record, total = self.record, self._config.train.steps if self._builtin else None

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from slurmft.control import rollback
 from slurmft.control.course import Course
 from slurmft.control.hosts import Hosts
-from slurmft.control.messages import NotFinite, Traced
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
+from slurmft.protocol.messages import NotFinite, Traced
 
 
 @dataclass

@@ -3,17 +3,18 @@
 from msgspec.structs import replace
 
 from slurmft.config import Config
+from slurmft.config.ranks import node_count
 from slurmft.control.course import Course, Phase
-from slurmft.control.entries import Began, CheckpointRecord
 from slurmft.control.events import Broadcast, Context
 from slurmft.control.generation import Generation
 from slurmft.control.ledger import Ledger
-from slurmft.control.messages import Join, Replay, Standing
 from slurmft.control.placement import Allocation
-from slurmft.control.record import LIVE_STATES, RunRecord
 from slurmft.control.recovery import Recovery
-from slurmft.control.roster import seat_count, seat_hosts
-from slurmft.detours import Detours
+from slurmft.control.roster import seat_hosts
+from slurmft.history.entries import Began, CheckpointRecord
+from slurmft.history.record import LIVE_STATES, RunRecord
+from slurmft.protocol.messages import Join, Replay, Standing
+from slurmft.protocol.overrides import ScheduleOverrides
 
 
 def _was_to(record: RunRecord) -> str:
@@ -47,7 +48,7 @@ def began(
     allocation: Allocation,
     stored: list[CheckpointRecord],
     stored_generation: int,
-    stored_detours: Detours,
+    stored_detours: ScheduleOverrides,
     total_steps: int | None,
 ) -> Began:
     record = context.record
@@ -69,7 +70,7 @@ def began(
         seat_hosts(config, record, allocation),
         checkpoints,
         max(record.generation, stored_generation),
-        seat_count(config),
+        node_count(config),
         detours.skipping(config.data.skip_batches),
         allocation.job_id,
         progress,

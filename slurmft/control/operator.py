@@ -2,16 +2,16 @@
 
 from slurmft.config.faults import parse_fault
 from slurmft.control.course import Course, Phase
-from slurmft.control.entries import RewindChosen, State
 from slurmft.control.events import Answer, Asked, Send
 from slurmft.control.hosts import Hosts
-from slurmft.control.messages import Drill
-from slurmft.control.record import check_rewind
 from slurmft.control.recovery import Recovery
-from slurmft.control.requests import Cordon, Inject, Restart, Stop, Uncordon
 from slurmft.control.trouble import Verdict
-from slurmft.detours import Span
 from slurmft.errors import InputError
+from slurmft.history.entries import RewindChosen, State
+from slurmft.history.record import check_rewind
+from slurmft.history.requests import Cordon, Inject, Restart, Stop, Uncordon
+from slurmft.protocol.messages import Drill
+from slurmft.protocol.overrides import Span
 
 
 class Operator:

@@ -1,15 +1,15 @@
 """From the end of one generation to the start of the next: halt, judge, and restart."""
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control import messages as msg
 from slurmft.control.course import Course, Phase
-from slurmft.control.entries import GenerationStarted
 from slurmft.control.events import Broadcast
 from slurmft.control.generation import Generation
 from slurmft.control.inventory import Inventory
 from slurmft.control.repeats import Repeats
 from slurmft.control.trouble import Trouble, Verdict
 from slurmft.health.blame import Failure
+from slurmft.history.entries import GenerationStarted
+from slurmft.protocol import messages as msg
 
 CULPRIT_SECONDS = 2.0  # how long a victim's report waits for the culprit's
 # These do not use up the restart budget, since each has a limit of its own.

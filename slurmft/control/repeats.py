@@ -9,9 +9,9 @@ import re
 from typing import NamedTuple
 
 from slurmft.control.course import Course
-from slurmft.control.entries import Incident
 from slurmft.control.events import StartAgents
 from slurmft.control.trouble import Verdict
+from slurmft.history.entries import Incident
 
 MEMORY_SECONDS = 24 * 3600.0
 _REASON = "kept failing"

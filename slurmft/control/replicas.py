@@ -3,11 +3,11 @@
 from slurmft.control import rollback
 from slurmft.control.audits import Audits
 from slurmft.control.course import Course
-from slurmft.control.entries import Compared
-from slurmft.control.messages import StepDone
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
 from slurmft.health.corruption import NormOutliers, dissenters
+from slurmft.history.entries import Compared
+from slurmft.protocol.messages import StepDone
 
 
 class Replicas:

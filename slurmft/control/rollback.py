@@ -5,9 +5,9 @@ killed on the way still ends up where it would have.
 """
 
 from slurmft.control.course import Course
-from slurmft.control.entries import RewindChosen
 from slurmft.control.trouble import Verdict
-from slurmft.detours import Detours
+from slurmft.history.entries import RewindChosen
+from slurmft.protocol.overrides import ScheduleOverrides
 
 FLURRY_STEPS = 1000
 MAX_IN_A_FLURRY = 10
@@ -26,7 +26,7 @@ def give_up(course: Course, verdict: Verdict) -> None:
     course.end("failed", f"{verdict.summary}, and no checkpoint from before that is left")
 
 
-def go_back(course: Course, step: int, detours: Detours | None = None) -> None:
+def go_back(course: Course, step: int, detours: ScheduleOverrides | None = None) -> None:
     """To the newest restore point up to `step`. The caller halts the workers."""
     record = course.record
     if record.rewind_step is not None:

@@ -9,26 +9,18 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from slurmft.config import Config
-from slurmft.control.entries import HostChanged, HostForgotten, HostRecord
+from slurmft.config.ranks import node_count, ranks_on_node
 from slurmft.control.events import Context, Cordoned, Readmitted, Send
-from slurmft.control.messages import Address, Dismiss, Join
 from slurmft.control.placement import Allocation, choose_peers
-from slurmft.control.record import RunRecord
 from slurmft.health.liveness import Liveness
-
-
-def seat_count(config: Config) -> int:
-    return config.parallel.world_size // config.cluster.ranks_per_host
-
-
-def seat_ranks(config: Config, seat: int) -> list[int]:
-    per_host = config.cluster.ranks_per_host
-    return list(range(seat * per_host, (seat + 1) * per_host))
+from slurmft.history.entries import HostChanged, HostForgotten, HostRecord
+from slurmft.history.record import RunRecord
+from slurmft.protocol.messages import Address, Dismiss, Join
 
 
 def seat_hosts(config: Config, record: RunRecord, allocation: Allocation) -> list[HostRecord]:
     """A new launch's hosts, seated in order, and the excluded ones."""
-    seats, table = seat_count(config), []
+    seats, table = node_count(config), []
     usable = [host for host in allocation.domains if host not in allocation.excluded]
     for index, host in enumerate([*usable, *allocation.excluded]):
         old = record.hosts.get(host) or HostRecord(id=host, state="spare")
@@ -55,7 +47,7 @@ class Roster:
         self._early: list[str] = []  # lost before any host had joined
         self.blameless = False  # the job is being ended, so Slurm may be killing its agents
         self.first_ranks = range(0, config.parallel.world_size, config.cluster.ranks_per_host)
-        self._ranks = [seat_ranks(config, seat) for seat in range(seat_count(config))]
+        self._ranks = [ranks_on_node(config, seat) for seat in range(node_count(config))]
         self.size = len(allocation.domains.keys() - allocation.excluded.keys())
         self.cordon_limit = min(config.health.max_cordons_per_hour, max(3, self.size // 4))
         self.liveness = Liveness(config.health.host_silence_seconds)
@@ -94,10 +86,10 @@ class Roster:
         """Whether one more host could be replaced, after those that are already due to be."""
         due = sum(self[host].seat is not None for host in self.leaving)
         free = self._spares - self.leaving.keys() - self._benched
-        return len(free) > due + seat_count(self._config) - len(self.seats)
+        return len(free) > due + node_count(self._config) - len(self.seats)
 
     def is_full(self) -> bool:
-        return len(self.seats) == seat_count(self._config)
+        return len(self.seats) == node_count(self._config)
 
     def usable_count(self) -> int:
         return len(self.seats) + len(self._spares) - len(self.leaving)

@@ -12,10 +12,10 @@ from aiohttp import WSMessage, WSMsgType, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from slurmft.control import auth
 from slurmft.control.events import Disconnected, Event, Received
-from slurmft.control.messages import AgentMessage, Join, Order
 from slurmft.errors import Error
+from slurmft.protocol import auth
+from slurmft.protocol.messages import AgentMessage, Join, Order
 
 MAX_MESSAGE_BYTES = 256 << 20
 OTHER_FILES = 256

@@ -4,9 +4,9 @@ import csv
 import itertools
 
 from slurmft.config import Config
-from slurmft.control.entries import Incident, Sample
 from slurmft.data.whereabouts import describe_batches
-from slurmft.rundir import RunDir
+from slurmft.history.entries import Incident, Sample
+from slurmft.history.rundir import RunDir
 
 SHOWN_SAMPLES = 16
 MAX_SAMPLES = 2_000_000

@@ -10,9 +10,9 @@ from collections.abc import Collection
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control.events import Broadcast, Context
-from slurmft.control.messages import Replicated, Retain, Snapshotted
-from slurmft.control.tally import SnapshotTally
 from slurmft.control.uploads import Uploads
+from slurmft.protocol.barrier import SnapshotBarrier
+from slurmft.protocol.messages import Replicated, Retain, Snapshotted
 
 
 class Snapshots:
@@ -30,7 +30,7 @@ class Snapshots:
         self._writers = writers
         self._mirrors = set(mirrors)
         self._generation = context.record.generation
-        self._tally: SnapshotTally[str] = SnapshotTally(writers, restore.step if restore else 0)
+        self._tally: SnapshotBarrier[str] = SnapshotBarrier(writers, restore.step if restore else 0)
         self._newest = restore
         self._in_memory = False  # whether every active host holds `_newest`
         self._offered: SnapshotId | None = None

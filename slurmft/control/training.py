@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from slurmft.control import leftovers, rollback
-from slurmft.control import messages as msg
+from slurmft.control import rollback
 from slurmft.control.audits import Audits
 from slurmft.control.course import Course, Phase
 from slurmft.control.curves import Curves, Point
@@ -16,6 +15,8 @@ from slurmft.control.replicas import Replicas
 from slurmft.control.triage import Triage
 from slurmft.control.trouble import Verdict
 from slurmft.control.watchdog import Watchdog
+from slurmft.protocol import messages as msg
+from slurmft.protocol import unclaimed
 
 
 class Training:
@@ -131,7 +132,7 @@ class Training:
 
     def _on_restored(self, generation: Generation, reports: list[msg.Restored]) -> None:
         course = self._course
-        if extra := sorted(leftovers.common(report.leftovers for report in reports)):
+        if extra := sorted(unclaimed.common(report.leftovers for report in reports)):
             more = f" and {len(extra) - 8} more" if len(extra) > 8 else ""
             reason = f"the checkpoint has tensors that no rank has: {', '.join(extra[:8])}{more}"
             rollback.go_back(course, course.record.resume_step)  # so that nothing is saved

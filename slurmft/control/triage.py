@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from slurmft.control.course import Course, Phase
-from slurmft.control.entries import Noted
 from slurmft.control.events import Send
 from slurmft.control.hosts import Hosts
-from slurmft.control.messages import Preflight, StepDone
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
 from slurmft.health.findings import Finding
 from slurmft.health.spells import Spells
 from slurmft.health.stragglers import Straggler, Stragglers
+from slurmft.history.entries import Noted
+from slurmft.protocol.messages import Preflight, StepDone
 
 
 class Triage:

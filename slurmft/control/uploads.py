@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
 from slurmft.config import Config
+from slurmft.config.ranks import node_count
 from slurmft.control.cadence import Cadences, durable_seconds
-from slurmft.control.entries import CheckpointAdded, CheckpointRecord
 from slurmft.control.events import Commit, Committed, Context, Discard, Prune, Send
 from slurmft.control.ledger import Ledger
-from slurmft.control.messages import Persist, Persisted
-from slurmft.control.roster import seat_count
+from slurmft.history.entries import CheckpointAdded, CheckpointRecord
+from slurmft.protocol.messages import Persist, Persisted
 
 MAX_BACKOFF_SECONDS = 60.0
 
@@ -34,7 +34,7 @@ class Uploads:
         self._context = context
         self._config = config.checkpoint
         self._numerics = config.numerics
-        self._seats = seat_count(config)
+        self._seats = node_count(config)
         self._ledger = ledger
         self._cadences = cadences
         self._attempts = int(context.now * 1e3)  # unlike those of the controller before

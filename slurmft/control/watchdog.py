@@ -2,11 +2,11 @@
 
 from slurmft.control.course import Course
 from slurmft.control.events import Broadcast
-from slurmft.control.messages import Examine, Examined, Section, StepDone
 from slurmft.control.recovery import Recovery
 from slurmft.control.trouble import Verdict
 from slurmft.health.deadline import StepDeadline
 from slurmft.health.hangs import RankState, blame
+from slurmft.protocol.messages import Examine, Examined, Section, StepDone
 
 EXAMINE_SECONDS = 6.0
 

@@ -9,7 +9,7 @@ from slurmft.checkpoint.reader import Reader
 from slurmft.checkpoint.repository import Repository
 from slurmft.convert.export import Job
 from slurmft.errors import Error, InputError
-from slurmft.orphans import die_with
+from slurmft.system.orphans import die_with
 
 
 def write(job: Job) -> None:

@@ -15,7 +15,7 @@ import msgspec
 from slurmft.data.formats import files_of, open_source
 from slurmft.data.source import Source
 from slurmft.errors import InputError
-from slurmft.files import replace_file
+from slurmft.system.files import replace_file
 
 FORMAT_VERSION = 1
 MAX_BYTES = 512 << 20

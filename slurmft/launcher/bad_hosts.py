@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from slurmft.config import Config
-from slurmft.control.entries import HostRecord
 from slurmft.errors import InputError
-from slurmft.files import replace_file
-from slurmft.rundir import RunDir
+from slurmft.history.entries import HostRecord
+from slurmft.history.rundir import RunDir
+from slurmft.system.files import replace_file
 
 SIGNAL_SECONDS = 10.0
 log = logging.getLogger(__name__)

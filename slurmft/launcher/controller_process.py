@@ -8,16 +8,16 @@ from typing import Any, cast
 
 from slurmft.control.controller import Controller, Mode
 from slurmft.control.events import FromSupervisor
-from slurmft.control.journal import read_record
-from slurmft.control.record import RunRecord
 from slurmft.errors import Error
+from slurmft.history.journal import read_record
+from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.supervisor import REFUSED_STATUS
-from slurmft.orphans import die_with
-from slurmft.packets import Packets
 from slurmft.report.console import Console
 from slurmft.report.outline import OutlineWriter
 from slurmft.report.text import printable
-from slurmft.rundir import RunDir
+from slurmft.system.orphans import die_with
+from slurmft.system.packets import Packets
 
 
 class _Observer(Console):

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from slurmft.config import Config
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.signals import signals_blocked
 from slurmft.report import export
-from slurmft.rundir import RunDir
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 FLUSH_SECONDS = 12.0
 MAX_PAUSE_SECONDS = 300.0

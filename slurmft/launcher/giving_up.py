@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-from slurmft.control.entries import StateChanged
-from slurmft.control.journal import JournalWriter
-from slurmft.control.lease import Lease
+from slurmft.history.entries import StateChanged
+from slurmft.history.journal import JournalWriter
+from slurmft.history.lease import Lease
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.exporter import exporting
-from slurmft.rundir import RunDir
 
 
 def give_up(run: RunDir, reason: str) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
 from slurmft.config import Config
-from slurmft.control.journal import read_record
-from slurmft.control.lease import Lease
+from slurmft.config.ranks import node_count
 from slurmft.control.placement import Allocation, arrange
-from slurmft.control.record import RunRecord
-from slurmft.control.roster import seat_count
 from slurmft.errors import Error, InputError, StoreError
+from slurmft.history.journal import read_record
+from slurmft.history.lease import Lease
+from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.echo import echoing
 from slurmft.launcher.giving_up import give_up
@@ -23,16 +24,15 @@ from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite
 from slurmft.launcher.slurm.steps import SlurmAgents
 from slurmft.launcher.supervisor import Agents, Site, Supervisor
-from slurmft.network import own_ip
 from slurmft.report.console import Console
-from slurmft.rundir import RunDir
+from slurmft.system.network import own_ip
 
 STORE_RETRY_SECONDS = 10.0
 
 
 def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecord:
     """Returns when the run has ended, or has been requeued."""
-    spread = job.hosts if job and (len(job.hosts) > 1 or seat_count(config) == 1) else None
+    spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
     hosts = spread or local_hosts(config)
     if spread:
         _check_fit(config, len(hosts), not script)
@@ -56,7 +56,7 @@ def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecor
         lease.release()
     if isinstance(site, JobSite) and record.state == "requeued":
         try:
-            site.requeue(allocation.min_hosts or seat_count(config))
+            site.requeue(allocation.min_hosts or node_count(config))
         except Error as error:
             give_up(plan.run, f"{record.reason}, and {error}")
             raise
@@ -82,10 +82,10 @@ def _prepare_again(config: Config, script: Sequence[str]) -> Plan:
 
 def _check_fit(config: Config, nodes: int, builtin: bool) -> None:
     per_host, tp = config.cluster.ranks_per_host, config.parallel.tp
-    if all(seat_count(c) > nodes for c in (config, *smaller_layouts(config, builtin))):
+    if all(node_count(c) > nodes for c in (config, *smaller_layouts(config, builtin))):
         raise InputError(
             f"the job has {nodes} nodes, but {config.parallel.world_size:,} ranks at "
-            f"cluster.ranks_per_host = {per_host} need {seat_count(config):,}: ask for more nodes, "
+            f"cluster.ranks_per_host = {per_host} need {node_count(config):,}: ask for more nodes, "
             "or lower parallel.dp"
         )
     if builtin and per_host % tp and config.train.device != "cpu":
@@ -98,8 +98,8 @@ def _check_fit(config: Config, nodes: int, builtin: bool) -> None:
 def _allocate(
     plan: Plan, hosts: list[str], job: Job | None, spread: bool, bad: dict[str, str]
 ) -> Allocation:
-    config, seats = plan.config, seat_count(plan.config)
-    smaller = [seat_count(c) for c in smaller_layouts(config, not plan.script)]
+    config, seats = plan.config, node_count(plan.config)
+    smaller = [node_count(c) for c in smaller_layouts(config, not plan.script)]
     allocation = Allocation(
         domains=arrange(hosts, config.cluster, {}), excluded=bad, min_hosts=min(smaller, default=0)
     )
@@ -123,14 +123,14 @@ def _launch(
     run, config = plan.run, plan.config
     usable = [host for host in allocation.domains if host not in allocation.excluded]
     layouts = (config, *smaller_layouts(config, not plan.script))
-    fitted = next((layout for layout in layouts if seat_count(layout) <= len(usable)), config)
+    fitted = next((layout for layout in layouts if node_count(layout) <= len(usable)), config)
     agents: Agents = LocalAgents(run)
     ip = "127.0.0.1"
     if job and allocation.hosts_per_step:
         agents = SlurmAgents(run, config.slurm, allocation)
         ip = own_ip(config.cluster.interface, job.other_address())
     plan.write(fitted, allocation, ip)
-    worth_starting = not allocation.requeue_reason and seat_count(fitted) <= len(usable)
+    worth_starting = not allocation.requeue_reason and node_count(fitted) <= len(usable)
     supervisor = Supervisor(run, lease, agents, site, bad, ip)
     with echoing(run.rank_log(0)) if plan.script else nullcontext():
         asyncio.run(supervisor.run("launch", usable if worth_starting else []))

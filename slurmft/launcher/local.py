@@ -8,14 +8,14 @@ import sys
 from contextlib import suppress
 
 from slurmft.config import Config
-from slurmft.control.entries import HostRecord
+from slurmft.config.ranks import node_count
 from slurmft.control.events import HostGone, StopRequested
-from slurmft.control.roster import seat_count
 from slurmft.errors import InputError
+from slurmft.history.entries import HostRecord
+from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.signals import signals_blocked
 from slurmft.launcher.supervisor import Post
-from slurmft.rundir import RunDir, tail
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 MAX_LOCAL_PROCESSES = 256
 DISMISSAL_SECONDS = 5.0
@@ -28,7 +28,7 @@ def local_hosts(config: Config) -> list[str]:
             f"{ranks:,} ranks and spares are too many for one machine, where the limit is "
             f"{MAX_LOCAL_PROCESSES}: use `slurmft submit`, or lower parallel.tp, pp and dp"
         )
-    return [f"host{index}" for index in range(seat_count(config) + config.cluster.spares)]
+    return [f"host{index}" for index in range(node_count(config) + config.cluster.spares)]
 
 
 class LocalAgents:

@@ -8,22 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slurmft import scheduler
 from slurmft.config import Config
-from slurmft.control import requests
-from slurmft.control.journal import read_record
 from slurmft.control.placement import Allocation
-from slurmft.control.record import LIVE_STATES, check_rewind
-from slurmft.control.requests import Inbox
-from slurmft.detours import Span
 from slurmft.errors import Error, InputError
-from slurmft.jobs import read_entry
+from slurmft.history import requests
+from slurmft.history.jobs import read_entry
+from slurmft.history.journal import read_record
+from slurmft.history.record import LIVE_STATES, check_rewind
+from slurmft.history.requests import Inbox
+from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.here import raise_if_failed, run_here
 from slurmft.launcher.slurm.job import Job
+from slurmft.protocol.overrides import Span
 from slurmft.report.locate import Target, find
 from slurmft.report.status import UNFINISHED_STATES, read_status
-from slurmft.rundir import RunDir, read_json
+from slurmft.system import scheduler
 
 POLL_SECONDS = 0.1
 ANSWER_SECONDS = 120.0

@@ -13,15 +13,15 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, pretrained
 from slurmft.config.checks import check_cluster, check_same_run, identity
 from slurmft.config.render import to_toml
-from slurmft.control.journal import read_record
 from slurmft.control.placement import Allocation
 from slurmft.data.corpus import Survey, survey
-from slurmft.detours import Detours
 from slurmft.errors import CorruptError, InputError, StoreError
-from slurmft.files import replace_file
+from slurmft.history.journal import read_record
+from slurmft.history.rundir import Launch, RunDir, RunInfo
+from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report import export
 from slurmft.report.locate import checkpoint_uri
-from slurmft.rundir import Launch, RunDir, RunInfo
+from slurmft.system.files import replace_file
 from slurmft.train import layout
 
 
@@ -31,7 +31,7 @@ class Plan:
     script: list[str]
     identity: dict[str, Any]
     warm_start: tuple[str, SnapshotId] | None
-    stored_detours: Detours
+    stored_detours: ScheduleOverrides
     pretrained_files: dict[str, bytes] = field(default_factory=dict)
     data: Survey | None = None
 
@@ -104,12 +104,12 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
                 f"{run.checkpoint_uri(saved.checkpoint_uri)}, but {uri} holds none, and it will "
                 "not start from scratch: check checkpoint.uri, or choose a new run.dir"
             )
-    detours = Detours()
+    detours = ScheduleOverrides()
     for checkpoint in reversed(stored):
         try:
             saved_identity = repository.manifest(checkpoint.id).identity or {}
             check_same_run(_completed(saved_identity), current, uri)
-            detours = msgspec.convert(saved_identity.get("detours", {}), Detours)
+            detours = msgspec.convert(saved_identity.get("detours", {}), ScheduleOverrides)
             break
         except (CorruptError, msgspec.ValidationError):
             continue

@@ -14,17 +14,17 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Protocol
 
-from slurmft import packets
 from slurmft.control import events as ev
-from slurmft.control.entries import HostRecord
-from slurmft.control.journal import read_record
-from slurmft.control.lease import Lease
 from slurmft.errors import Error
+from slurmft.history.entries import HostRecord
+from slurmft.history.journal import read_record
+from slurmft.history.lease import Lease
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.exporter import exporting
 from slurmft.launcher.signals import SIGNALS, signals_blocked
-from slurmft.rundir import RunDir
-from slurmft.threads import in_thread
+from slurmft.system import packets
+from slurmft.system.threads import in_thread
 
 REFUSED_STATUS = 3  # the controller ended with a message for the user, not with a crash
 MAX_QUICK_DEATHS = 5

@@ -8,8 +8,8 @@ import math
 from statistics import NormalDist
 
 from slurmft.config import Config
+from slurmft.config.ranks import node_count
 from slurmft.control.cadence import young_daly_seconds
-from slurmft.control.roster import seat_count
 from slurmft.train import flops
 from slurmft.train.parameters import SAVED_BYTES_PER_PARAMETER, distinct, held
 
@@ -18,7 +18,7 @@ HELD_BYTES_PER_PARAMETER = SAVED_BYTES_PER_PARAMETER + 4  # and a gradient, whic
 
 def hosts(config: Config) -> int:
     """Those that train, without the spares."""
-    return seat_count(config)
+    return node_count(config)
 
 
 def parameters(config: Config) -> int:

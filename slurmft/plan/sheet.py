@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from slurmft.agent.shelf import SLOTS_PER_MIRROR, slots_per_rank
+from slurmft.agent.snapshot_cache import SLOTS_PER_MIRROR, slots_per_rank
 from slurmft.config import Config
 from slurmft.control.cadence import durable_seconds, young_daly_seconds
 from slurmft.plan import formulas

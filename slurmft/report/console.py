@@ -5,8 +5,8 @@ import sys
 import time
 from typing import Any
 
-from slurmft.control import entries
-from slurmft.control.record import RunRecord
+from slurmft.history import entries
+from slurmft.history.record import RunRecord
 from slurmft.report import text
 from slurmft.report.status import status
 

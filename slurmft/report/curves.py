@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from slurmft.control.branches import parse
+from slurmft.history.branches import parse
+from slurmft.history.rundir import RunDir
 from slurmft.report.outline import (
     BAD,
     BLOCK_STEPS,
@@ -22,7 +23,6 @@ from slurmft.report.outline import (
     merge,
     tables_of,
 )
-from slurmft.rundir import RunDir
 
 EXACT_BLOCKS = 200  # a range no wider than this is drawn from the rows themselves
 

@@ -6,14 +6,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from slurmft.control.branches import Row, rates, recent_rows
-from slurmft.control.record import LIVE_STATES
 from slurmft.errors import CorruptError
+from slurmft.history.branches import Row, rates, recent_rows
+from slurmft.history.record import LIVE_STATES
+from slurmft.history.rundir import RunDir
 from slurmft.report.advice import advise, lost_time
 from slurmft.report.locate import Target
 from slurmft.report.status import UNFINISHED_STATES, read_status
 from slurmft.report.text import duration
-from slurmft.rundir import RunDir
 
 RECENT_STEPS = 1000
 PACE_STEPS = 100

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from slurmft import scheduler
 from slurmft.errors import InputError
-from slurmft.jobs import COMMENT_PREFIX, read_entry
-from slurmft.rundir import RunDir
-from slurmft.scheduler import SlurmError
+from slurmft.history.jobs import COMMENT_PREFIX, read_entry
+from slurmft.history.rundir import RunDir
+from slurmft.system import scheduler
+from slurmft.system.scheduler import SlurmError
 
 ASK_SECONDS = 3.0
 

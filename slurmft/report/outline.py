@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from slurmft.control.branches import Branch, Row, branches, parse, rates
-from slurmft.control.journal import Appender
 from slurmft.errors import Error
-from slurmft.rundir import RunDir
+from slurmft.history.branches import Branch, Row, branches, parse, rates
+from slurmft.history.journal import Appender
+from slurmft.history.rundir import RunDir
 
 FILE_NAME = "outline-v1.jsonl"  # another layout or BLOCK_STEPS needs another name
 BLOCK_STEPS = 128

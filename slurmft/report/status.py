@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from slurmft import scheduler
-from slurmft.control.entries import State
-from slurmft.control.journal import read_record
-from slurmft.control.lease import Holder, holder
-from slurmft.control.record import LIVE_STATES, RunRecord
-from slurmft.jobs import read_entry
+from slurmft.history.entries import State
+from slurmft.history.jobs import read_entry
+from slurmft.history.journal import read_record
+from slurmft.history.lease import Holder, holder
+from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.report.locate import ASK_SECONDS, Target
-from slurmft.scheduler import SlurmError
+from slurmft.system import scheduler
+from slurmft.system.scheduler import SlurmError
 
 UNFINISHED_STATES = (*LIVE_STATES, "requeued")
 FRESH_SECONDS = 5.0

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from slurmft.control import journal
-from slurmft.rundir import MALFORMED, RunDir
+from slurmft.history import journal
+from slurmft.history.rundir import MALFORMED, RunDir
 
 PERIODS = 60
 SAMPLES_PER_PERIOD = 16

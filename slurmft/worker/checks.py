@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from slurmft.config.schema import Numerics
-from slurmft.control import messages as msg
-from slurmft.worker import numbers, protocol
+from slurmft.protocol import local
+from slurmft.protocol import messages as msg
+from slurmft.worker import numbers
 from slurmft.worker.guards import Guards, claimed
 from slurmft.worker.link import Link
 
@@ -90,11 +91,11 @@ class Checks:
 
     def _hand_over(self, step: int, evidence: Any) -> None:
         if evidence is None:
-            self._link.send(protocol.Claim(step, self._last, "", []))
+            self._link.send(local.Claim(step, self._last, "", []))
             return
         device = self._guards.device()
         with open(os.memfd_create("slurmft-evidence"), "wb") as file:
             file.write(evidence)
             file.flush()
-            claim = protocol.Claim(step, self._last, chip_name(device), claimed(evidence))
+            claim = local.Claim(step, self._last, chip_name(device), claimed(evidence))
             self._link.send(claim, file.fileno())

@@ -11,8 +11,8 @@ from typing import Any
 
 from slurmft.config import Config
 from slurmft.config.faults import Fault, parse_fault
-from slurmft.rundir import RunDir
-from slurmft.worker import sabotage
+from slurmft.history.rundir import RunDir
+from slurmft.worker import fault_injection
 from slurmft.worker.numbers import weights
 from slurmft.worker.slowness import slow_down
 
@@ -31,7 +31,7 @@ def afflict_auditor(config: Config) -> None:
 
 def _corrupt_products() -> None:
     """In a place of this host's own, or two wrong hosts would bear each other out."""
-    sabotage.corrupt_products(place=random.Random(os.environ["SLURMFT_HOST"]).random())
+    fault_injection.corrupt_products(place=random.Random(os.environ["SLURMFT_HOST"]).random())
 
 
 class Drills:
@@ -58,7 +58,7 @@ class Drills:
                 (self._folder / f"{fault.kind}-batch-{batch}-rank-{fault.rank}").touch()
             elif fault.kind == "flip":
                 self._fence()
-                sabotage.flip_parameter(self._state)
+                fault_injection.flip_parameter(self._state)
             else:
                 _host_file(self._config, fault.kind).write_text(str(fault.factor))
         for kind, factor in (("nan", math.nan), ("spike", SPIKE_FACTOR)):

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
-from slurmft.files import replace_file
 from slurmft.health import hangs
+from slurmft.system.files import replace_file
 
 FLIGHT_RECORD_VERSION = 1
 

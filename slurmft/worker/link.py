@@ -14,19 +14,20 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from slurmft.control import messages as msg
-from slurmft.packets import Packets
-from slurmft.worker import introspection, protocol
+from slurmft.protocol import local
+from slurmft.protocol import messages as msg
+from slurmft.system.packets import Packets
+from slurmft.worker import introspection
 
 
 class Link:
-    def __init__(self, packets: Packets[protocol.ToWorker], generation: int) -> None:
+    def __init__(self, packets: Packets[local.ToWorker], generation: int) -> None:
         self.send = packets.send
         self.generation = generation
-        self.sources: queue.SimpleQueue[tuple[protocol.Source | msg.RewindRefused, int | None]] = (
+        self.sources: queue.SimpleQueue[tuple[local.Source | msg.RewindRefused, int | None]] = (
             queue.SimpleQueue()
         )
-        self.grants: queue.SimpleQueue[tuple[protocol.Grant, int]] = queue.SimpleQueue()
+        self.grants: queue.SimpleQueue[tuple[local.Grant, int]] = queue.SimpleQueue()
         self.cadence: msg.Cadence | None = None
         self.audit_step: int | None = None
         self.in_use = False
@@ -63,13 +64,13 @@ class Link:
             except EOFError:
                 os._exit(1)  # the agent is gone, and with it all that this process could save
             match order:
-                case protocol.Source() | msg.RewindRefused():
+                case local.Source() | msg.RewindRefused():
                     self.sources.put((order, fd))
-                case protocol.Grant() if fd is not None:
+                case local.Grant() if fd is not None:
                     self.grants.put((order, fd))
-                case protocol.Describe():
+                case local.Describe():
                     threading.Thread(target=self._describe, args=[order], daemon=True).start()
-                case protocol.Terminate():
+                case local.Terminate():
                     self._terminate()
                 case msg.Drill() if order.rank == self._rank:
                     self._drills.append(order.fault)
@@ -92,13 +93,13 @@ class Link:
             os._exit(128 + signal.SIGTERM)  # under Slurm, that one would outlast the signal
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def _describe(self, order: protocol.Describe) -> None:
+    def _describe(self, order: local.Describe) -> None:
         state = introspection.describe(self._rank, self._begun, self.phase)
-        self.send(protocol.Described(state, done=False))
+        self.send(local.Described(state, done=False))
         with suppress(OSError):
             Path(order.flight_record_path).parent.mkdir(exist_ok=True)
             introspection.dump_flight_record(order.flight_record_path)
-        self.send(protocol.Described(state, done=True))
+        self.send(local.Described(state, done=True))
 
     def _watch_rendezvous(self) -> None:
         """By looking, since it is the script that calls init_process_group."""

@@ -17,11 +17,12 @@ import torch
 
 from slurmft.checkpoint.slot import Slot
 from slurmft.config import Config
-from slurmft.control.messages import Failed
 from slurmft.errors import InputError
 from slurmft.health.blame import Failure, is_communication_error
-from slurmft.packets import Packets
-from slurmft.worker import introspection, link, preflight, protocol
+from slurmft.protocol import local
+from slurmft.protocol.messages import Failed
+from slurmft.system.packets import Packets
+from slurmft.worker import introspection, link, preflight
 from slurmft.worker.checks import chip_name
 from slurmft.worker.faults import afflict_auditor
 from slurmft.worker.guards import replay
@@ -33,7 +34,7 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     # A fork copies the zygote's generators; a process of its own would have had fresh ones.
     torch.default_generator.seed()
     numpy.random.seed()
-    link.current = agent = link.Link(Packets(end, protocol.ToWorker), generation)
+    link.current = agent = link.Link(Packets(end, local.ToWorker), generation)
     with suppress(OSError):  # a hang is then named with less evidence
         introspection.install(os.environ["SLURMFT_STACK_FILE"])
     agent.start()
@@ -117,9 +118,9 @@ def run_audit(end: socket.socket, local_rank: str, choice: str) -> None:
         afflict_auditor(Config.load(os.environ["SLURMFT_CONFIG"]))
         gpus = 0 if choice == "cpu" else torch.cuda.device_count()
         device = torch.device("cuda", int(local_rank) % gpus) if gpus else torch.device("cpu")
-        answer = protocol.Recomputed(replay(Slot(fd).view, device), chip_name(device))
+        answer = local.Recomputed(replay(Slot(fd).view, device), chip_name(device))
     except Exception as error:
-        answer = protocol.Recomputed([], "", _printable(f"{type(error).__name__}: {error}")[:2000])
+        answer = local.Recomputed([], "", _printable(f"{type(error).__name__}: {error}")[:2000])
     agent.send(answer)
     os._exit(0)
 

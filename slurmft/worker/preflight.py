@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from slurmft.health.findings import Action, Finding
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 T = TypeVar("T")
 

@@ -11,12 +11,11 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.config import Config
-from slurmft.control import leftovers
-from slurmft.control import messages as msg
-from slurmft.detours import Detours
 from slurmft.errors import CorruptError, InputError, StoreError
-from slurmft.rundir import RunDir
-from slurmft.worker import protocol
+from slurmft.history.rundir import RunDir
+from slurmft.protocol import local, unclaimed
+from slurmft.protocol import messages as msg
+from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.worker.checks import Checks
 from slurmft.worker.faults import Drills
 from slurmft.worker.link import Link
@@ -45,7 +44,7 @@ class Session:
         self._timer = ComputeTimer(state if config.health.straggler_slowdown else {})
         self._drills = Drills(config, self._rank, state, self._snapshotter.fence)
         self._checks = Checks(link, config.numerics, state, self._rank)
-        self.detours = Detours()
+        self.detours = ScheduleOverrides()
         self._trace_step: int | None = None
         self._total: int | None = None
         self._validation_seconds = 0.0
@@ -61,7 +60,7 @@ class Session:
         """Fills the state from the best tier that verifies, and returns its step."""
         self._link.phase = "restore"
         if step is None:
-            self._link.send(protocol.Open())
+            self._link.send(local.Open())
         else:
             self._checks.abandon_step()
             self._snapshotter.fence()
@@ -76,18 +75,18 @@ class Session:
                 break
             except CorruptError as error:
                 print(f"slurmft: the copy in {source.tier} is corrupt: {error}", flush=True)
-                self._link.send(protocol.Open(corrupt=f"{source.tier}: {str(error)[:1000]}"))
+                self._link.send(local.Open(corrupt=f"{source.tier}: {str(error)[:1000]}"))
         self._link.generation, self._link.cadence = source.generation, None
         self._every_steps = source.snapshot_every_steps
         self.detours, self._trace_step = source.detours, source.trace_step
         self._snapshot_step = source.id.step if source.id else 0
-        self._link.send(protocol.Loaded(leftovers.pack(self._snapshotter.unclaimed)))
+        self._link.send(local.Loaded(unclaimed.pack(self._snapshotter.unclaimed)))
         self._snapshotter.unclaimed = set()
         self._slots.reserve_ahead()
         self._step_began_at = time.perf_counter()
         return self._snapshot_step
 
-    def _load(self, source: protocol.Source, fd: int | None) -> None:
+    def _load(self, source: local.Source, fd: int | None) -> None:
         if fd is not None:
             self._snapshotter.load(self._slots.adopt(source.slot_number, fd).view[: source.nbytes])
         elif source.id:
@@ -118,7 +117,7 @@ class Session:
         self._link.phase = "pause"
         if not self._link.may_begin(step):
             self.snapshot(step - 1, required=True)
-            self._link.send(protocol.Stopping())
+            self._link.send(local.Stopping())
             raise SystemExit(0)
         self._link.phase = "step"
         self._checks.begin_step(

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshotter import Snapshot, Snapshotter
-from slurmft.worker import protocol
+from slurmft.protocol import local
 from slurmft.worker.link import Link
 
 # A slot comes free when the controller hears that every rank has a newer snapshot. If that takes
@@ -62,7 +62,7 @@ class Slots:
         snapshot = self._snapshotter.take(id, acquire, lazy=lazy, data_state=data_state)
         self._starved = snapshot is None
         if snapshot is None:
-            self._link.send(protocol.Skipped(id.step))
+            self._link.send(local.Skipped(id.step))
         else:
             self._sealed.clear()
             self._submit(snapshot, id.step, 0)
@@ -83,7 +83,7 @@ class Slots:
             try:
                 if snapshot:
                     nbytes = snapshot.wait()
-                    self._link.send(protocol.Sealed(step, nbytes))
+                    self._link.send(local.Sealed(step, nbytes))
                     self._sealed.set()
                 result.set_result(self._reserve(nbytes))
             except Exception as error:
@@ -91,7 +91,7 @@ class Slots:
                 self._sealed.set()
 
     def _reserve(self, nbytes: int) -> Slot:
-        self._link.send(protocol.Reserve(nbytes))
+        self._link.send(local.Reserve(nbytes))
         grant, fd = self._link.grants.get()
         slot = self.adopt(grant.slot_number, fd)
         for number in self._mapped.keys() - grant.live_slots:

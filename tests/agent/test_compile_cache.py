@@ -1,5 +1,5 @@
 from slurmft.agent.compile_cache import CompileCache, local_folder
-from slurmft.rundir import RunDir
+from slurmft.history.rundir import RunDir
 
 
 def test_a_spare_gets_what_each_stage_has_compiled_so_far(tmp_path):

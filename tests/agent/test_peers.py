@@ -3,7 +3,7 @@ import asyncio
 import torch
 
 from slurmft.agent.peers import Peers
-from slurmft.agent.shelf import Shelf
+from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.snapshotter import Snapshotter
 
@@ -11,7 +11,7 @@ ID = SnapshotId(1, 7)
 
 
 def shelf_with_a_shard():
-    shelf = Shelf(3)
+    shelf = SnapshotCache(3)
     snapshotter = Snapshotter({"weights": torch.randn(5_000_000)}, 0, 1)
     bay = shelf.claim(0, snapshotter.nbytes())
     bay.nbytes = snapshotter.take(ID, lambda _: bay.slot, lazy=False).wait()
@@ -27,7 +27,7 @@ def test_only_a_sound_shard_between_holders_of_the_secret_arrives():
         serving = asyncio.create_task(holder.serve(asyncio.create_task))
 
         async def fetch(secret="secret", id=ID):
-            mine = Shelf(3)
+            mine = SnapshotCache(3)
             bay = await Peers(mine, secret, "127.0.0.1", 30).fetch(holder.address, id, 0)
             assert mine.holdings() == ([(id, [0])] if bay else [])
             return bay

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmft.control.branches import surviving_rows
-from slurmft.control.entries import AnyEntry
-from slurmft.control.journal import Appender, JournalWriter, read_record
-from slurmft.control.metrics import MetricsWriter
-from slurmft.control.record import RunRecord
 from slurmft.errors import CorruptError
-from slurmft.rundir import RunDir
+from slurmft.history.branches import surviving_rows
+from slurmft.history.entries import AnyEntry
+from slurmft.history.journal import Appender, JournalWriter, read_record
+from slurmft.history.metrics import MetricsWriter
+from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir
 from tests.control.world import World
 
 

@@ -3,10 +3,10 @@ import threading
 import msgspec
 import pytest
 
-from slurmft.control import lease
 from slurmft.errors import InputError
-from slurmft.files import replace_file
-from slurmft.rundir import RunDir
+from slurmft.history import lease
+from slurmft.history.rundir import RunDir
+from slurmft.system.files import replace_file
 
 
 def move_to_another_machine(run, renewed_at):

@@ -4,9 +4,9 @@ import pytest
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control import events as ev
-from slurmft.control import messages as msg
 from slurmft.control.course import Phase
-from slurmft.control.requests import Restart
+from slurmft.history.requests import Restart
+from slurmft.protocol import messages as msg
 from tests.control.world import STEP_SECONDS, World
 
 

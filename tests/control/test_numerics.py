@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmft.control import requests
-from slurmft.detours import Detours
+from slurmft.history import requests
+from slurmft.protocol.overrides import ScheduleOverrides
 from tests.control.world import World
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), max_size=6))
 def test_steps_take_the_batches_that_are_not_skipped_in_order(spans):
-    detours = Detours().skipping(spans[:2]).skipping(spans[2:])
+    detours = ScheduleOverrides().skipping(spans[:2]).skipping(spans[2:])
     left = [batch for batch in range(200) if not any(0 <= batch - f < n for f, n in spans)]
     assert [detours.batch_of(step) for step in range(1, 61)] == left[:60]
 
@@ -24,7 +24,7 @@ def test_a_nan_that_does_not_repeat_skips_nothing():
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, incident.kind, incident.resumed_step) == ("completed", "nan", 14)
-    assert (world.record.detours, world.cordoned()) == (Detours(), [])
+    assert (world.record.detours, world.cordoned()) == (ScheduleOverrides(), [])
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -46,7 +46,7 @@ def test_a_nan_that_follows_a_host_is_the_hosts(spares, state):
     assert (world.record.state, world.cordoned(), world.record.detours) == (
         state,
         ["h2"],
-        Detours(),
+        ScheduleOverrides(),
     )
     assert [(i.kind, i.hosts) for i in world.record.incidents] == [("nan", ["h2"])]
 

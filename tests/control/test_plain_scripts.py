@@ -3,8 +3,8 @@
 import pytest
 
 from slurmft.control import events as ev
-from slurmft.control import messages as msg
 from slurmft.control.machine import Machine
+from slurmft.protocol import messages as msg
 from tests.control import world as parts
 from tests.control.world import Host, World
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from slurmft.control import messages as msg
 from slurmft.health.findings import Finding
+from slurmft.protocol import messages as msg
 from tests.control.world import World
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from slurmft.control import events as ev
-from slurmft.control import requests
 from slurmft.control.course import Phase
+from slurmft.history import requests
 from tests.control.world import World
 
 JOB = {"job_id": "7", "can_requeue": True, "hosts_per_step": 2}

@@ -12,22 +12,22 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from slurmft.agent.shelf import Shelf, slots_per_rank
+from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import merge
 from slurmft.checkpoint.retention import expired
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control import messages as msg
 from slurmft.control.course import Phase
-from slurmft.control.entries import AnyEntry, CheckpointRecord, Resumed
 from slurmft.control.machine import Machine
 from slurmft.control.placement import Allocation
-from slurmft.control.record import RunRecord
-from slurmft.detours import Detours
 from slurmft.health.blame import Failure
 from slurmft.health.findings import Finding
 from slurmft.health.hangs import RankState
+from slurmft.history.entries import AnyEntry, CheckpointRecord, Resumed
+from slurmft.history.record import RunRecord
+from slurmft.protocol import messages as msg
+from slurmft.protocol.overrides import ScheduleOverrides
 
 STEP_SECONDS = 0.1
 
@@ -35,7 +35,7 @@ STEP_SECONDS = 0.1
 class Host:
     def __init__(self, world, name):
         self.world, self.name = world, name
-        self.shelf = Shelf(slots_per_rank(world.config))
+        self.shelf = SnapshotCache(slots_per_rank(world.config))
         self.transfers, self.kept, self.findings = [], [], []
         self.alive, self.running, self.warm, self.start = True, False, False, None
         self.standing, self.hung, self.speed = None, False, 1.0
@@ -257,7 +257,7 @@ class World:
         self.machine = Machine(self.config, self.record, self.allocation, True, self.now)
         stored = [CheckpointRecord(id=id, uri="", created_at=0) for id in sorted(self.store)]
         self.summarise()
-        self.carry_out(self.machine.launch(stored, 0, Detours()))
+        self.carry_out(self.machine.launch(stored, 0, ScheduleOverrides()))
 
     def replace_controller(self, lost_batch_host=None):
         """The new one has the journal, and a summary that is up to a tick old."""

@@ -6,9 +6,9 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from slurmft.control.entries import HostChanged, HostRecord
-from slurmft.control.journal import JournalWriter
-from slurmft.rundir import RunDir
+from slurmft.history.entries import HostChanged, HostRecord
+from slurmft.history.journal import JournalWriter
+from slurmft.history.rundir import RunDir
 from tests.e2e.harness import SCRIPTS
 from tests.runs import TWO_RANKS
 from tests.support import wait_for

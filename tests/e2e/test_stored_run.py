@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from slurmft import Config
-from slurmft.control import requests
-from slurmft.control.lease import holder
 from slurmft.control.placement import Allocation
-from slurmft.jobs import JobEntry, read_entry
+from slurmft.history import requests
+from slurmft.history.jobs import JobEntry, read_entry
+from slurmft.history.lease import holder
+from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
-from slurmft.rundir import RunDir, read_json
 from tests.e2e.harness import SCRIPTS, cli
 
 STORED = Path(__file__).parent / "run-v1"

@@ -14,14 +14,14 @@ import msgspec
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.config.render import to_toml
-from slurmft.control import entries
-from slurmft.control.journal import JournalWriter, read_record
-from slurmft.control.lease import Lease
-from slurmft.control.messages import StepDone
-from slurmft.control.metrics import MetricsWriter, row
-from slurmft.detours import Detours
-from slurmft.files import replace_file
-from slurmft.rundir import Launch, RunDir
+from slurmft.history import entries
+from slurmft.history.journal import JournalWriter, read_record
+from slurmft.history.lease import Lease
+from slurmft.history.metrics import MetricsWriter, row
+from slurmft.history.rundir import Launch, RunDir
+from slurmft.protocol.messages import StepDone
+from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.system.files import replace_file
 from tests.support import REPO
 
 SECRET = "s3cr3t-t0ken"
@@ -58,7 +58,7 @@ class Story:
         roster = [entries.HostRecord(id=f"node{n}", state=state) for n, state in enumerate(states)]
         now = time.time()
         began = entries.Began(
-            now, 100, roster, [], self.generation, hosts - 1, Detours(), "", 0.0, 0
+            now, 100, roster, [], self.generation, hosts - 1, ScheduleOverrides(), "", 0.0, 0
         )
         self.journal.append([began, entries.StateChanged(now, "running", "training")])
 

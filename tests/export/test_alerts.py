@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from slurmft.control import entries
+from slurmft.history import entries
 from slurmft.report.export import alerts, ping, watch
 from slurmft.report.export.channels import Undelivered, request
 from slurmft.report.export.rules import Alert, Memory

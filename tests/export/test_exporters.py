@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from slurmft.control.branches import surviving_rows
+from slurmft.history.branches import surviving_rows
 from slurmft.report.export import prometheus, tail, tensorboard
 from slurmft.report.export.watch import Watch
 from tests.export.support import free_port

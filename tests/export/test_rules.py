@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control.entries import CheckpointRecord, HostRecord
-from slurmft.control.record import RunRecord
+from slurmft.history.entries import CheckpointRecord, HostRecord
+from slurmft.history.record import RunRecord
 from slurmft.report.export.rules import Memory, Moment, review
 from tests.export.support import incident
 

@@ -7,11 +7,12 @@ import time
 
 import pytest
 
-from slurmft import Config, scheduler
-from slurmft.control.entries import HostRecord
+from slurmft import Config
+from slurmft.history.entries import HostRecord
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.shrink import smaller_layouts
 from slurmft.launcher.slurm.site import fate
+from slurmft.system import scheduler
 from tests.e2e.harness import cli
 
 JOB = """JobId=7 JobName=my job Reason=TimeLimit

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from bench.dashboard import Generated, chromium, serve
-from slurmft.control.metrics import MetricsWriter
+from slurmft.history.metrics import MetricsWriter
 from tests.e2e.harness import cli
 from tests.report.conftest import MARKUP
 from tests.support import require

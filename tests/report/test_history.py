@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmft.control.branches import recent_rows, surviving_rows
-from slurmft.control.metrics import MetricsWriter
 from slurmft.errors import CorruptError
+from slurmft.history.branches import recent_rows, surviving_rows
+from slurmft.history.metrics import MetricsWriter
+from slurmft.history.rundir import RunDir
 from slurmft.report import curves, outline
 from slurmft.report.curves import Curves
 from slurmft.report.outline import FILE_NAME, Outline, OutlineWriter
 from slurmft.report.timeline import Timeline
-from slurmft.rundir import RunDir
 
 
 def write(run, generations, on_row=lambda row: None):

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from slurmft.scheduler import fields
+from slurmft.system.scheduler import fields
 from tests.e2e.harness import SCRIPTS, RunView
 from tests.runs import TWO_RANKS
 from tests.slurm.cluster import UID

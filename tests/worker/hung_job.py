@@ -17,7 +17,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from slurmft.orphans import die_with
+from slurmft.system.orphans import die_with
 from slurmft.worker import introspection
 
 FAULTY_STEP = 3

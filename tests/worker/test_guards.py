@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from slurmft.errors import CorruptError, InputError
+from slurmft.worker.fault_injection import corrupt_products, flip_parameter
 from slurmft.worker.guards import (
     MAX_EVIDENCE_BYTES,
     Guards,
@@ -20,7 +21,6 @@ from slurmft.worker.guards import (
 )
 from slurmft.worker.guards.checksum import LANES, checksum
 from slurmft.worker.guards.evidence import decode
-from slurmft.worker.sabotage import corrupt_products, flip_parameter
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from slurmft.health.findings import Finding
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from slurmft.config.schema import Hardware
 from slurmft.health import xid
 from slurmft.health.findings import Action, Finding
 from slurmft.health.hardware import GpuHealth, GpuReading, size
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl")
 IDLE_BYTES = 1 << 30  # an idle GPU shows some memory in use

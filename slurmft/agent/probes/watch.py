@@ -16,7 +16,7 @@ from slurmft.agent.probes.host import Disks, InfiniBand, Memory
 from slurmft.agent.probes.kernel_log import KernelLog
 from slurmft.config import Config
 from slurmft.health.findings import Finding, Repeats
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 # In polls. Counters are asked of firmware, and free space of every server of a shared file system.
 COUNTER_POLLS = 15

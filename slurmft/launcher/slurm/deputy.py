@@ -13,22 +13,22 @@ import urllib.error
 import urllib.request
 from contextlib import suppress
 
-from slurmft import scheduler
 from slurmft.config import Config
-from slurmft.control.journal import read_record
-from slurmft.control.lease import TERM_SECONDS, Holder, Lease, holder
+from slurmft.config.ranks import node_count
 from slurmft.control.placement import Allocation
-from slurmft.control.record import LIVE_STATES
-from slurmft.control.roster import seat_count
 from slurmft.errors import Error
+from slurmft.history.journal import read_record
+from slurmft.history.lease import TERM_SECONDS, Holder, Lease, holder
+from slurmft.history.record import LIVE_STATES
+from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.giving_up import give_up
 from slurmft.launcher.local import LocalAgents
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite, fate
 from slurmft.launcher.supervisor import Supervisor
-from slurmft.network import own_ip
-from slurmft.rundir import RunDir, read_json
+from slurmft.system import scheduler
+from slurmft.system.network import own_ip
 
 POLL_SECONDS = 1.0
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def rescue(run: RunDir, job: Job, lease: Lease) -> None:
     allocation = read_json(run.allocation_file, Allocation)
     try:
         if allocation.can_requeue and read_record(run).state in (*LIVE_STATES, "requeued"):
-            site.requeue(allocation.min_hosts or seat_count(config))
+            site.requeue(allocation.min_hosts or node_count(config))
             return
     except Error as error:
         log.warning("%s", error)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from slurmft import scheduler
-from slurmft.jobs import COMMENT_PREFIX, JobEntry, read_entry, write_entry
-from slurmft.rundir import RunDir
-from slurmft.scheduler import SlurmError
+from slurmft.history.jobs import COMMENT_PREFIX, JobEntry, read_entry, write_entry
+from slurmft.history.rundir import RunDir
+from slurmft.system import scheduler
+from slurmft.system.scheduler import SlurmError
 
 _OPTIONS = {
     "partition": "Partition",

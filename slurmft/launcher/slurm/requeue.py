@@ -15,10 +15,10 @@ import sys
 import time
 from collections.abc import Callable, Collection
 
-from slurmft import scheduler
 from slurmft.errors import Error
-from slurmft.jobs import JobEntry, read_entry
-from slurmft.scheduler import SlurmError
+from slurmft.history.jobs import JobEntry, read_entry
+from slurmft.system import scheduler
+from slurmft.system.scheduler import SlurmError
 
 RETRY_SECONDS = 0.1
 UPDATE_SECONDS = 2.0

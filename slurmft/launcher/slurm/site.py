@@ -7,20 +7,20 @@ import threading
 import time
 from typing import Literal
 
-from slurmft import scheduler
 from slurmft.config import Config
-from slurmft.control.entries import HostRecord
+from slurmft.config.ranks import node_count
 from slurmft.control.events import StopRequested
-from slurmft.control.journal import read_record
-from slurmft.control.roster import seat_count
 from slurmft.errors import Error
+from slurmft.history.entries import HostRecord
+from slurmft.history.journal import read_record
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.requeue import exclusion, requeue, wait_until_noticed
 from slurmft.launcher.supervisor import Post
-from slurmft.rundir import RunDir
-from slurmft.scheduler import SlurmError
-from slurmft.threads import in_thread
+from slurmft.system import scheduler
+from slurmft.system.scheduler import SlurmError
+from slurmft.system.threads import in_thread
 
 POLL_SECONDS = 60.0  # an administrator may move the time limit, and preemption may be unannounced
 QUICK_SECONDS = 4.0
@@ -174,7 +174,7 @@ class JobSite:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # scontrol inherits this
             ending = read_record(RunDir(self._config.run.dir)).ending
             if not ending or ending[0] in ("requeued", "recovering"):  # it was not over anyway
-                self.requeue(seat_count(self._config))
+                self.requeue(node_count(self._config))
 
         try:
             await in_thread(shielded)

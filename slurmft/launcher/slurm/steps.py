@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from slurmft.config.schema import Slurm
 from slurmft.control.events import HostGone, StepLost
 from slurmft.control.placement import Allocation
+from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.slurm import detach
 from slurmft.launcher.supervisor import Post
-from slurmft.rundir import RunDir, tail
-from slurmft.threads import in_thread
+from slurmft.system.threads import in_thread
 
 DEPUTIES = 2
 DISMISSAL_SECONDS = 3.0

@@ -12,18 +12,18 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from slurmft import scheduler
 from slurmft.config import Config
+from slurmft.config.ranks import node_count
 from slurmft.config.render import to_toml
-from slurmft.control.roster import seat_count
 from slurmft.errors import InputError
-from slurmft.files import replace_file
-from slurmft.jobs import COMMENT_PREFIX, JobEntry, read_entry, write_entry
+from slurmft.history.jobs import COMMENT_PREFIX, JobEntry, read_entry, write_entry
+from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.prepare import check, prepare
 from slurmft.report.locate import find
 from slurmft.report.status import UNFINISHED_STATES, read_status
-from slurmft.rundir import RunDir
+from slurmft.system import scheduler
+from slurmft.system.files import replace_file
 
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
@@ -87,7 +87,7 @@ def _executor(config: Config, script: Sequence[str], config_file: Path) -> _Exec
     given |= dict(map(_parse_option, slurm.options))
     options: dict[str, object] = {
         "job-name": run.path.name,
-        "nodes": seat_count(config) + config.cluster.spares,
+        "nodes": node_count(config) + config.cluster.spares,
         "ntasks-per-node": 1,
         "exclusive": True,
         "requeue": True,

@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from slurmft.history.rundir import tail
 from slurmft.report.curves import Curves
 from slurmft.report.figures import read_figures
 from slurmft.report.locate import find, find_run
 from slurmft.report.text import time_of
 from slurmft.report.timeline import Timeline
-from slurmft.rundir import tail
 
 FRESH_SECONDS = 0.5
 QUEUE_SECONDS = 15.0  # with no controller, each look is a call to Slurm

@@ -8,10 +8,10 @@ import sys
 import threading
 
 from slurmft.config import Config
-from slurmft.orphans import die_with
+from slurmft.history.rundir import RunDir
 from slurmft.report.export.settings import wanted
 from slurmft.report.export.watch import Watch
-from slurmft.rundir import RunDir
+from slurmft.system.orphans import die_with
 
 # Slurm and the terminal send these to every process, and the last alerts come after them.
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)

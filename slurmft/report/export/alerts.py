@@ -12,14 +12,14 @@ from contextlib import suppress
 
 from msgspec import field
 
-from slurmft.control.journal import read_record
-from slurmft.control.record import LIVE_STATES, RunRecord
 from slurmft.errors import Error
+from slurmft.history.journal import read_record
+from slurmft.history.record import LIVE_STATES, RunRecord
+from slurmft.history.rundir import RunDir
 from slurmft.report.export import state
 from slurmft.report.export.channels import Undelivered, post_to_webhook, run_command
 from slurmft.report.export.rules import Alert, Memory, Moment, review
 from slurmft.report.export.watch import Watch
-from slurmft.rundir import RunDir
 
 MAX_QUEUED = 20
 MAX_ATTEMPTS = 100  # about eight hours; an alert that is refused for good must not block the rest

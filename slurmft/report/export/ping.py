@@ -5,10 +5,10 @@ import math
 import time
 
 from slurmft.errors import Error
+from slurmft.history.rundir import RunDir
 from slurmft.report.export.channels import request
 from slurmft.report.export.settings import secret_url
 from slurmft.report.export.watch import POLL_SECONDS, Watch
-from slurmft.rundir import RunDir
 
 RETRY_SECONDS = 10.0
 log = logging.getLogger(__name__)

@@ -12,14 +12,14 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from slurmft.control.entries import State
-from slurmft.control.journal import read_record
-from slurmft.control.record import RunRecord
-from slurmft.files import replace_file
+from slurmft.history.entries import State
+from slurmft.history.journal import read_record
+from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir
 from slurmft.report.export import state
 from slurmft.report.export.tail import Batch, Cursor, batches
 from slurmft.report.export.watch import Watch
-from slurmft.rundir import RunDir
+from slurmft.system.files import replace_file
 
 MAX_SCALARS = 512  # twice what one step may report, as a loop can make up new names for ever
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from slurmft.control.entries import Incident
-from slurmft.control.record import RunRecord
+from slurmft.history.entries import Incident
+from slurmft.history.record import RunRecord
 from slurmft.report.text import duration, outcome, printable, progress
 
 PAGE_GAP_SECONDS = 3600.0  # between pages of one kind

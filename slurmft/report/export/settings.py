@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from slurmft.config import Config
 from slurmft.errors import InputError
+from slurmft.history.rundir import RunDir
 from slurmft.report.export import state
-from slurmft.rundir import RunDir
 
 MAX_URL_BYTES = 8192
 _PACKAGES = {"tensorboard": "tensorboard", "wandb": "wandb", "prometheus": "prometheus_client"}

@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 
 from slurmft.errors import InputError
-from slurmft.files import replace_file
-from slurmft.rundir import RunDir
+from slurmft.history.rundir import RunDir
+from slurmft.system.files import replace_file
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from slurmft.control.branches import branches
+from slurmft.history.branches import branches
+from slurmft.history.rundir import RunDir
 from slurmft.report.export.watch import Watch
-from slurmft.rundir import RunDir
 
 BATCH_BYTES = 256 << 10
 log = logging.getLogger(__name__)

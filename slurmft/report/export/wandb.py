@@ -12,7 +12,7 @@ import time
 
 import msgspec
 
-from slurmft.control.journal import read_record
+from slurmft.history.journal import read_record
 from slurmft.report.export import state
 from slurmft.report.export.tail import Cursor, batches
 from slurmft.report.export.watch import Watch

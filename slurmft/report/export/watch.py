@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 
 from slurmft.config import Config
-from slurmft.control.lease import holder
-from slurmft.rundir import RunDir
+from slurmft.history.lease import holder
+from slurmft.history.rundir import RunDir
 
 POLL_SECONDS = 1.0
 LAST_WORDS_SECONDS = 8.0

@@ -1,0 +1,1 @@
+"""What a run stores: its journal and tables, metrics, lease and requests. Internal."""

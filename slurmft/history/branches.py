@@ -1,0 +1,117 @@
+"""The metrics files as branches of one history, and the rows of what survives."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
+
+from slurmft.errors import CorruptError
+from slurmft.history.rundir import RunDir
+
+Row = dict[str, Any]
+NO_LIMIT = 2**63
+READ_BYTES = 1 << 18  # more than the longest row
+_ROW = msgspec.json.Decoder(Row)
+
+
+class Branch(NamedTuple):
+    name: str
+    generation: int
+    follows: int
+    limit: int  # its rows beyond this step were undone
+
+
+def branches(run: RunDir) -> list[Branch]:
+    """Oldest first."""
+    names = os.listdir(run.metrics) if run.metrics.is_dir() else []
+    matches = (re.fullmatch(r"(\d+)-from-(\d+)\.jsonl", name) for name in names)
+    found, limit = [], NO_LIMIT
+    for generation, follows, name in sorted((int(m[1]), int(m[2]), m[0]) for m in matches if m)[
+        ::-1
+    ]:
+        found.append(Branch(name, generation, follows, limit))
+        limit = min(limit, follows)
+    return found[::-1]
+
+
+def parse(line: bytes, file: BinaryIO) -> Row:
+    try:
+        try:
+            row = _ROW.decode(line)
+        except msgspec.DecodeError:  # NaN and Infinity, which only the slower parser takes
+            row = json.loads(line)
+        if type(row["step"]) is int:
+            return row
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise CorruptError(f"{file.name} has a damaged line: {line[:60]!r}")
+
+
+def rates(row: Row) -> dict[str, float]:
+    """Throughput and model FLOPs utilization, where the row has what they need."""
+    found = {}
+    if (seconds := row["step_time_ms"] / 1e3) > 0:
+        if row.get("tokens") is not None:
+            found["tokens_per_second"] = row["tokens"] / seconds
+        if row.get("flops") is not None and row.get("peak_flops"):
+            found["utilization"] = row["flops"] / seconds / row["peak_flops"]
+    return found
+
+
+def surviving_rows(run: RunDir) -> Iterator[Row]:
+    for branch in branches(run):
+        with (run.metrics / branch.name).open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or (row := parse(line, file))["step"] > branch.limit:
+                    break
+                yield row
+
+
+def last_step(run: RunDir, generation: int) -> int | None:
+    """Where a generation's rows end. None if it has no file."""
+    for branch in reversed(branches(run)):
+        if branch.generation == generation:
+            with (run.metrics / branch.name).open("rb") as file:
+                return _last_step(file) or branch.follows
+    return None
+
+
+def recent_rows(run: RunDir, count: int) -> list[Row]:
+    """The last rows of the surviving history, at a cost that does not grow with the run."""
+    rows: list[Row] = []
+    for branch in reversed(branches(run)):
+        if len(rows) >= count:
+            break
+        with (run.metrics / branch.name).open("rb") as file:
+            last = min(branch.limit, _last_step(file) or 0)
+            _seek_near(file, last - (count - len(rows)))
+            older = []
+            for line in file:
+                if not line.endswith(b"\n") or (row := parse(line, file))["step"] > last:
+                    break
+                older.append(row)
+            rows = older + rows
+    return rows[-count:]
+
+
+def _last_step(file: BinaryIO) -> int | None:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - READ_BYTES))
+    lines = file.read().rsplit(b"\n", 2)
+    return parse(lines[-2], file)["step"] if len(lines) > 1 else None
+
+
+def _seek_near(file: BinaryIO, step: int) -> None:
+    """Bisects to the start of a line that is shortly before the rows beyond `step`."""
+    low, high = 0, file.seek(0, os.SEEK_END)
+    while high - low > 4096:
+        middle = file.seek((low + high) // 2)
+        file.readline()
+        line = file.readline()
+        if line.endswith(b"\n") and parse(line, file)["step"] <= step:
+            low = file.tell()
+        else:
+            high = middle
+    file.seek(low)

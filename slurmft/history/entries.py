@@ -1,0 +1,182 @@
+"""The journal's entries, and the rows that they carry.
+
+These are a stored format: fields may be added with defaults, and none may change its meaning.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.protocol.overrides import ScheduleOverrides, Span
+
+State = Literal["starting", "running", "recovering", "requeued", "stopped", "completed", "failed"]
+
+
+class HostRecord(Struct, kw_only=True):
+    id: str
+    state: Literal["active", "spare", "cordoned"]
+    seat: int | None = None
+    reason: str = ""
+    error_counts: dict[str, int] = {}
+    exclusion: Literal["none", "expiring", "lasting"] = "none"  # from later launches
+    cordoned_at: float | None = None  # if it counts towards the cap on cordons
+    # These three change too often to journal; they reach readers in the summary.
+    last_heartbeat: float | None = None
+    pid: int | None = None
+    workers: dict[int, int] = {}
+
+
+class CheckpointRecord(Struct, kw_only=True):
+    id: SnapshotId
+    uri: str
+    created_at: float
+    useful_seconds: float | None = None
+    abandoned: bool = False  # the run went back to before it
+
+
+class Sample(Struct, frozen=True):
+    batch: int
+    path: str
+    token_offset: int
+    tokens: int
+
+
+class Incident(Struct, kw_only=True):
+    number: int
+    step: int
+    kind: str
+    ranks: list[int]
+    hosts: list[str]
+    detected_at: float
+    summary: str
+    evidence: str = ""
+    suspects: tuple[str, ...] = ()
+    skipped: tuple[Span, ...] = ()  # batches
+    skipped_samples: list[Sample] = []  # the first few; logs/skipped-NUMBER.tsv has them all
+    outage: bool = False  # training stopped for it
+    phases: dict[str, float] = {}  # the recovery's seconds, in order
+    recovered_at: float | None = None
+    lost_seconds: float = 0.0
+    resumed_step: int | None = None
+    restored_from: list[str] = []
+
+
+class Entry(Struct, tag=True):
+    at: float
+
+
+class Began(Entry):
+    """A launch began, with these hosts and with what it found in the store."""
+
+    total_steps: int | None
+    hosts: list[HostRecord]
+    checkpoints: list[CheckpointRecord]
+    generation: int  # the highest so far, here or in the store
+    seats: int
+    detours: ScheduleOverrides
+    job_id: str
+    progress: float  # a measure that the next launch compares its own with
+    requeues_without_progress: int
+
+
+class EndingChosen(Entry):
+    """The launch is to end in this state, once it has saved. "recovering" is a shrink."""
+
+    state: State
+    reason: str
+
+
+class RewindChosen(Entry):
+    """The run is to go back to this step or, unless `exact`, to any before it."""
+
+    step: int
+    exact: bool
+    detours: ScheduleOverrides
+    bad_step: int | None = None  # that the new detour is to get around
+
+
+class Audited(Entry):
+    """Whatever this seat has computed up to this step is taken to be right."""
+
+    seat: int
+    step: int
+    replayed: bool  # or else there was nothing to audit
+    hosts: tuple[str, ...] = ()  # those that agreed, and so are sound
+
+
+class Compared(Entry):
+    """Replicas agreed about the state after this step."""
+
+    step: int
+
+
+class StateChanged(Entry):
+    state: State
+    reason: str
+
+
+class HostChanged(Entry):
+    host: HostRecord
+
+
+class HostForgotten(Entry):
+    host: str
+
+
+class GenerationStarted(Entry):
+    generation: int
+    resume_step: int
+    restarts_without_progress: int
+    reason: str
+
+
+class Resumed(Entry):
+    """Every rank has restored this step, so what came after it is no longer the run's history."""
+
+    step: int
+    tiers: list[str]
+
+
+class IncidentChanged(Entry):
+    incident: Incident
+
+
+class Noted(Entry):
+    host: str
+    summary: str
+    evidence: str
+
+
+class CheckpointAdded(Entry):
+    checkpoint: CheckpointRecord
+
+
+class CheckpointsDeleted(Entry):
+    ids: list[SnapshotId]
+
+
+class Progress(Entry):
+    """Every second up to `at` is in one of `seconds`."""
+
+    step: int
+    seconds: dict[str, float]
+
+
+AnyEntry = (
+    Began
+    | EndingChosen
+    | RewindChosen
+    | Audited
+    | Compared
+    | StateChanged
+    | HostChanged
+    | HostForgotten
+    | GenerationStarted
+    | Resumed
+    | IncidentChanged
+    | Noted
+    | CheckpointAdded
+    | CheckpointsDeleted
+    | Progress
+)

@@ -1,0 +1,243 @@
+"""A run's tables, which are a fold of the journal's entries.
+
+The controller applies each entry as it writes it, so its tables and a reader's cannot differ.
+The summary stores them: fields may be added with defaults, and none may change its meaning.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from slurmft.errors import InputError
+from slurmft.history.entries import (
+    AnyEntry,
+    Audited,
+    Began,
+    CheckpointAdded,
+    CheckpointRecord,
+    CheckpointsDeleted,
+    Compared,
+    EndingChosen,
+    GenerationStarted,
+    HostChanged,
+    HostForgotten,
+    HostRecord,
+    Incident,
+    IncidentChanged,
+    Noted,
+    Progress,
+    Resumed,
+    RewindChosen,
+    State,
+    StateChanged,
+)
+from slurmft.protocol.overrides import ScheduleOverrides, Span
+
+LIVE_STATES = ("starting", "running", "recovering")
+MAX_NOTES, MAX_NOTED_HOSTS = 100, 8
+CAUSES = (
+    "useful",
+    "startup",
+    "checkpoint_stall",
+    "lost_work",
+    "detection",
+    "restart",
+    "shutdown",
+    "downtime",
+    "queue_wait",
+    "straggler_drag",
+    "data_wait",
+    "audits",
+    "validation",
+)
+
+
+class Note(Struct, kw_only=True):
+    """Something that a probe saw, or could not see, and that called for no action."""
+
+    at: float
+    evidence: str
+    hosts: list[str]  # the first few
+
+
+class RunRecord(Struct, kw_only=True):
+    state: State = "starting"
+    reason: str = ""
+    step: int = 0
+    total_steps: int | None = None
+    generation: int = 0
+    resume_step: int = 0
+    resumed: bool = False  # the generation has restored
+    rewind_step: int | None = None
+    rewind_is_exact: bool = False
+    detours: ScheduleOverrides = ScheduleOverrides()
+    rollbacks: list[int] = []  # the steps that it has made detours around
+    clean_steps: dict[int, int] = {}  # for each seat
+    doubts: dict[str, int] = {}  # hosts that left a seat unaudited, with its clean step then
+    proven_seats: set[int] = set()  # in this launch, a replay has agreed with their training
+    unaudited_from: int = 0  # for the seats that have none
+    compared_step: int = 0
+    first_checkpoint_step: int | None = None
+    # The newest step in each tier, and when. It reaches readers in the summary alone.
+    snapshots: dict[str, tuple[int, float]] = {}
+    restarts_without_progress: int = 0
+    job_id: str = ""
+    launch_progress: float = 0.0
+    requeues_without_progress: int = 0
+    ending: tuple[State, str] | None = None
+    last_ending: str = ""
+    hosts: dict[str, HostRecord] = {}
+    checkpoints: list[CheckpointRecord] = []
+    ever_checkpointed: bool = False
+    began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
+    incidents: list[Incident] = []
+    notes: dict[str, Note] = {}  # this launch's newest, by their summaries
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
+    accounted_until: float | None = None
+
+    def apply(self, entry: AnyEntry) -> None:
+        match entry:
+            case Began():
+                self.total_steps = entry.total_steps
+                for host in entry.hosts:
+                    self._note_move(host)
+                self.clean_steps = {s: c for s, c in self.clean_steps.items() if s < entry.seats}
+                self.hosts = {host.id: host for host in entry.hosts}
+                self.checkpoints = list(entry.checkpoints)
+                if entry.checkpoints and not self.ever_checkpointed:  # they have no journal here
+                    self.unaudited_from = self.compared_step = entry.checkpoints[-1].id.step
+                    self.first_checkpoint_step = 0
+                if self.state == "failed":  # a person has looked, and wants it tried again
+                    self.rollbacks = []
+                self.ever_checkpointed |= bool(entry.checkpoints)
+                self.began_afresh &= all(checkpoint.abandoned for checkpoint in entry.checkpoints)
+                self.detours, self.proven_seats = entry.detours, set()
+                self.generation = entry.generation
+                self.job_id, self.launch_progress = entry.job_id, entry.progress
+                self.requeues_without_progress = entry.requeues_without_progress
+                self.last_ending = self.ending[1] if self.ending else ""
+                self.ending, self.resumed, self.notes = None, False, {}
+            case EndingChosen():
+                self.ending = (entry.state, entry.reason)
+                if entry.state == "failed" and self.rewind_is_exact:
+                    self.rewind_step = None
+            case RewindChosen():
+                self.rewind_step, self.resumed = entry.step, False
+                self.rewind_is_exact, self.detours = entry.exact, entry.detours
+                if entry.bad_step is not None:
+                    self.rollbacks.append(entry.bad_step)
+                named = [c for c in self.checkpoints if c.id.step == entry.step]
+                if not entry.exact:
+                    self._abandon_after(entry.step)
+                elif named and all(checkpoint.abandoned for checkpoint in named):
+                    self._abandon_after(entry.step)  # a person has chosen the abandoned branch
+                    max(named, key=lambda checkpoint: checkpoint.id).abandoned = False
+                    for other in self.checkpoints:
+                        other.abandoned |= other.id > max(c.id for c in named)
+            case Audited():
+                self.clean_steps[entry.seat] = entry.step
+                if entry.replayed:
+                    self.proven_seats.add(entry.seat)
+                for agreed in entry.hosts:
+                    self.doubts.pop(agreed, None)
+            case Compared():
+                self.compared_step = entry.step
+            case StateChanged():
+                self.state, self.reason = entry.state, entry.reason
+            case HostChanged():
+                self._note_move(entry.host)
+                self.hosts[entry.host.id] = entry.host
+            case HostForgotten():
+                del self.hosts[entry.host]
+            case GenerationStarted():
+                self.resumed = False
+                self.generation, self.resume_step = entry.generation, entry.resume_step
+                self.restarts_without_progress = entry.restarts_without_progress
+            case Resumed():
+                self.step, self.resumed, self.rewind_step = entry.step, True, None
+                self._abandon_after(entry.step)
+                self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
+                self.unaudited_from = min(self.unaudited_from, entry.step)
+                self.doubts = {h: c for h, c in self.doubts.items() if c < entry.step}
+                self.compared_step = min(self.compared_step, entry.step)
+                if not entry.step and not self.usable_checkpoints():
+                    self.began_afresh, self.first_checkpoint_step = True, None
+            case IncidentChanged():
+                number = entry.incident.number
+                self.incidents[number : number + 1] = [entry.incident]
+            case Noted():
+                note = Note(at=entry.at, evidence=entry.evidence, hosts=[])
+                self.notes.setdefault(entry.summary, note).hosts.append(entry.host)
+                if len(self.notes) > MAX_NOTES:
+                    del self.notes[next(iter(self.notes))]
+            case CheckpointAdded():
+                self.checkpoints.append(entry.checkpoint)
+                self.ever_checkpointed = True
+                # One that comes back much later must not take the run back so far.
+                self.doubts = {
+                    host: step
+                    for host, step in self.doubts.items()
+                    if host in self.hosts and self.hosts[host].state != "cordoned"
+                }
+                self.began_afresh &= entry.checkpoint.abandoned
+                if (
+                    self.first_checkpoint_step is None
+                    or entry.checkpoint.id.step < self.first_checkpoint_step
+                ):
+                    self.first_checkpoint_step = entry.checkpoint.id.step
+            case CheckpointsDeleted():
+                self.checkpoints = [c for c in self.checkpoints if c.id not in entry.ids]
+            case Progress():
+                self.step, self.accounted_until = entry.step, entry.at
+                self.seconds = self.seconds | entry.seconds
+
+    def clean_step(self, seat: int) -> int:
+        return self.clean_steps.get(seat, self.unaudited_from)
+
+    def _note_move(self, host: HostRecord) -> None:
+        old = self.hosts.get(host.id)
+        if old and old.seat is not None and old.seat != host.seat:
+            step = self.clean_step(old.seat)
+            self.doubts[host.id] = min(step, self.doubts.get(host.id, step))
+
+    def _abandon_after(self, step: int) -> None:
+        for checkpoint in self.checkpoints:
+            checkpoint.abandoned |= checkpoint.id.step > step
+
+    def allows(self, step: int) -> bool:
+        """Whether the run may resume from this step, given where it is to go back to."""
+        if self.rewind_step is None:
+            return True
+        return step == self.rewind_step if self.rewind_is_exact else step <= self.rewind_step
+
+    def may_start_afresh(self) -> bool:
+        """Only if it has never had a checkpoint that it could have used."""
+        if self.began_afresh:
+            return self.allows(0)
+        if self.rewind_step is None or self.first_checkpoint_step is None:
+            return not self.ever_checkpointed
+        return self.allows(0) and self.rewind_step < max(self.first_checkpoint_step, 1)
+
+    def has_room_to_note(self, host: str, summary: str) -> bool:
+        hosts = self.notes[summary].hosts if summary in self.notes else []
+        return host not in hosts and len(hosts) < MAX_NOTED_HOSTS
+
+    def usable_checkpoints(self) -> list[CheckpointRecord]:
+        """Those of the surviving history, newest first."""
+        usable: list[CheckpointRecord] = []
+        for checkpoint in sorted(self.checkpoints, key=lambda c: c.id, reverse=True):
+            if not checkpoint.abandoned and (not usable or checkpoint.id.step < usable[-1].id.step):
+                usable.append(checkpoint)
+        return usable
+
+
+def check_rewind(record: RunRecord, step: int, skips: Iterable[Span] = ()) -> None:
+    next_batch = record.detours.batch_of(step + 1)
+    if early := [first for first, _ in skips if first < next_batch]:
+        raise InputError(
+            f"cannot skip batch {early[0]}: after step {step} the next is batch {next_batch}"
+        )
+    steps = sorted({checkpoint.id.step for checkpoint in record.checkpoints})
+    if step and step not in steps:
+        known = ", ".join(map(str, steps[-20:])) or "none"
+        raise InputError(f"there is no checkpoint of step {step}; the run has: {known}")

@@ -1,0 +1,380 @@
+"""What agents and the controller say to each other. An agent speaks for all its ranks at once."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.manifest import Part
+from slurmft.health.blame import Failure
+from slurmft.health.findings import Finding
+from slurmft.health.hangs import RankState
+from slurmft.protocol.overrides import ScheduleOverrides
+
+Tier = Literal["memory", "peer", "store"]
+Checksums = dict[int, list[int]]  # for each rank
+Milestone = Literal["rendezvous", "build"]
+
+
+class Message(Struct, tag=True, frozen=True):
+    pass
+
+
+class Address(Struct, frozen=True, array_like=True):
+    ip: str
+    port: int
+
+
+# From an agent.
+
+
+class Standing(Struct, frozen=True):
+    """An agent's part in a generation that is still running, for a new controller."""
+
+    seat: int | None
+    mirrors: bool
+    retain: "Retain"
+
+
+class Join(Message, frozen=True):
+    host: str
+    pid: int
+    peer_address: Address
+    warm: bool = False
+    standing: Standing | None = None
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Checked(Message, frozen=True):
+    """The zygote is ready, and a preflight is over."""
+
+
+class Found(Message, frozen=True):
+    finding: Finding
+
+
+class Signalled(Message, frozen=True):
+    """Slurm sends some of its warnings only to tasks."""
+
+    name: str
+
+
+class Replicated(Message, frozen=True):
+    id: SnapshotId
+    ok: bool
+
+
+class Persisted(Message, frozen=True):
+    attempt: int
+    part: Part | None
+    error: str = ""
+    corrupt: bool = False
+
+
+class Report(Message, frozen=True):
+    """News of one generation, refused once the run has moved on to another."""
+
+    generation: int
+
+
+class Halted(Report, frozen=True):
+    holdings: list[tuple[SnapshotId, list[int]]]  # each snapshot, and the ranks held of it
+    rendezvous_port: int
+
+
+class Spawned(Report, frozen=True):
+    pids: dict[int, int]
+
+
+class Reached(Report, frozen=True):
+    """All ranks here have a process group, or have built their state and entered a Worker."""
+
+    milestone: Milestone
+
+
+class Restored(Report, frozen=True):
+    tiers: list[Tier]
+    leftovers: bytes = b""
+
+
+class Unrestorable(Report, frozen=True):
+    rank: int
+    reason: str
+
+
+class StepDone(Report, frozen=True):
+    step: int
+    rank: int  # whose scalars win over those of higher ranks
+    scalars: dict[str, float]
+    seconds: float
+    stall_seconds: float
+    compute: list[tuple[int, int, float]] = []  # each rank, its kind of work, and its own seconds
+    validation_seconds: float = 0.0
+    data_seconds: float = 0.0
+    audited: bool = False
+    checksums: list[tuple[int, int, int]] = []  # each rank, what it is a replica of, and its sum
+    grad_norms: list[tuple[int, int, float]] = []  # likewise, before the reduction
+    total_steps: int | None = None
+
+
+class NotFinite(Report, frozen=True):
+    step: int
+    what: str
+
+
+class Traced(Report, frozen=True):
+    finite: bool
+    origins: dict[int, str]  # the ranks that made a bad number of good ones, and in what
+
+
+class Recorded(Report, frozen=True):
+    """The host holds evidence of this step's products, with these results."""
+
+    step: int
+    last: bool
+    chip: str
+    checksums: Checksums
+
+
+class Repeated(Report, frozen=True):
+    host: str
+    step: int
+    chip: str
+    checksums: Checksums
+    error: str = ""
+
+
+class Section(Report, frozen=True):
+    """This step may last so much longer."""
+
+    step: int
+    seconds: float
+
+
+class Examined(Report, frozen=True):
+    states: list[RankState]
+
+
+class Snapshotted(Report, frozen=True):
+    step: int
+    taken: bool
+
+
+class CheckpointWanted(Report, frozen=True):
+    step: int
+
+
+class LoopEnded(Report, frozen=True):
+    step: int
+
+
+class Paused(Report, frozen=True):
+    """No rank here will begin a step after this one until it hears StopAt."""
+
+    step: int
+
+
+class Rewind(Report, frozen=True):
+    step: int
+
+
+class Failed(Report, frozen=True):
+    failure: Failure
+
+
+class Finished(Report, frozen=True):
+    stopped: bool
+
+
+AgentMessage = (
+    Join
+    | Heartbeat
+    | Checked
+    | Signalled
+    | Replicated
+    | Persisted
+    | Halted
+    | Spawned
+    | Reached
+    | Restored
+    | Unrestorable
+    | StepDone
+    | NotFinite
+    | Traced
+    | Recorded
+    | Repeated
+    | Section
+    | Examined
+    | Found
+    | Snapshotted
+    | CheckpointWanted
+    | LoopEnded
+    | Paused
+    | Rewind
+    | Failed
+    | Finished
+)
+
+
+def merge_steps(reports: list[StepDone]) -> StepDone:
+    """One report for many: the slowest times, and each scalar from the lowest rank that has it."""
+    reports = sorted(reports, key=lambda report: report.rank)
+    scalars: dict[str, float] = {}
+    for report in reports:
+        for name, value in report.scalars.items():
+            scalars.setdefault(name, value)
+    return StepDone(
+        reports[0].generation,
+        reports[0].step,
+        reports[0].rank,
+        scalars,
+        max(report.seconds for report in reports),
+        max(report.stall_seconds for report in reports),
+        [timed for report in reports for timed in report.compute],
+        max(report.validation_seconds for report in reports),
+        max(report.data_seconds for report in reports),
+        any(report.audited for report in reports),
+        [checksum for report in reports for checksum in report.checksums],
+        [norm for report in reports for norm in report.grad_norms],
+        reports[0].total_steps,
+    )
+
+
+# From the controller.
+
+
+class Pulse(Message, frozen=True):
+    """An agent that misses these looks for a new controller."""
+
+
+class Preflight(Message, frozen=True):
+    others: list[Address]  # hosts to try to reach
+
+
+class Examine(Message, frozen=True):
+    generation: int
+
+
+class Replay(Message, frozen=True):
+    """Send again the reports of later steps, and of later snapshots, than these."""
+
+    step: int
+    snapshot_step: float
+
+    def wants(self, report: AgentMessage) -> bool:
+        if isinstance(report, Snapshotted):
+            return report.step > self.snapshot_step
+        return not isinstance(report, StepDone) or report.step > self.step
+
+
+class Halt(Message, frozen=True):
+    """End the generation, and say which snapshots are held."""
+
+    generation: int
+    kill: bool  # False: the workers wait in Worker.restore, and go on into the next generation
+    step: int  # the last that was measured, for an agent that has reports to replay
+    grace_seconds: float = 0.0  # workers first get SIGTERM, and this long to end by themselves
+
+
+class Retain(Message, frozen=True):
+    """What must not be overwritten: `keep`, `replicas`, and what may yet become complete."""
+
+    generation: int
+    floor: int
+    void: list[int]
+    keep: list[SnapshotId]
+    replicas: list[SnapshotId]
+    replicate: SnapshotId | None = None  # also, fetch this one from the hosts that you mirror
+
+
+class Restore(Struct, frozen=True):
+    id: SnapshotId
+    sources: dict[int, list[Address]]  # for each rank, the other hosts that hold its shard
+    durable: bool
+
+
+class Start(Message, frozen=True):
+    generation: int
+    seat: int | None  # which block of ranks the host runs; a spare has none
+    fork: bool
+    master: Address
+    restore: Restore | None
+    resume_step: int
+    mirrors: list[tuple[Address, list[int]]]  # whose shards this host keeps copies of
+    retain: Retain
+    snapshot_every_steps: int
+    detours: ScheduleOverrides
+    trace_step: int | None
+
+
+class Persist(Message, frozen=True):
+    attempt: int
+    id: SnapshotId
+    ranks: list[int]
+
+
+class Repeat(Message, frozen=True):
+    generation: int
+    host: str
+    source: Address
+    step: int
+    ranks: list[int]
+
+
+class ForWorkers(Message, frozen=True):
+    """An agent only passes these on."""
+
+
+class Record(ForWorkers, frozen=True):
+    """Keep evidence of this step's products, or of the next that begins."""
+
+    step: int
+
+
+class Drill(ForWorkers, frozen=True):
+    rank: int
+    fault: str
+
+
+class Cadence(ForWorkers, frozen=True):
+    from_step: int
+    snapshot_every_steps: int
+
+
+class Pause(ForWorkers, frozen=True):
+    pass
+
+
+class StopAt(ForWorkers, frozen=True):
+    step: int
+
+
+class RewindRefused(ForWorkers, frozen=True):
+    reason: str
+
+
+class Dismiss(Message, frozen=True):
+    reason: str
+
+
+Order = (
+    Pulse
+    | Preflight
+    | Examine
+    | Drill
+    | Record
+    | Repeat
+    | Replay
+    | Halt
+    | Retain
+    | Start
+    | Persist
+    | Cadence
+    | Pause
+    | StopAt
+    | RewindRefused
+    | Dismiss
+)

@@ -1,0 +1,46 @@
+"""What the world asks of the hosts' agents, and the answers that both fleets give alike."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from slurmft.config.ranks import ranks_on_node
+from slurmft.control import events as ev
+from slurmft.health.hangs import RankState
+from slurmft.protocol import messages as msg
+from slurmft.simulation.hardware import Hardware
+from slurmft.simulation.job import Job
+
+
+class Fleet(Protocol):
+    def start(self, hosts: list[str]) -> None: ...
+    def send(self, sends: list[ev.Send]) -> None: ...
+    def broadcast(self, order: msg.Order) -> None: ...
+    def say(self, host: str, message: msg.AgentMessage) -> None: ...
+    def crash(self, host: str, failed: msg.Failed) -> None: ...
+    def kill(self, host: str, silently: bool) -> None: ...
+    def close(self) -> None: ...
+    def is_up(self, host: str) -> bool: ...
+    def beating(self) -> Collection[str]: ...
+    def mirrors_of(self, host: str) -> list[str]: ...
+    def reachable_at(self, hosts: Collection[str]) -> float: ...
+    def lose_controller(self) -> None: ...
+    def find_controller(self) -> None: ...
+    def is_controller_cut_off(self) -> bool: ...
+
+
+def preflight(hardware: Hardware, host: str) -> list[msg.AgentMessage]:
+    finding = hardware.broken.get(host)
+    return [msg.Found(finding), msg.Checked()] if finding else [msg.Checked()]
+
+
+def repeated(hardware: Hardware, host: str, order: msg.Repeat) -> msg.Repeated:
+    checksums = dict.fromkeys(order.ranks, [hardware.checksum(host)])  # noqa: RUF024
+    return msg.Repeated(order.generation, order.host, order.step, "", checksums)
+
+
+def examined(job: Job, host: str) -> msg.Examined:
+    """One rank of a hung host is outside communication, and all the others wait for it."""
+    ranks, step = ranks_on_node(job.config, job.seats[host]), job.state.step + 1
+    stuck = ranks[0] if host in job.hung else None
+    states = [RankState(rank, True, "S", step, "step", rank != stuck) for rank in ranks]
+    return msg.Examined(job.start.generation, states)

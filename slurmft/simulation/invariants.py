@@ -1,0 +1,168 @@
+"""What must hold at every moment of a run, whatever goes wrong, checked against the truth."""
+
+import math
+
+import msgspec
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.config.ranks import node_count
+from slurmft.control import events as ev
+from slurmft.history import entries
+from slurmft.history.record import RunRecord
+from slurmft.protocol import messages as msg
+from slurmft.simulation.agents import Agents
+from slurmft.simulation.clock import EPOCH
+from slurmft.simulation.world import World
+
+
+class ViolationError(Exception):
+    pass
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        raise ViolationError(what)
+
+
+class Invariants:
+    def __init__(self, world: World, agents: Agents) -> None:
+        self._world = world
+        self._agents = agents.by_name
+        self._fold = RunRecord()
+        self._per_host = world.config.cluster.ranks_per_host
+        self._started: tuple[object, ...] = (0,)
+        self._measured = 0
+        self._newest: SnapshotId | None = None
+        self._ranks: dict[int, set[int]] = {}  # each generation's, as hosts' first
+        self._had_checkpoint = False
+        self._afresh_in = 0  # the generation that last began at step 0
+        self._launched_with: list[SnapshotId] = []
+        self._were_out: set[str] = set()  # their earlier work can no longer be audited
+        self.stopped_seconds = 0.0  # for which a person had stopped the run
+        self.rotten: set[SnapshotId] = set()  # in any tier
+        self.has_nan_host = False
+        self.was_ever: dict[str, set[str]] = {"sdc": set(), "straggler": set()}
+
+    def __call__(self, actions: list[ev.Action]) -> None:
+        for action in actions:
+            match action:
+                case ev.Journal():
+                    line = msgspec.json.encode(action.entry)
+                    self._fold.apply(msgspec.json.decode(line, type=entries.AnyEntry))
+                    self._on_entry(action.entry)
+                case ev.Send(order=msg.Start() as start):
+                    self._on_start(start)
+                case ev.Broadcast(order=msg.Retain() as retain):
+                    self._check_newest_is_held()
+                    self._newest = SnapshotId(retain.generation, retain.floor)
+                case ev.Broadcast(order=msg.Halt()):
+                    self._check_newest_is_held()
+                case ev.Measure(step=step):
+                    require(step.generation == self._fold.generation, "a stale step was measured")
+                    require(step.step == self._measured + 1, "steps were measured out of order")
+                    self._measured = step.step
+        self._check_store()
+
+    def on_completed(self) -> None:
+        world, record = self._world, self._world.shell.record
+        last = max(world.store.committed_at)
+        state = world.states[last]
+        require(last.step == world.config.train.steps, "the last step has no checkpoint")
+        require(state.follows(record.detours), "the run did not train on the batches it says")
+        # A NaN's host cannot be named if it is the only one, or if crashes have ended the tracing.
+        untraced = sum(i.kind in ("worker_exit", "hang", "host_lost") for i in record.incidents) > 1
+        alone = any(len(ranks) == 1 for ranks in self._ranks.values())
+        skips_explained = world.bad_batches or ((untraced or alone) and self.has_nan_host)
+        require(skips_explained or not record.detours.skips, "sound batches were skipped")
+        last_hosts = {host.id for host in record.hosts.values() if host.seat is not None}
+        if len(last_hosts) >= 3 and world.config.numerics.audit:
+            require(not state.spoilt_by & last_hosts, "a wrong host trained to the end")
+        for name in ("checkpoints", "incidents", "detours", "seconds", "step", "generation"):
+            same = getattr(self._fold, name) == getattr(record, name)
+            require(same, f"the journal does not fold to the controller's {name}")
+        require(min(record.seconds.values()) > -1e-3, "a cause has negative seconds")
+        wall = (record.accounted_until or 0) - EPOCH
+        added = sum(record.seconds.values()) + self.stopped_seconds
+        require(
+            math.isclose(added, wall, abs_tol=0.01), "the causes do not add up to the wall time"
+        )
+
+    def _on_entry(self, entry: entries.AnyEntry) -> None:
+        match entry:
+            case entries.GenerationStarted():
+                self._measured = entry.resume_step
+            case entries.Resumed(step=0):
+                self._afresh_in = self._fold.generation
+            case entries.Began():
+                self._launched_with = list(self._world.store.committed_at)
+            case entries.CheckpointAdded():
+                members = {h.id for h in self._fold.hosts.values() if h.state != "cordoned"}
+                self._were_out |= self._world.hardware.wrong - members - self._convicted()
+            case entries.IncidentChanged(incident=incident) if incident.kind in self.was_ever:
+                innocent = set(incident.hosts) - self.was_ever[incident.kind]
+                require(not innocent, f"a sound host was blamed: {incident.summary}")
+
+    def _on_start(self, start: msg.Start) -> None:
+        world, record = self._world, self._fold
+        id = start.restore.id if start.restore else None
+        same = (start.generation, id, start.resume_step, start.detours)
+        if start.generation == self._started[0]:
+            require(same == self._started, "hosts were told to restore different steps")
+            return
+        require(start.generation not in self._ranks, "a generation was started twice")
+        self._started, self._newest = same, None
+        ranks = {seat * self._per_host for seat in range(node_count(world.site.fitted))}
+        self._ranks[start.generation] = ranks
+        members = [
+            h for h in record.hosts.values() if h.state != "cordoned" and h.id in self._agents
+        ]
+        going_back = record.rewind_step is not None
+        if not going_back:
+            seated = self._whole([h.id for h in members if h.seat is not None], ranks)
+            best = max(
+                (i.step for i in {*seated, *self._usable_checkpoints()} - self.rotten), default=0
+            )
+            require(start.resume_step >= best, f"step {best} was passed over")
+        if id is None:
+            known = [*self._launched_with, *(checkpoint.id for checkpoint in record.checkpoints)]
+            abandoned = {checkpoint.id for checkpoint in record.checkpoints if checkpoint.abandoned}
+            history = [i for i in known if i.generation >= self._afresh_in and i not in abandoned]
+            require(going_back or not history, "it started from scratch")
+            return
+        exists = id in world.store.committed_at or id in self._whole([h.id for h in members], ranks)
+        require(exists or id in world.store.pruned, f"{id} was chosen, but a shard is nowhere")
+        state = world.states[id]
+        require(state.follows(start.detours), f"{id} is of an abandoned branch")
+        convicted = self._convicted() - self._were_out
+        require(not state.spoilt_by & convicted, f"{id} holds the work of a convicted host")
+
+    def _convicted(self) -> set[str]:
+        return {host for i in self._fold.incidents if i.kind == "sdc" for host in i.hosts}
+
+    def _usable_checkpoints(self) -> list[SnapshotId]:
+        return [checkpoint.id for checkpoint in self._fold.usable_checkpoints()]
+
+    def _whole(self, hosts: list[str], ranks: set[int]) -> list[SnapshotId]:
+        held: dict[SnapshotId, set[int]] = {}
+        for host in hosts:
+            for id, some in self._agents[host].shelf.holdings():
+                held.setdefault(id, set()).update(some)
+        return [id for id, some in held.items() if some == ranks]
+
+    def _check_newest_is_held(self) -> None:
+        id = self._newest
+        if id is None or id not in self._world.states or id in self.rotten:
+            return
+        for agent in self._agents.values():
+            start = agent.start
+            if start and start.generation == id.generation and start.seat is not None:
+                held = agent.shelf.find(start.seat * self._per_host, id)
+                require(held, f"{id}, the newest whole snapshot, was overwritten on {agent.name}")
+
+    def _check_store(self) -> None:
+        store = self._world.store
+        require(store.committed_at or not self._had_checkpoint, "the last checkpoint was deleted")
+        self._had_checkpoint = bool(store.committed_at)
+        for id in store.committed_at:
+            whole = store.shards.get(id) == self._ranks[id.generation]
+            require(whole, f"the checkpoint of {id} lacks a shard")

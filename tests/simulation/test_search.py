@@ -1,0 +1,71 @@
+"""The fault search: it finds nothing in the real machine, and it does find planted bugs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from slurmft.agent.snapshot_cache import SnapshotCache
+from slurmft.control.inventory import Inventory
+from slurmft.control.uploads import Uploads
+from slurmft.history.record import RunRecord
+from slurmft.protocol.barrier import Barrier
+from slurmft.simulation.invariants import ViolationError
+from slurmft.simulation.search import Trial
+
+SEEDS = 300
+
+
+def test_no_schedule_of_faults_breaks_an_invariant_or_stops_progress():
+    kinds, tiers = set(), set()
+    for seed in range(SEEDS):
+        try:
+            record = Trial(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it: python -m slurmft.simulation.search {seed}")
+            raise
+        kinds.update(incident.kind for incident in record.incidents)
+        tiers.update(tier for incident in record.incidents for tier in incident.restored_from)
+    assert tiers == {"memory", "peer", "store"}
+    assert kinds == {
+        *("worker_exit", "host_lost", "hang", "straggler", "hardware", "nan", "loss_spike", "sdc"),
+        *("preemption", "storage", "operator", "controller", "run_killed"),
+    }
+
+
+def forget_a_writer(start):
+    return lambda self, id, writers: start(self, id, dict([*writers.items()][1:] or writers))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "found"),
+    [
+        (
+            SnapshotCache,
+            "_is_free",
+            lambda real: lambda self, rank, bay: not bay.users,
+            "overwritten",
+        ),
+        (Inventory, "is_complete", lambda real: lambda self, id: False, "passed over|was lost"),
+        (Uploads, "start", forget_a_writer, "lacks a shard"),
+        (RunRecord, "allows", lambda real: lambda self, step: True, "abandoned|convicted"),
+        (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
+    ],
+)
+def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, found):
+    monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
+    with pytest.raises(ViolationError, match=found):
+        for seed in range(SEEDS):
+            Trial(seed).run()
+
+
+def test_a_seed_replays_alike_in_any_process():
+    def replay(hash_seed):
+        code = "from slurmft.simulation.search import replay\nfor s in range(6): replay(s)"
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+
+    first = replay("1")
+    assert "FAULT" in first and first.count("ENDED completed") == 6
+    assert replay("2") == first

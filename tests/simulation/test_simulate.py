@@ -1,0 +1,162 @@
+"""`slurmft simulate`, and that its shortcuts change no result."""
+
+import itertools
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from slurmft import Config
+from slurmft.cli import main
+from slurmft.errors import InputError
+from slurmft.plan import formulas
+from slurmft.simulation import study
+from slurmft.simulation.agents import Agents
+from slurmft.simulation.crowd import Crowd
+from slurmft.simulation.faults import DAY_SECONDS, Fault, read_trace, schedule
+from slurmft.simulation.world import World
+from tests.support import public_data
+
+SMALL = ("llama3-405b", "parallel.dp=2", "assume.step_seconds=6", "cluster.spares=3")
+
+
+def play(faults, *overrides, fleet=Crowd, leaps=True):
+    world = World(Config.load(*SMALL, *overrides), fleet, faults)
+    world.leaps = leaps
+    assert world.run(1e7) and world.shell.record.state == "completed"
+    assert not world.states[max(world.store.committed_at)].spoilt_by
+    return world.shell.record
+
+
+def story(record):
+    return [(i.kind, i.hosts, i.restored_from) for i in record.incidents]
+
+
+def event(node, days, desc="GPU Lost", kind="fault_start"):
+    cause = {"Level": "", "Class": "", "Desc": desc}
+    return {"node_id": node, "event_time": days, "event_type": kind, "fault_type": cause}
+
+
+@pytest.mark.parametrize("stall", [0.002, 5])
+def test_leaping_over_healthy_steps_changes_neither_incidents_nor_time(stall):
+    kinds = ["crash", "gpu", "dead", "hang", "link", "slow", "dead_pair", "spike", "wrong"]
+    faults = [Fault(2003.0 + 5003 * n, kind, 3 * n) for n, kind in enumerate(kinds)]
+    settings = ("train.steps=8000", f"assume.stall_seconds={stall}", "simulate.reboot_fraction=0")
+    leapt, played = (play(faults, *settings, leaps=leaps) for leaps in (True, False))
+    assert [i.kind for i in leapt.incidents] == [
+        *("worker_exit", "hardware", "host_lost", "hang", "hardware", "straggler"),
+        *("host_lost", "loss_spike", "sdc"),
+    ]
+    assert story(leapt) == story(played)
+    assert "store" in leapt.incidents[6].restored_from and leapt.seconds["queue_wait"] >= 600
+    for cause in ("useful", "checkpoint_stall", "restart", "audits", "queue_wait"):
+        assert leapt.seconds[cause] == pytest.approx(played.seconds[cause], rel=0.1), cause
+    rest = [sum(r.seconds.values()) - r.incidents[-1].lost_seconds for r in (leapt, played)]
+    assert rest[0] == pytest.approx(rest[1], rel=0.005)
+
+
+def test_leaping_leaves_the_mean_cost_of_a_corruption():
+    """Each one costs by where it falls in the audits' rotation, which a leap does not turn."""
+    faults = [Fault(20003.0 + 377 * n, "wrong", 3 * n % 32) for n in range(12)]
+    leapt, played = (
+        sum(play([f], "train.steps=4800", leaps=leaps).incidents[0].lost_seconds for f in faults)
+        for leaps in (True, False)
+    )
+    assert leapt == pytest.approx(played, rel=0.05)
+
+
+def test_hosts_played_as_one_do_what_hosts_played_singly_do():
+    kinds = ["crash", "gpu", "dead", "hang", "dead_pair"]
+    faults = [Fault(403.0 + 301 * n, kind, 3 * n) for n, kind in enumerate(kinds)]
+    settings = ("train.steps=300", "cluster.spares=4", "simulate.reboot_fraction=0")
+    alike, singly = (play(faults, *settings, fleet=fleet, leaps=False) for fleet in (Crowd, Agents))
+    assert story(alike) == story(singly) and len(story(alike)) == 5
+    for ours, theirs in zip(alike.incidents, singly.incidents, strict=True):
+        assert ours.resumed_step == theirs.resumed_step
+        assert ours.lost_seconds == pytest.approx(theirs.lost_seconds, abs=2)
+
+
+@pytest.mark.parametrize(("stall", "restart"), [(5, 120), (60, 600)])
+def test_under_the_formulas_assumptions_the_waste_is_the_formulas(stall, restart):
+    config = Config.load(
+        *SMALL,
+        *(f"assume.stall_seconds={stall}", f"assume.restart_seconds={restart}"),
+        *("assume.chip_mtbf_hours=781.25", "simulate.causes=crashes", "simulate.spikes_per_day=0"),
+        *("numerics.audit=false", "health.max_host_crashes=100", "health.max_restarts=100"),
+        "train.steps=200000",
+    )
+    result = study.simulate(config, None)
+    expected = formulas.waste(stall, restart, formulas.job_mtbf_seconds(config))
+    assert result["state"] == "completed" and result["faults"] > 100
+    assert 1 - result["goodput"]["fraction"] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_simulation_is_a_run_that_status_and_the_dashboard_show_as_such(tmp_path, capsys):
+    def slurmft(*words):
+        status, output = main(list(words)), capsys.readouterr()
+        return status, output.out + output.err
+
+    run = tmp_path / "a run"
+    words = (
+        *SMALL,
+        "train.steps=5000",
+        "assume.chip_mtbf_hours=150",
+        "run.seed=1",
+        f"run.dir={run}",
+    )
+    assert "SIMULATED" in slurmft("simulate", *words)[1]
+    result = json.loads(slurmft("simulate", *words, "--compare", "--json")[1])
+    status = json.loads(slurmft("status", str(run), "--json")[1])
+    assert status["simulated"] and status["state"] == "completed" and status["incidents"]
+    assert (status["goodput"], status["incidents"]) == (result["goodput"], result["incidents"])
+    assert {each["basis"] for each in result["inputs"]} == {"measured", "assumed"}
+    goodput = {policy["name"]: policy["goodput"] for policy in result["policies"]}
+    assert goodput["spares: 6"] > goodput["as configured"] > goodput["spares: 0"]
+    assert goodput["as configured"] >= goodput["own memory, no peer"] > goodput["store only"]
+    configured, *_, shrunk = result["policies"]
+    assert shrunk["name"] == "shrinking, as far as dp=1" and shrunk["pace"] < configured["pace"]
+
+    assert "SIMULATED" in slurmft("status", str(run))[1]
+    assert json.loads(slurmft("metrics", str(run))[1].splitlines()[-1])["step"] == 5000
+    assert slurmft("dashboard", str(run), "--html", str(tmp_path / "page.html"))[0] == 0
+    assert "a run (simulated)" in (tmp_path / "page.html").read_text()
+    refusal = slurmft("run", "demo", f"run.dir={run}")
+    assert refusal[0] == 2 and "holds a simulation" in refusal[1]
+    real = Path(__file__).parents[1] / "e2e/run-v1"
+    refusal = slurmft("simulate", "demo", f"run.dir={real}")
+    assert refusal[0] == 2 and "holds a real run" in refusal[1]
+    refusal = slurmft("simulate", "llama3-405b", "assume.chip_mtbf_hours=1", f"run.dir={run}")
+    assert refusal[0] == 2 and "past the limits" in refusal[1]
+
+
+def test_a_trace_is_tiled_over_the_cluster_with_its_bursts(tmp_path):
+    events = [event("a", 1), event("b", 1, "Optical Module"), event("a", 10, kind="fault_end")]
+    path = tmp_path / "my trace.json"
+    path.write_text(json.dumps(events, indent=1).replace("\n", "\r\n"), encoding="utf-8-sig")
+    config = Config.load(*SMALL, "cluster.spares=0", "simulate.spikes_per_day=0")
+    faults = schedule(config, read_trace(path, 4))
+    lap = list(itertools.takewhile(lambda fault: fault.seconds <= 10 * DAY_SECONDS, faults))
+    assert sorted(Counter(fault.seconds for fault in lap).values()) == [2] * 8
+    assert Counter(fault.place // 4 for fault in lap) == dict.fromkeys(range(8), 2)
+    assert Counter(fault.kind for fault in lap) == {"gpu": 8, "link": 8}
+    for text, hosts, message in [
+        (json.dumps(events), 1, "names 2 hosts"),
+        (json.dumps(events[2:]), 4, "no fault_start"),
+        (json.dumps([event("a", -1)]), 4, "event_time"),
+        ("cause,count", 4, "not a fault trace"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(InputError, match=message):
+            read_trace(path, hosts)
+
+
+def test_the_real_trace_at_full_size_for_two_days():
+    trace = read_trace(public_data("faults/fault_trace.json"), 400)
+    assert len(trace.faults) == 584
+    assert trace.mtbf_seconds(2048) / 3600 == pytest.approx(2.8, abs=0.05)
+    config = Config.load("llama3-405b", "assume.step_seconds=6", "train.steps=28800")
+    result = study.simulate(config, trace)
+    assert result["state"] == "completed" and result["faults"] > 10
+    assert result["goodput"]["seconds"]["useful"] == pytest.approx(28800 * 6, rel=0.001)
+    assert result["goodput"]["fraction"] > 0.97
