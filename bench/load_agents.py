@@ -163,9 +163,9 @@ class LightAgent:
         fleet.step = order.resume_step
         nbytes = len(msgspec.msgpack.encode(order))
         fleet.largest_start_bytes = max(fleet.largest_start_bytes, nbytes)
-        self.ranks = [] if order.seat is None else ranks_on_node(fleet.config, order.seat)
+        self.ranks = [] if order.node_rank is None else ranks_on_node(fleet.config, order.node_rank)
         self._mirrored = [rank for _, ranks in order.mirrors for rank in ranks]
-        self._standing = msg.Standing(order.seat, bool(order.mirrors), order.retain)
+        self._standing = msg.Standing(order.node_rank, bool(order.mirrors), order.retain)
         if self.ranks:
             self._later(FORK_SECONDS, self._restore, order)
 

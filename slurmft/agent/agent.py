@@ -146,10 +146,12 @@ class Agent:
         return self._config.train.device != "cpu" and not self._launch.one_machine
 
     def _start(self, order: msg.Start) -> None:
-        log.info("generation %d, seat %s, step %d", order.generation, order.seat, order.resume_step)
-        own = [] if order.seat is None else ranks_on_node(self._config, order.seat)
+        log.info(
+            "generation %d, seat %s, step %d", order.generation, order.node_rank, order.resume_step
+        )
+        own = [] if order.node_rank is None else ranks_on_node(self._config, order.node_rank)
         self._mirrors = order.mirrors
-        self._standing = msg.Standing(order.seat, bool(order.mirrors), order.retain)
+        self._standing = msg.Standing(order.node_rank, bool(order.mirrors), order.retain)
         self._shelf.begin(own, [rank for _, ranks in order.mirrors for rank in ranks], order.retain)
         if self._crew and not order.fork:
             self._crew.rewind(order)
@@ -194,7 +196,7 @@ class Agent:
         parallel = self._config.parallel
         pipeline_hosts = parallel.tp * parallel.pp / self._config.cluster.ranks_per_host
         while True:
-            seat = self._standing.seat if self._standing else None
+            seat = self._standing.node_rank if self._standing else None
             if not self._crew:
                 await in_thread(cache.fetch)
             elif seat is not None and seat < pipeline_hosts and self._crew.steps_done > 1:

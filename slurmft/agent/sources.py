@@ -26,7 +26,7 @@ class Sources:
         """The next copy, with its descriptor. `corrupt` says what was wrong with the last."""
         start = self._start
         source = partial(
-            Source, start.generation, start.snapshot_every_steps, start.detours, start.trace_step
+            Source, start.generation, start.snapshot_every_steps, start.overrides, start.trace_step
         )
         if start.restore is None:
             return source("nothing", None), None

@@ -60,7 +60,7 @@ class Member:
 class WorkerGroup:
     def __init__(self, services: Services, start: msg.Start, listener: socket.socket) -> None:
         """Forks the workers. `listener` becomes the rendezvous store if this host has seat 0."""
-        assert start.seat is not None
+        assert start.node_rank is not None
         self._services = services
         self._report = services.report
         self._members: dict[int, Member] = {}
@@ -70,14 +70,14 @@ class WorkerGroup:
         self._evidence = Evidence(
             services.peers, services.config.cluster.ranks_per_host, self._report
         )
-        ranks = ranks_on_node(services.config, start.seat)
+        ranks = ranks_on_node(services.config, start.node_rank)
         self._spawned: Barrier[int, int] = Barrier(ranks)
         self._finished: Barrier[int, bool] = Barrier(ranks)
         self._paused: Barrier[int, int] = Barrier(ranks)
         forker, run, script = services.forker, services.run, services.launch.script
         forker.on_forked, forker.on_exited = self._on_forked, self._on_exited
         services.shelf.on_free = self._grant
-        if start.seat == 0:
+        if start.node_rank == 0:
             log = str(run.logs / "rendezvous.log")
             forker.fork(Fork("rendezvous", None, start.generation, [], {}, log), listener)
         for rank in ranks:
@@ -188,7 +188,7 @@ class WorkerGroup:
                 if self._reached[message.milestone].add(rank, None):
                     self._report(message)
             case local.Loaded():
-                if found := self._restored.add(rank, (member.sources.accept(), message.leftovers)):
+                if found := self._restored.add(rank, (member.sources.accept(), message.unclaimed)):
                     tiers = [tier for tier, _ in found.values() if tier]
                     left = unclaimed.common(packed for _, packed in found.values())
                     self._report(msg.Restored(generation, tiers, unclaimed.pack(left)))
@@ -204,7 +204,7 @@ class WorkerGroup:
             case msg.Rewind():
                 if self._rewinding.add(rank, None, message.step):
                     self._report(message)
-            case msg.NotFinite():
+            case msg.NotFinite() | msg.Found():
                 self._report(message)
             case msg.Traced():
                 if traces := self._traced.add(rank, message):

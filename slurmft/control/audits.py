@@ -44,7 +44,7 @@ class Audits:
         self._generation = 0
         self._turns: deque[int] = deque()  # seats
         self._urgent: list[str] = []
-        self._last_step = 0
+        self.last_step = 0
         self._costs: deque[float] = deque(maxlen=3)  # in steps
         self._seconds: deque[float] = deque(maxlen=9)
         self._reset()
@@ -63,9 +63,6 @@ class Audits:
         chosen = max(MIN_STEPS_BETWEEN, min(max(cost / COST_SHARE, best), MAX_STEPS_BETWEEN))
         return self._config.audit_every_steps or chosen
 
-    def on_leap(self, steps: int) -> None:
-        self._last_step += steps
-
     def hurry(self, host: str) -> None:
         """Its numbers look odd, which is a reason to audit it and no more."""
         if host not in self._urgent:
@@ -78,10 +75,10 @@ class Audits:
             self._costs.append(seconds / max(statistics.median(self._seconds), 1e-9) - 1)
         elif not step.audited:
             self._seconds.append(seconds)
-        every, since = self.every_steps(), step.step - self._last_step
+        every, since = self.every_steps(), step.step - self.last_step
         due = since >= every or (self._urgent and since >= min(every, MIN_STEPS_BETWEEN))
         if self._config.audit and due and not self._open and not self._recovery.pausing:
-            self._last_step = step.step
+            self.last_step = step.step
             for host in self._choose():
                 self._open.add(host)
                 self._course.context.act(Send(host, msg.Record(step.step + 2)))
@@ -254,7 +251,7 @@ class Audits:
     def _follow_generation(self) -> None:
         if self._generation != self._course.record.generation:
             self._generation = self._course.record.generation
-            self._last_step = min(self._last_step, self._course.record.resume_step)
+            self.last_step = min(self.last_step, self._course.record.resume_step)
             self._reset()
 
     def _reset(self) -> None:

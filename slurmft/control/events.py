@@ -17,24 +17,11 @@ class Tick(Struct, frozen=True):
 
 
 class Received(Struct, frozen=True, gc=False):
-    """With `everyone`, the message is already merged over all the hosts that it is awaited from."""
+    """A message that is merged over several hosts lists them all in `hosts`, the sender too."""
 
     host: str
     message: AgentMessage
-    everyone: bool = False
-
-
-class Heard(Struct, frozen=True):
-    """Many hosts' heartbeats at once."""
-
-    hosts: Collection[str]
-
-
-class Leapt(Struct, frozen=True):
-    """A simulation has passed over this many healthy steps, which took these seconds by cause."""
-
-    steps: int
-    seconds: dict[str, float]
+    hosts: Collection[str] = ()
 
 
 class Disconnected(Struct, frozen=True):
@@ -98,8 +85,6 @@ FromSupervisor = HostGone | StepLost | NetworkChecked | StopRequested
 Event = (
     Tick
     | Received
-    | Heard
-    | Leapt
     | Disconnected
     | Asked
     | FromSupervisor

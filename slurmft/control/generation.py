@@ -81,14 +81,14 @@ class Generation:
                 plan = Restore(restore, dict.fromkeys(roster.ranks(host), others), durable)
             start = Start(
                 generation=retain.generation,
-                seat=seat,
+                node_rank=seat,
                 fork=fork,
                 master=master,
                 restore=plan,
                 resume_step=retain.floor,
                 mirrors=mirrored.get(host, []),
                 retain=retain,
-                detours=detours,
+                overrides=detours,
                 trace_step=trace_step,
                 snapshot_every_steps=snapshot_every_steps,
             )

@@ -49,15 +49,9 @@ class Ledger:
             self._charge_step(step)
             self.end_phase("first_step")
             self.file_phases()
-        self._reach(step.step)
+        self.reach(step.step)
 
-    def on_leap(self, steps: int, seconds: dict[str, float]) -> None:
-        for cause, spent in seconds.items():
-            self._add(cause, spent)
-        self._record.accounted_until = (self._record.accounted_until or 0) + sum(seconds.values())
-        self._reach(self._record.step + steps)
-
-    def _reach(self, step: int) -> None:
+    def reach(self, step: int) -> None:
         self._record.step = step
         self._useful_at[step] = self._record.seconds["useful"]
         if len(self._useful_at) > REMEMBERED_STEPS:

@@ -12,8 +12,7 @@ their workers and list the snapshots that they hold. Each phase has a deadline. 
 routes events to the parts that decide.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 from slurmft.config import Config
 from slurmft.control import events as ev
@@ -36,14 +35,6 @@ from slurmft.protocol.overrides import ScheduleOverrides
 
 STALL_SECONDS = 2.0  # a longer gap between events means that the controller itself stood still
 PROGRESS_SECONDS = 60.0
-
-
-class Outlook(NamedTuple):
-    """What a simulation must know before it passes over healthy steps."""
-
-    calm: bool
-    checkpoint_at: float | None  # when the next is due by the clock; unknown while one is written
-    audit_every_steps: float
 
 
 class Machine:
@@ -69,15 +60,7 @@ class Machine:
 
     @property
     def phase(self) -> Phase:
-        return self._course.phase
-
-    def outlook(self) -> Outlook:
-        audits, uploads = self._training.audits, self._course.uploads
-        return Outlook(
-            self.phase is Phase.TRAINING and not (uploads.is_owed or self._recovery.pausing),
-            uploads.next_at if uploads.current is None else None,
-            audits.every_steps(),
-        )
+        return self.course.phase
 
     def launch(
         self,
@@ -103,7 +86,7 @@ class Machine:
         course = self._assemble()
         course.set_state("starting", "waiting for the hosts")
         opening.check_requeues(course)
-        self._recovery.halt()
+        self.recovery.halt()
         return self._settle()
 
     def adopt(self, measured_step: int) -> list[ev.Action]:
@@ -114,7 +97,7 @@ class Machine:
             course.phase = Phase.ADOPTING
             course.allow(self._config.health.stop_seconds)
         else:
-            self._recovery.halt()
+            self.recovery.halt()
         return self._settle()
 
     def rescue(self, measured_step: int, batch_host: str) -> list[ev.Action]:
@@ -123,11 +106,11 @@ class Machine:
         state: State = "requeued" if self._allocation.can_requeue else "failed"
         course.end(state, f"the batch host {batch_host} was lost")
         self._hosts.lose_batch_host(batch_host)
-        self._recovery.halt()
+        self.recovery.halt()
         return self._settle()
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
-        course, hosts = self._course, self._hosts
+        course, hosts = self.course, self._hosts
         if course.phase is Phase.DONE and not isinstance(event, ev.Pruned | ev.Located):
             return []
         if (gap := now - self._context.now) > STALL_SECONDS or hosts.doubts_itself:
@@ -135,13 +118,10 @@ class Machine:
             course.deadline += gap
         self._context.now = now
         match event:
-            case ev.Received():
-                self._on_message(event.host, event.message, event.everyone)
-            case ev.Heard():
+            case ev.Received(message=msg.Heartbeat()) if event.hosts:
                 course.roster.hear_all(event.hosts)
-            case ev.Leapt():
-                self._ledger.on_leap(event.steps, event.seconds)
-                self._training.audits.on_leap(event.steps)
+            case ev.Received():
+                self._on_message(event.host, event.message, event.hosts or (event.host,))
             case ev.Tick():
                 self._on_tick()
             case ev.Disconnected():
@@ -169,14 +149,14 @@ class Machine:
         return self._settle()
 
     def _assemble(self) -> Course:
-        self._course = course = Course(self._context, self._config, self._allocation, self._ledger)
+        self.course = course = Course(self._context, self._config, self._allocation, self._ledger)
         course.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
-        self._recovery = Recovery(course)
-        self._hosts = Hosts(course, self._recovery)
-        self._triage = Triage(course, self._recovery, self._hosts)
-        self._training = Training(course, self._recovery, self._hosts, self._triage, self._history)
-        self._operator = Operator(course, self._recovery, self._hosts)
-        self._adoption = opening.Adoption(course, self._recovery)
+        self.recovery = Recovery(course)
+        self._hosts = Hosts(course, self.recovery)
+        self._triage = Triage(course, self.recovery, self._hosts)
+        self.training = Training(course, self.recovery, self._hosts, self._triage, self._history)
+        self._operator = Operator(course, self.recovery, self._hosts)
+        self._adoption = opening.Adoption(course, self.recovery)
         self._ending = Ending(course)
         self._ledger.reopen_outage()
         return course
@@ -192,17 +172,17 @@ class Machine:
 
     def _settle(self) -> list[ev.Action]:
         """Lets each phase that has all that it waits for move on."""
-        course = self._course
+        course = self.course
         if course.phase is Phase.ADOPTING:
             self._adoption.advance()
         if course.phase is Phase.HALTING:
-            self._recovery.advance()
+            self.recovery.advance()
         if course.phase is Phase.SAVING:
             self._ending.advance()
         return self._context.take_actions()
 
-    def _on_message(self, host: str, message: msg.AgentMessage, everyone: bool) -> None:
-        course = self._course
+    def _on_message(self, host: str, message: msg.AgentMessage, hosts: Collection[str]) -> None:
+        course = self.course
         if host not in course.roster.addresses:
             if not course.roster.is_member(host):
                 self._context.act(ev.Send(host, msg.Dismiss("this host is cordoned or unknown")))
@@ -214,7 +194,7 @@ class Machine:
             case msg.Heartbeat():
                 pass
             case msg.Halted():
-                self._recovery.on_halted(host, message)
+                self.recovery.on_halted(host, message)
             case msg.Join():
                 self._adoption.on_join(message)
                 self._hosts.on_join(message)
@@ -228,14 +208,14 @@ class Machine:
                 upload = course.uploads.current
                 if message.corrupt and upload and course.phase is Phase.SAVING:
                     course.inventory.discard(host, upload.id)
-                course.uploads.on_persisted(host, message, everyone)
+                course.uploads.on_persisted(host, message, hosts)
             case msg.Report() if message.generation != self.record.generation:
                 pass
             case _ if course.generation and course.phase is not Phase.SAVING:
-                self._training.on_report(course.generation, host, message, everyone)
+                self.training.on_report(course.generation, host, message, hosts)
 
     def _on_tick(self) -> None:
-        course, now = self._course, self._context.now
+        course, now = self.course, self._context.now
         self._hosts.on_tick()
         self._triage.on_tick()
         course.uploads.on_tick()
@@ -243,6 +223,6 @@ class Machine:
             self._progress_at = now
             self._ledger.write_progress()
         if course.workers_run and course.generation:
-            self._training.on_tick(course.generation)
+            self.training.on_tick(course.generation)
         elif course.phase is Phase.HALTING and now >= course.deadline:
             self._hosts.lose_late()

@@ -112,7 +112,7 @@ class Adoption:
             for host, standing in self._standings.items()
             if standing
             and roster.is_member(host)
-            and (standing.retain.generation, standing.seat)
+            and (standing.retain.generation, standing.node_rank)
             == (record.generation, roster[host].seat)
         }
         if not standings.keys() >= set(roster.active()):

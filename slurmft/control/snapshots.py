@@ -52,9 +52,9 @@ class Snapshots:
         self._in_memory |= from_memory
         self.advance()
 
-    def on_snapshotted(self, host: str, message: Snapshotted, everyone: bool) -> bool:
+    def on_snapshotted(self, host: str, message: Snapshotted, count: int) -> bool:
         """Returns whether the step is now complete."""
-        complete, voided = self._tally.add(host, message.step, message.taken, everyone)
+        complete, voided = self._tally.add(host, message.step, message.taken, count)
         if complete:
             self._newest, self._in_memory = SnapshotId(self._generation, message.step), True
             self._uploads.on_snapshot(message.step)
@@ -63,12 +63,12 @@ class Snapshots:
             self.advance(changed=True)
         return complete
 
-    def on_replicated(self, host: str, message: Replicated, everyone: bool = False) -> None:
+    def on_replicated(self, host: str, message: Replicated, hosts: Collection[str]) -> None:
         if message.id != self._replicating or host not in self._waiting:
             return
-        self._waiting.remove(host)
+        self._waiting.difference_update(hosts)
         self._all_ok &= message.ok
-        if everyone or not self._waiting:
+        if not self._waiting:
             if self._all_ok:
                 self.replicated = message.id
                 self._context.record.snapshots["peer"] = (message.id.step, self._context.now)
@@ -78,7 +78,7 @@ class Snapshots:
     def on_spare_lost(self, host: str) -> None:
         self._mirrors.discard(host)
         if self._replicating:
-            self.on_replicated(host, Replicated(self._replicating, ok=False))
+            self.on_replicated(host, Replicated(self._replicating, ok=False), [host])
 
     def advance(self, changed: bool = False) -> None:
         """Offers the newest snapshot to each tier that is idle."""

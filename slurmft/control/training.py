@@ -1,6 +1,6 @@
 """The reports of a generation whose workers are running."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from slurmft.control import rollback
 from slurmft.control.audits import Audits
@@ -39,12 +39,12 @@ class Training:
         self._health = course.config.health
 
     def on_report(
-        self, generation: Generation, host: str, message: msg.AgentMessage, everyone: bool
+        self, generation: Generation, host: str, message: msg.AgentMessage, hosts: Collection[str]
     ) -> None:
-        course, recovery = self._course, self._recovery
+        course, recovery, count = self._course, self._recovery, len(hosts)
         match message:
             case msg.StepDone() if message.step > generation.measured_step:
-                if reports := generation.steps.add(message.rank, message, message.step, everyone):
+                if reports := generation.steps.add(message.rank, message, message.step, count):
                     generation.measured_step = message.step
                     self._on_step(generation, list(reports.values()))
             case msg.Failed():
@@ -52,22 +52,22 @@ class Training:
             case _ if not course.workers_run:
                 pass
             case msg.Snapshotted():
-                if generation.snapshots.on_snapshotted(host, message, everyone):
+                if generation.snapshots.on_snapshotted(host, message, count):
                     course.cadences.on_snapshot(message.step)
             case msg.Replicated():
-                generation.snapshots.on_replicated(host, message, everyone)
+                generation.snapshots.on_replicated(host, message, hosts)
             case msg.Spawned():
                 course.roster[host].workers = message.pids
-                if generation.reached["fork"].add(host, None, everyone=everyone):
+                if generation.reached["fork"].add(host, None, count=count):
                     course.ledger.end_phase("fork")
                     if not course.uses_worker:
                         self._resume([])
             case msg.Reached():
-                self._on_reached(generation, host, message.milestone, everyone)
+                self._on_reached(generation, host, message.milestone, count)
             case msg.CheckpointWanted():
                 course.uploads.request(message.step)
             case msg.Restored():
-                if found := generation.restored.add(host, message, everyone=everyone):
+                if found := generation.restored.add(host, message, count=count):
                     self._on_restored(generation, list(found.values()))
             case msg.Unrestorable() if course.uploads.in_use:
                 id = course.uploads.in_use
@@ -97,13 +97,13 @@ class Training:
             case msg.Paused():
                 if not recovery.pausing:  # the controller before this one may have asked only some
                     recovery.pause()
-                if steps := generation.paused.add(host, message.step, everyone=everyone):
+                if steps := generation.paused.add(host, message.step, count=count):
                     course.context.act(Broadcast(msg.StopAt(max(steps.values()))))
             case msg.Rewind():
                 if generation.rewinding.add(host, message.step, message.step):
                     recovery.halt(rewind_to=message.step)
             case msg.Finished():
-                if stopped := generation.finished.add(host, message.stopped, everyone=everyone):
+                if stopped := generation.finished.add(host, message.stopped, count=count):
                     self._on_finished(generation, any(stopped.values()))
 
     def on_tick(self, generation: Generation) -> None:
@@ -121,18 +121,18 @@ class Training:
             self._watchdog.on_deadline()
 
     def _on_reached(
-        self, generation: Generation, host: str, milestone: msg.Milestone, everyone: bool
+        self, generation: Generation, host: str, milestone: msg.Milestone, count: int
     ) -> None:
         course = self._course
         if milestone == "build" and not course.uses_worker:
             course.uses_worker = True
             course.ledger.reassign("useful", "startup")
-        if generation.reached[milestone].add(host, None, everyone=everyone):
+        if generation.reached[milestone].add(host, None, count=count):
             course.ledger.end_phase(milestone)
 
     def _on_restored(self, generation: Generation, reports: list[msg.Restored]) -> None:
         course = self._course
-        if extra := sorted(unclaimed.common(report.leftovers for report in reports)):
+        if extra := sorted(unclaimed.common(report.unclaimed for report in reports)):
             more = f" and {len(extra) - 8} more" if len(extra) > 8 else ""
             reason = f"the checkpoint has tensors that no rank has: {', '.join(extra[:8])}{more}"
             rollback.go_back(course, course.record.resume_step)  # so that nothing is saved

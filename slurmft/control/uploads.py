@@ -1,6 +1,7 @@
 """Turning snapshots into checkpoints, one at a time, without ever holding training up."""
 
 import bisect
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from slurmft.checkpoint.ids import SnapshotId
@@ -116,16 +117,14 @@ class Uploads:
         """The run is ending: the next attempt need not wait its turn."""
         self._retry_at, self._failures = self._context.now, 0
 
-    def on_persisted(self, host: str, message: Persisted, everyone: bool) -> None:
+    def on_persisted(self, host: str, message: Persisted, hosts: Collection[str]) -> None:
         upload = self.current
         if not upload or upload.attempt != message.attempt or host not in upload.waiting:
             return
         if message.part is None:
             self.fail(upload.attempt, f"{host}: {message.error}")
             return
-        upload.waiting.remove(host)
-        if everyone:
-            upload.waiting.clear()
+        upload.waiting.difference_update(hosts)
         upload.parts.append(message.part)
         if not upload.waiting:
             self._last_commit = upload.id

@@ -1,5 +1,10 @@
-"""Waiting until every member has reported a step. Agents tally ranks, the controller hosts."""
+"""Waits until every member has reported: an agent's ranks, or the controller's hosts.
 
+A report that is already merged over several members arrives under one of their names, with their
+`count`. Such groups never overlap.
+"""
+
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
@@ -8,57 +13,63 @@ V = TypeVar("V")
 
 
 class Barrier(Generic[M, V]):
+    """Owns the values of each step that some members have reported, but not yet all."""
+
     def __init__(self, members: Iterable[M]) -> None:
         self.members = frozenset(members)
-        self._pending: dict[int, dict[M, V]] = {}
+        self._pending: dict[int, tuple[dict[M, V], int]] = {}
 
-    def add(self, member: M, value: V, step: int = 0, everyone: bool = False) -> dict[M, V] | None:
-        """Returns each member's value when this report is the step's last, or speaks for all."""
+    def add(self, member: M, value: V, step: int = 0, count: int = 1) -> dict[M, V] | None:
+        """Returns the step's values, by sender, once every member is accounted for."""
         if member not in self.members:
             return None
-        if everyone:
-            return {member: value}
-        values = self._pending.setdefault(step, {})
+        values, arrived = self._pending.pop(step, None) or ({}, 0)
+        arrived += 0 if member in values else count
         values[member] = value
-        return self._pending.pop(step) if len(values) == len(self.members) else None
+        if arrived >= len(self.members):
+            return values
+        self._pending[step] = values, arrived
+        return None
 
 
 class SnapshotBarrier(Generic[M]):
-    """A step is complete once all members took it, and void once one of them never will.
+    """Owns which steps' snapshots are complete (all members took it) or void (one never will).
 
-    Knowing that a step is void matters: until then its slots cannot be reused.
+    A snapshot's slots cannot be reused until it is known to be void or is superseded.
     """
 
     def __init__(self, members: Iterable[M], floor: int) -> None:
         self._count = len(frozenset(members))
-        self._pending: dict[int, set[M]] = {}
+        self._holders: dict[int, set[M]] = {}
+        self._arrived: Counter[int] = Counter()
         self._highest = floor
         self.floor = floor  # the newest complete step
         self.void: set[int] = set()  # only those above the floor
 
-    def add(
-        self, member: M, step: int, taken: bool, everyone: bool = False
-    ) -> tuple[bool, list[int]]:
+    def add(self, member: M, step: int, taken: bool, count: int = 1) -> tuple[bool, list[int]]:
         """Returns whether `step` is now complete, and the steps that are now void."""
         if step <= self.floor or step in self.void:
             return False, []
         # Members report in order, so one that has gone past a step without it has skipped it.
-        if not taken or (step <= self._highest and step not in self._pending):
+        if not taken or (step <= self._highest and step not in self._holders):
             return False, self._make_void([step])
         self._highest = max(self._highest, step)
-        self._pending.setdefault(step, set()).add(member)
+        holders = self._holders.setdefault(step, set())
+        self._arrived[step] += 0 if member in holders else count
+        holders.add(member)
         voided = self._make_void(
-            [s for s, holders in self._pending.items() if s < step and member not in holders]
+            [s for s, holders in self._holders.items() if s < step and member not in holders]
         )
-        if len(self._pending[step]) < self._count and not everyone:
+        if self._arrived[step] < self._count:
             return False, voided
-        del self._pending[step]
+        del self._holders[step], self._arrived[step]
         self.floor = step
         self.void = {s for s in self.void if s > step}
         return True, voided
 
     def _make_void(self, steps: list[int]) -> list[int]:
         for step in steps:
-            self._pending.pop(step, None)
+            self._holders.pop(step, None)
+            del self._arrived[step]
         self.void.update(steps)
         return steps

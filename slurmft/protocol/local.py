@@ -16,7 +16,7 @@ class Open(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    leftovers: bytes
+    unclaimed: bytes
 
 
 class Reserve(Message, frozen=True):
@@ -77,7 +77,7 @@ class Source(Message, frozen=True):
 
     generation: int
     snapshot_every_steps: int
-    detours: ScheduleOverrides
+    overrides: ScheduleOverrides
     trace_step: int | None
     tier: Tier | Literal["nothing"]
     id: SnapshotId | None
@@ -101,6 +101,7 @@ FromWorker = (
     | Stopping
     | Described
     | Claim
+    | msg.Found
     | msg.NotFinite
     | msg.Traced
     | msg.Section

@@ -31,7 +31,7 @@ class Address(Struct, frozen=True, array_like=True):
 class Standing(Struct, frozen=True):
     """An agent's part in a generation that is still running, for a new controller."""
 
-    seat: int | None
+    node_rank: int | None
     mirrors: bool
     retain: "Retain"
 
@@ -97,7 +97,7 @@ class Reached(Report, frozen=True):
 
 class Restored(Report, frozen=True):
     tiers: list[Tier]
-    leftovers: bytes = b""
+    unclaimed: bytes = b""
 
 
 class Unrestorable(Report, frozen=True):
@@ -298,7 +298,7 @@ class Restore(Struct, frozen=True):
 
 class Start(Message, frozen=True):
     generation: int
-    seat: int | None  # which block of ranks the host runs; a spare has none
+    node_rank: int | None  # which block of ranks the host runs; a spare has none
     fork: bool
     master: Address
     restore: Restore | None
@@ -306,7 +306,7 @@ class Start(Message, frozen=True):
     mirrors: list[tuple[Address, list[int]]]  # whose shards this host keeps copies of
     retain: Retain
     snapshot_every_steps: int
-    detours: ScheduleOverrides
+    overrides: ScheduleOverrides
     trace_step: int | None
 
 

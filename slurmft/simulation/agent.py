@@ -136,16 +136,20 @@ class Agent:
 
     def _begin(self, start: msg.Start) -> None:
         self.start = start
-        self._standing = msg.Standing(start.seat, bool(start.mirrors), start.retain)
-        own = [] if start.seat is None else [start.seat * self._world.config.cluster.ranks_per_host]
+        self._standing = msg.Standing(start.node_rank, bool(start.mirrors), start.retain)
+        own = (
+            []
+            if start.node_rank is None
+            else [start.node_rank * self._world.config.cluster.ranks_per_host]
+        )
         self.shelf.begin(own, [ranks[0] for _, ranks in start.mirrors], start.retain)
-        if start.seat is not None:
+        if start.node_rank is not None:
             job = self._world.job_for(start)
             self.crew = crew = WorkerGroup(
                 self._world, job, self.shelf, own[0], self.say, lambda: self._restore(crew, own[0])
             )
             crew.hosts = [self.name]
-            job.join(crew, {self.name: start.seat})
+            job.join(crew, {self.name: start.node_rank})
             self.say(msg.Spawned(start.generation, {}))
 
     def _restore(self, crew: WorkerGroup, rank: int) -> None:

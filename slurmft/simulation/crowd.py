@@ -45,6 +45,8 @@ class Crowd:
         self._crew: WorkerGroup | None = None
         self._retain: msg.Retain | None = None
         self._mirrored: list[SnapshotId] = []  # in this generation
+        self._everyone: set[str] = set()
+        self._mirrors: set[str] = set()
         self._mirror = ""  # any host that is one
         self._blocks: list[list[int]] = []
         self._attempt = 0
@@ -54,6 +56,7 @@ class Crowd:
     def start(self, hosts: list[str]) -> None:
         config = self._world.site.fitted
         self._blocks = [ranks_on_node(config, seat) for seat in range(node_count(config))]
+        self._everyone.update(hosts)
         members = {host: Member() for host in hosts}
         self._members |= members
         self._clock.after(0, self._join, members)
@@ -168,11 +171,11 @@ class Crowd:
         first = next(iter(starts.values()))
         self._retain, self._mirror, plan = first.retain, "", first.restore
         for host, start in starts.items():
-            if start.seat is not None:
-                seats[host] = start.seat
+            if start.node_rank is not None:
+                seats[host] = start.node_rank
             if not (member := members.get(host)):
                 continue
-            member.own = [] if start.seat is None else self._blocks[start.seat]
+            member.own = [] if start.node_rank is None else self._blocks[start.node_rank]
             member.mirrored = []
             for _, ranks in start.mirrors:
                 member.mirrored += ranks
@@ -182,6 +185,7 @@ class Crowd:
                     tiers.add(tier)
                 else:
                     missing = msg.Unrestorable(first.generation, member.own[0], "no copy is left")
+        self._mirrors = {host for host, start in starts.items() if start.mirrors}
         speaker, job = next(iter(seats)), world.job_for(first)
 
         def restore() -> None:
@@ -192,7 +196,7 @@ class Crowd:
                 self._clock.after(seconds, job.together, crew.begin, sorted(tiers))
 
         def say(message: msg.AgentMessage) -> None:
-            self._post(ev.Received(speaker, message, True))
+            self._post(ev.Received(speaker, message, seats))
             self._post(ev.Tick())
             world.keep_hearing()
 
@@ -230,12 +234,12 @@ class Crowd:
         """A copy that was under way when any host was lost is taken to have failed on all."""
         if crew is self._crew and all(host in self._members for host in crew.job.absent):
             self._mirrored = [*self._mirrored[-2:], id]
-            self._post(ev.Received(self._mirror, msg.Replicated(id, True), True))
+            self._post(ev.Received(self._mirror, msg.Replicated(id, True), self._mirrors))
 
     def _persisted(self, attempt: int, host: str) -> None:
         lost = self._crew and any(host not in self._members for host in self._crew.job.absent)
         if attempt == self._attempt and host in self._members and not lost:
-            self._post(ev.Received(host, msg.Persisted(attempt, self._part), True))
+            self._post(ev.Received(host, msg.Persisted(attempt, self._part), self._everyone))
 
     def _end_generation(self) -> None:
         """Works out each host's holdings from the one shelf. Only what is pinned is counted."""

@@ -105,7 +105,7 @@ class Invariants:
     def _on_start(self, start: msg.Start) -> None:
         world, record = self._world, self._fold
         id = start.restore.id if start.restore else None
-        same = (start.generation, id, start.resume_step, start.detours)
+        same = (start.generation, id, start.resume_step, start.overrides)
         if start.generation == self._started[0]:
             require(same == self._started, "hosts were told to restore different steps")
             return
@@ -132,7 +132,7 @@ class Invariants:
         exists = id in world.store.committed_at or id in self._whole([h.id for h in members], ranks)
         require(exists or id in world.store.pruned, f"{id} was chosen, but a shard is nowhere")
         state = world.states[id]
-        require(state.follows(start.detours), f"{id} is of an abandoned branch")
+        require(state.follows(start.overrides), f"{id} is of an abandoned branch")
         convicted = self._convicted() - self._were_out
         require(not state.spoilt_by & convicted, f"{id} holds the work of a convicted host")
 
@@ -155,8 +155,8 @@ class Invariants:
             return
         for agent in self._agents.values():
             start = agent.start
-            if start and start.generation == id.generation and start.seat is not None:
-                held = agent.shelf.find(start.seat * self._per_host, id)
+            if start and start.generation == id.generation and start.node_rank is not None:
+                held = agent.shelf.find(start.node_rank * self._per_host, id)
                 require(held, f"{id}, the newest whole snapshot, was overwritten on {agent.name}")
 
     def _check_store(self) -> None:

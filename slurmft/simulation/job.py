@@ -72,7 +72,7 @@ class Job:
             self._clock.after(seconds, self.together, self._end_step, seconds)
 
     def advance(self, step: int) -> None:
-        self.state = self.state.advance(step, self.start.detours)
+        self.state = self.state.advance(step, self.start.overrides)
         if wrong := self.wrong_hosts():
             self.state = self.state._replace(spoilt_by=self.state.spoilt_by | wrong)
 

@@ -7,12 +7,12 @@ machine has chosen.
 """
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from slurmft.control import events as ev
 from slurmft.control.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
 from slurmft.control.cadence import SAMPLES
-from slurmft.control.machine import Outlook
+from slurmft.control.course import Phase
+from slurmft.control.machine import Machine
 from slurmft.health.deadline import COLD_STEPS
 from slurmft.health.spikes import LEVEL_REPORTS
 from slurmft.simulation.crew import WorkerGroup
@@ -26,13 +26,40 @@ MAX_ROTATION_STEPS = 20_000
 SLOW_STEPS = 160  # well past the time that it takes to name a straggler, who may have to be kept
 
 
+class Outlook(NamedTuple):
+    calm: bool
+    checkpoint_at: float | None  # when the next is due by the clock; unknown while one is written
+    audit_every_steps: float
+
+
+# These two functions are the simulator's only way inside the controller.
+
+
+def _forecast(machine: Machine) -> Outlook:
+    uploads = machine.course.uploads
+    return Outlook(
+        machine.phase is Phase.TRAINING and not (uploads.is_owed or machine.recovery.pausing),
+        uploads.next_at if uploads.current is None else None,
+        machine.training.audits.every_steps(),
+    )
+
+
+def _account(machine: Machine, steps: int, seconds: dict[str, float]) -> None:
+    """Leaves the controller as if it had seen these healthy steps."""
+    ledger, record = machine.course.ledger, machine.record
+    for cause, spent in seconds.items():
+        ledger.charge(cause, (record.accounted_until or 0) + spent)
+    ledger.reach(record.step + steps)
+    machine.training.audits.last_step += steps
+
+
 def leap(world: "World", crew: WorkerGroup, stored_at: float) -> bool:
     """Returns whether it has leapt. If so, it has the crew proceed afterwards."""
     machine, job = world.shell.machine, crew.job
     if not machine or not world.leaps or job.played_steps < COLD_STEPS or job.is_blocked:
         return False
     world.played_in_launch += 1
-    outlook = machine.outlook()
+    outlook = _forecast(machine)
     if world.played_in_launch < FIRST_STEPS or crew.cadence or crew.to_record or not outlook.calm:
         return False
     if world.is_uneasy() or _is_ailing(world, crew, outlook):
@@ -52,7 +79,8 @@ def _land(world: "World", crew: WorkerGroup, steps: int, seconds: dict[str, floa
     if crew.alive and not crew.job.is_blocked:
         crew.job.advance(crew.state.step + steps)
         crew.state = crew.job.state
-        world.shell.post(ev.Leapt(steps, seconds))
+        assert world.shell.machine
+        _account(world.shell.machine, steps, seconds)
         crew.proceed()
 
 
@@ -114,7 +142,7 @@ def _next_to_play(world: "World", crew: WorkerGroup, outlook: Outlook, stored_at
     for batch in world.bad_batches:
         if batch > job.state.batch:
             step = done + batch - job.state.batch
-            while job.start.detours.batch_of(step - 1) >= batch:
+            while job.start.overrides.batch_of(step - 1) >= batch:
                 step -= 1
             wanted.append(step)
     return min(wanted)

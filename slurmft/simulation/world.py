@@ -127,7 +127,8 @@ class World:
 
     def _hear(self) -> None:
         self._unheard_seconds = 0.0
-        self.shell.post(ev.Heard(self.fleet.beating()))
+        if hosts := self.fleet.beating():
+            self.shell.post(ev.Received(next(iter(hosts)), msg.Heartbeat(), hosts))
 
     def _tick(self) -> None:
         self._hear() if self.kills_controllers else self.keep_hearing()
@@ -200,7 +201,7 @@ class World:
             case "wrong":
                 hardware.wrong.add(host)
             case "spike" if job:
-                self.bad_batches[job.start.detours.batch_of(job.state.step + 2)] = "spike"
+                self.bad_batches[job.start.overrides.batch_of(job.state.step + 2)] = "spike"
         if job and kind in ("slow", "wrong"):
             job.ailing_since = job.played_steps
         self.watch()

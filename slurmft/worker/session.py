@@ -78,7 +78,7 @@ class Session:
                 self._link.send(local.Open(corrupt=f"{source.tier}: {str(error)[:1000]}"))
         self._link.generation, self._link.cadence = source.generation, None
         self._every_steps = source.snapshot_every_steps
-        self.detours, self._trace_step = source.detours, source.trace_step
+        self.detours, self._trace_step = source.overrides, source.trace_step
         self._snapshot_step = source.id.step if source.id else 0
         self._link.send(local.Loaded(unclaimed.pack(self._snapshotter.unclaimed)))
         self._snapshotter.unclaimed = set()

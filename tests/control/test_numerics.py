@@ -120,7 +120,7 @@ def test_an_operator_may_skip_batches_that_are_still_to_come():
     assert "the next is batch 20" in world.ask(requests.Restart(20, ((19, 3),)))[1]
     assert world.ask(requests.Restart(20, ((22, 3),)))[0]
     world.run()
-    assert world.hosts["h0"].start.detours.batch_of(23) == 25
+    assert world.hosts["h0"].start.overrides.batch_of(23) == 25
 
 
 @pytest.mark.parametrize("onset", [5, 75, 149])

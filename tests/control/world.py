@@ -110,9 +110,9 @@ class Host:
         self.holding_back = False
 
     def begin(self, start):
-        self.start, self.rank, self.kept = start, start.seat, []
-        self.standing = msg.Standing(start.seat, bool(start.mirrors), start.retain)
-        own = [] if start.seat is None else [start.seat]
+        self.start, self.rank, self.kept = start, start.node_rank, []
+        self.standing = msg.Standing(start.node_rank, bool(start.mirrors), start.retain)
+        own = [] if start.node_rank is None else [start.node_rank]
         self.shelf.begin(own, [ranks[0] for _, ranks in start.mirrors], start.retain)
         if not own:
             return
@@ -196,7 +196,7 @@ class Host:
         stall = self.world.stall_seconds if self.snapshot_step == self.step - 1 else 0.0
         seconds = self.world.seconds_of(self.step) + stall
         compute = [(self.rank, 0, self.world.random.gauss(self.speed, 0.01))]
-        scalars = {"loss": self.world.loss_of(self.step, self.start.detours)}
+        scalars = {"loss": self.world.loss_of(self.step, self.start.overrides)}
         report = msg.StepDone(
             self.start.generation, self.step, self.rank, scalars, seconds, stall, compute
         )
@@ -208,7 +208,7 @@ class Host:
         return [hash(self.name) if step >= self.wrong_from else 0]
 
     def raise_alarm(self, step):
-        batch = self.start.detours.batch_of(step)
+        batch = self.start.overrides.batch_of(step)
         makers = [
             h
             for h in self.world.hosts.values()
