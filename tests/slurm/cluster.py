@@ -2,6 +2,8 @@
 
 It needs root, and leaves the machine's own network, /etc and users alone. The only network is a
 bridge inside the head's namespace, so nothing here has a route out.
+
+The Slurm is the 24.11 that .ci/install-slurm unpacks. With TEST_SLURM=system it is the machine's.
 """
 
 import contextlib
@@ -19,7 +21,10 @@ from pathlib import Path
 from tests.support import REPO, require, wait_for
 
 UID = 4242
+SLURM = None if os.environ.get("TEST_SLURM") == "system" else (REPO / ".tools/slurm").resolve()
 PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{SLURM}/bin:{PATH}" if SLURM else PATH
+NAME_CACHE_SECONDS = 40
 CONF = """\
 ClusterName=test
 SlurmctldHost=head
@@ -50,7 +55,7 @@ TopologyPlugin=topology/tree
 GresTypes=gpu
 SuspendProgram=/bin/true
 ResumeProgram=/bin/true
-NodeName=n[1-{count}] CPUs=2 RealMemory=1000
+NodeName=n[1-{count}] CPUs=2 RealMemory=1000 Gres=gpu:2
 NodeName=fake[1-2100] CPUs=96 RealMemory=2000000 Gres=gpu:8 State=CLOUD
 PartitionName=main Nodes=n[1-{count}] Default=YES PriorityTier=1
 PartitionName=grace Nodes=n[1-{count}] PriorityTier=1 PreemptMode=CANCEL GraceTime=60
@@ -60,13 +65,20 @@ PartitionName=fake Nodes=fake[1-2100] SuspendTime=3600
 
 
 class Cluster:
+    """Owns the hosts' namespaces, and a folder with their files.
+
+    Every host sees `home` as it is. Each sees `shared` as over NFS: it remembers for 40 s that a
+    name was missing. The tests themselves see both as the file server would.
+    """
+
     def __init__(self, count):
         require(os.geteuid() == 0, "root, to make a Slurm cluster of namespaces")
-        for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare"):
+        require(not SLURM or (SLURM / "installed").exists(), "Slurm, from .ci/install-slurm")
+        for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "bindfs"):
             require(shutil.which(program, path=PATH), program)
         self.nodes = [f"n{index}" for index in range(1, count + 1)]
         self.root = Path(tempfile.mkdtemp(prefix="slurm"))  # short, for its Unix sockets
-        self.home = self.root / "home"
+        self.home, self.shared = self.root / "home", self.root / "shared"
         self._inits = {}
 
     def __enter__(self):
@@ -141,9 +153,10 @@ class Cluster:
     def _write_files(self):
         root, numbers = self.root, range(1, len(self.nodes) + 1)
         root.chmod(0o755)
-        for name in ("etc", "log", "spool", "state", "munge", "home"):
+        for name in ("etc", "log", "spool", "state", "munge", "home", "shared"):
             (root / name).mkdir()
-        os.chown(self.home, UID, UID)
+        for folder in (self.home, self.shared):
+            os.chown(folder, UID, UID)
         hosts = "".join(f"10.77.0.{10 + number} n{number}\n" for number in numbers)
         # Odd and even nodes are on different switches, so that placement has work to do.
         leaves = [f"SwitchName=s{i} Nodes={','.join(self.nodes[i::2])}\n" for i in (0, 1)]
@@ -155,8 +168,14 @@ class Cluster:
             "slurm.conf": CONF.format(root=root, count=len(self.nodes)),
             "topology.conf": "".join(leaves)
             + "SwitchName=s2 Nodes=fake[1-2100]\nSwitchName=top Switches=s[0-2]\n",
+            "gres.conf": f"Name=gpu File={root}/gpu[0-1]\n",
             "munge/key": secrets.token_hex(64),
         }
+        for index in (0, 1):  # Slurm counts a GPU only if it has a device file.
+            os.mknod(root / f"gpu{index}", stat.S_IFCHR, os.stat("/dev/null").st_rdev)
+        if SLURM:
+            files["slurm.conf"] += f"PluginDir={SLURM}/plugins\n"
+            files["cgroup.conf"] = "CgroupPlugin=disabled\n"
         for name, text in files.items():
             (root / name).write_text(text)
         (root / "munge/key").chmod(0o600)
@@ -168,6 +187,8 @@ class Cluster:
             "mount -t tmpfs -o mode=1777 shm /dev/shm",
             *(f"mount --bind {file} /etc/{file.name}" for file in (self.root / "etc").iterdir()),
             *_expose([Path(sys.base_prefix), Path(sys.prefix), REPO]),
+            f"bindfs -o negative_timeout={NAME_CACHE_SECONDS},entry_timeout=0,attr_timeout=0 "
+            f"{self.shared} {self.shared} >&2",
             f"hostname {host}",
             "ip link set lo up",
             "echo $pid",
@@ -202,7 +223,7 @@ class Cluster:
         self._shell("head", f"ip link set to-{node} master br0 up")
         (self.root / "spool" / node).mkdir(exist_ok=True)
         self._shell(node, f"ip addr add 10.77.0.{10 + number}/24 dev eth0; ip link set eth0 up")
-        self._shell(node, "slurmd -b")
+        self._shell(node, f"slurmd -b -d {shutil.which('slurmstepd', path=PATH)}")
 
     def _shell(self, host, script):
         log = self.root / "log" / "setup.log"

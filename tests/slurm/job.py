@@ -15,11 +15,12 @@ SMALL = (*TWO_RANKS, "cluster.spares=1", "health.host_silence_seconds=6")
 
 
 class Job(RunView):
-    def __init__(self, cluster, hold=()):
+    def __init__(self, cluster, hold=(), nfs=False):
+        """With `nfs`, the run directory is behind each host's cache of names."""
         self.cluster = cluster
         self.folder = Path(tempfile.mkdtemp(dir=cluster.home))
         os.chown(self.folder, UID, UID)
-        super().__init__(self.folder / "my run")
+        super().__init__(cluster.shared / self.folder.name if nfs else self.folder / "my run")
         for step in hold:
             (self.folder / f"hold-{step}").touch()
 
