@@ -151,6 +151,8 @@ def _slurm() -> Result:
     status, output = Command(["sinfo", "--noheader", "--format=%P"]).finish(SLURM_SECONDS)
     if status == 0:
         return Result("ok", f"it answers; partitions: {', '.join(output.split()) or 'none'}")
+    if "Access/permission denied" in output:
+        return Result("ok", "it answers, and keeps its nodes private")
     if "Could not establish a configuration source" in output:
         return Result("warn", "installed but not configured: for a cluster, set SLURM_CONF")
     reason = f"gave no answer in {SLURM_SECONDS:g} s" if status is None else f"failed ({output})"
