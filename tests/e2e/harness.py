@@ -81,9 +81,9 @@ class RunView:
 
 
 class Run(RunView):
-    def __init__(self, path, *overrides, script=(), env=None):
+    def __init__(self, path, *overrides, script=(), env=None, preset="demo"):
         super().__init__(path)
-        self._overrides = overrides
+        self._preset, self._overrides = preset, overrides
         self._script = ["--", *map(str, script)] if script else []
         self._mark = uuid.uuid4().hex
         self._env = os.environ | (env or {}) | {"TEST_RUN_MARK": self._mark}
@@ -91,7 +91,7 @@ class Run(RunView):
         self.process = None
 
     def arguments(self, *more):
-        return ["run", "demo", f"run.dir={self.path}", *self._overrides, *more, *self._script]
+        return ["run", self._preset, f"run.dir={self.path}", *self._overrides, *more, *self._script]
 
     def start(self, *more):
         self._generation = self.status()["generation"] if self._exists() else 0
