@@ -1,8 +1,12 @@
 """The environment variables that workers get: torchrun's, and a few of our own."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
+import pynvml
+
+from slurmft.agent.probes import gpus
 from slurmft.config import Config
 from slurmft.history.rundir import Launch, RunDir
 from slurmft.protocol.messages import Start
@@ -42,7 +46,7 @@ def worker_environment(
 ) -> dict[str, str]:
     world_size, per_host = config.parallel.world_size, config.cluster.ranks_per_host
     seat, local_rank = divmod(rank, per_host)
-    values = {
+    values: dict[str, object] = {
         "RANK": rank,
         "WORLD_SIZE": world_size,
         "LOCAL_RANK": local_rank,
@@ -62,8 +66,24 @@ def worker_environment(
         "TORCH_FR_DUMP_TEMP_FILE": run.logs / f"nccl-generation-{start.generation}-rank-",
     }
     if launch.one_machine and world_size > per_host:
-        # Hosts that share a machine share out its GPUs, and a spare inherits its seat's.
-        every = ",".join(map(str, range(world_size)))
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
-        values["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[seat * per_host : (seat + 1) * per_host])
+        values |= _share_of_gpus(seat, per_host, world_size)
     return {name: str(value) for name, value in values.items()}
+
+
+def _share_of_gpus(node_rank: int, per_host: int, world_size: int) -> dict[str, str]:
+    """Hosts that are one machine take its GPUs in turn, and a spare takes over a lost host's.
+
+    With fewer GPUs than ranks, hosts share them, which is slow but serves for a trial. NCCL allows
+    that only between ranks that it believes to be on different hosts, and then uses sockets.
+    """
+    names = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    with suppress(pynvml.NVMLError):  # The probes report a driver that does not answer.
+        names = names or [str(index) for index in range(len(gpus.visible()))]
+    if len(names) < per_host:
+        return {}
+    mine = [names[(node_rank * per_host + index) % len(names)] for index in range(per_host)]
+    share = {"CUDA_VISIBLE_DEVICES": ",".join(mine)}
+    if len(names) < world_size:
+        share["NCCL_HOSTID"] = f"slurmft-node-{node_rank}"
+        share |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    return share

@@ -88,7 +88,7 @@ class Train(Section, frozen=True, kw_only=True):
         Literal["bf16", "fp32"], Meta(description="Compute type. Weights and moments stay fp32.")
     ] = "bf16"
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], Meta(description="auto: GPUs if the host has any.")
+        Literal["auto", "cpu", "cuda"], Meta(description="auto: GPUs if the first launch has any.")
     ] = "auto"
     activation_checkpointing: Annotated[
         bool, Meta(description="Recompute each layer's activations in the backward pass.")

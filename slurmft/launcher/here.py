@@ -15,6 +15,7 @@ from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
+from slurmft.launcher.device import settle_device
 from slurmft.launcher.echo import echoing
 from slurmft.launcher.giving_up import give_up
 from slurmft.launcher.local import LocalAgents, Terminal, local_hosts
@@ -32,6 +33,7 @@ STORE_RETRY_SECONDS = 10.0
 
 def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecord:
     """Returns when the run has ended, or has been requeued."""
+    config = settle_device(config, job)
     spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
     hosts = spread or local_hosts(config)
     if spread:

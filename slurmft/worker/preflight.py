@@ -41,7 +41,7 @@ def check(
 ) -> list[Finding]:
     """Call it in `local_size` processes at once, with the path of a local file that is not there.
 
-    `device_choice` is train.device. On a GPU it takes most of the free memory for a moment.
+    `device_choice` is "cpu" or "cuda". On a GPU it takes most of the free memory for a moment.
     """
     torch.set_num_threads(1)
     return asyncio.run(_check(local_rank, local_size, os.fspath(rendezvous_path), device_choice))
@@ -52,7 +52,7 @@ async def _check(local_rank: int, local_size: int, path: str, choice: str) -> li
         gpus = 0 if choice == "cpu" else await _limited(torch.cuda.device_count)
     except TimeoutError:
         return [Finding("preflight", "note", "counting the GPUs did not finish")]
-    on_gpu = choice == "cuda" or gpus > 0
+    on_gpu = choice == "cuda"
     if on_gpu and gpus < local_size:
         summary = f"the host shows {gpus} GPUs for its {local_size} ranks"
         evidence = f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES', 'not set')}"
