@@ -1,28 +1,48 @@
-"""Snapshots of GPU tensors: their rate beside a plain pinned copy, and their cost to a step.
+"""Checkpoints of GPU tensors: their rate beside a pinned copy, and their cost beside the peers'.
 
-bench/gpu.sh builds the extension and runs this. docs/gpu.md gives the method.
+docs/gpu.md gives the method.
 """
 
+import contextlib
+import gc
 import itertools
+import statistics
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import savers
 import torch
-from common import at_least, at_most, interleave, make_parser, make_tensors, print_table, time_ms
+from common import (
+    Tensors,
+    at_least,
+    interleave,
+    make_parser,
+    make_tensors,
+    print_table,
+    time_ms,
+    workspace,
+)
+from savers import Saver
 
 from slurmft.checkpoint import _copy
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshotter import Snapshotter
 
-WIDTH, LAYERS, TOKENS = 1024, 3, 2048  # 453 MB of weights and moments, near a rank's share of 405B
-STEP_MS, STEPS = 500, 8
+STEP_MS = 400
+OURS, CONTROL = "slurmft, lazy", "no checkpoint"
+PEERS: dict[str, Callable[[Tensors, Path], Saver]] = {
+    "DCP pinned, thread": partial(savers.TunedDcp, process=False, lazy=True),
+    "DCP pinned, process": partial(savers.TunedDcp, process=True, lazy=True),
+    "torch-checkpointing": savers.TorchCheckpointing,
+}
 
 
 class Snapshots:
-    """Takes them as a worker does: two slots in turn, and another thread seals them."""
+    """Takes snapshots as a worker does: two slots in turn, and another thread seals them."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.snapshotter = Snapshotter(state, 0, 1)
@@ -46,25 +66,27 @@ class Snapshots:
 
 
 def device_ms(function: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    return time_ms(lambda: (function(), torch.cuda.synchronize()))
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
+    synchronize()
+    return time_ms(lambda: (function(), synchronize()))
 
 
-def rates(megabytes: int, count: int, rounds: int) -> list[float]:
+def rates(megabytes: int, count: int, rounds: int, device: str) -> list[float]:
     """GB/s of a plain pinned copy, of the engine alone, and of a whole snapshot and restore."""
-    state = make_tensors(megabytes, count, "cuda")
+    state = make_tensors(megabytes, count, device)
+    on_gpu = device == "cuda"
     whole = torch.cat(list(state.values()))
-    pinned = torch.empty(whole.shape, pin_memory=True)
+    pinned = torch.empty(whole.shape, pin_memory=on_gpu)
     snapshots = Snapshots(state)
     nbytes = snapshots.take(lazy=False).result()
 
     each = whole.nbytes // count
     stride = each + -each % 64
     segments = [(t.data_ptr(), i * stride, each) for i, t in enumerate(state.values())]
-    plan = _copy.Plan(segments, count * stride, 1 << 18, torch.cuda.current_device())
+    plan = _copy.Plan(segments, count * stride, 1 << 18, 0 if on_gpu else -1)
     region, crcs = Slot.create(count * stride, "bench"), bytearray(count * stride // (1 << 16) + 4)
-    pin, engine = _copy.Pinned(region.view), _copy.Engine(1)
-    stream = torch.cuda.current_stream().cuda_stream
+    pin, engine = _copy.Pinned(region.view) if on_gpu else None, _copy.Engine(1)
+    stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
     methods = {
         "plain": partial(pinned.copy_, whole, non_blocking=True),
         "engine": lambda: engine.save(plan, region.view, crcs, False, stream).wait(),
@@ -75,63 +97,91 @@ def rates(megabytes: int, count: int, rounds: int) -> list[float]:
         method()
     rows = interleave({n: lambda m=m: [device_ms(m)] for n, m in methods.items()}, rounds)
     assert torch.equal(torch.cat(list(state.values())), whole)
-    pin.close()
+    if pin:
+        pin.close()
     region.close()
     snapshots.close()
     return [whole.nbytes / 1e6 / took for (took,) in rows.values()]
 
 
-def step_times(rounds: int) -> dict[str, list[float]]:
-    layer = torch.nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, LAYERS).cuda()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    batch = torch.rand(8, TOKENS, WIDTH, device="cuda")
+class Training:
+    """Passes of a transformer in bf16, then a write to all the state, and a wait as for logging."""
 
-    def step(microbatches: int) -> None:
-        for _ in range(microbatches):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(batch).float().square().mean()
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # Logging waits for the GPU, which leaves the host no lead to hide a call in.
+    def __init__(self, state: Tensors, device: str) -> None:
+        width, tokens, step_ms = (1024, 2048, STEP_MS) if device == "cuda" else (32, 16, 10)
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0, batch_first=True)
+        self.model = torch.nn.TransformerEncoder(layer, 3).to(device, dtype)
+        self.batch = torch.rand(8, tokens, width, device=device, dtype=dtype)
+        self.tensors, self.passes = list(state.values()), 1
+        self.passes = max(1, round(step_ms / min(device_ms(self.compute) for _ in range(5))))
+        for _ in range(5):  # until the GPU's clock has settled under load
+            self.step()
 
-    microbatches = max(1, round(STEP_MS / min(device_ms(partial(step, 1)) for _ in range(5))))
-    snapshots = Snapshots({"model": model, "optimizer": optimizer})
-    snapshots.take(lazy=False).result()
+    def compute(self) -> None:
+        for _ in range(self.passes):
+            self.model(self.batch).square().mean().backward()
 
-    def run(lazy: bool | None) -> list[float]:
-        def steps() -> None:
-            for _ in range(STEPS):
-                sealed = None if lazy is None else snapshots.take(lazy)
-                step(microbatches)
-                if sealed:
-                    sealed.result()
+    def step(self, saver: Saver | None = None) -> None:
+        if saver:
+            saver.save()
+        self.compute()
+        if saver:
+            saver.fence()
+        torch._foreach_add_(self.tensors, 1e-3)
 
-        return [device_ms(steps) / STEPS]
+    def cost(self, saver: Saver) -> list[float]:
+        """What one checkpoint adds to its own step, and to all steps until it is durable."""
+        self.step()
+        quiet = [device_ms(self.step)]
+        busy = [device_ms(partial(self.step, saver))]
+        while saver.working():
+            busy.append(device_ms(self.step))
+        saver.wait()
+        quiet.append(device_ms(self.step))
+        saver.discard()
+        usual = statistics.mean(quiet)
+        return [busy[0] - usual, sum(busy) - len(busy) * usual, len(busy), usual]
 
-    modes = {"no snapshots": None, "lazy, every step": True, "blocking, every step": False}
-    rows = interleave({name: partial(run, lazy) for name, lazy in modes.items()}, rounds)
-    snapshots.close()
-    (plain,) = rows["no snapshots"]
-    return {name: [took, 100 * (took / plain - 1)] for name, (took,) in rows.items()}
+
+def costs(megabytes: int, rounds: int, device: str, folder: Path) -> dict[str, list[float]]:
+    state = make_tensors(megabytes, device=device)
+    kinds = PEERS | {OURS: partial(savers.Slurmft, lazy=True), CONTROL: Saver}
+    with contextlib.ExitStack() as stack:
+        ready = {}
+        for number, (name, kind) in enumerate(kinds.items()):
+            ready[name] = saver = kind(state, folder / str(number))
+            stack.callback(saver.close)
+            saver.save()
+            saver.fence()
+        for saver in ready.values():
+            saver.wait()
+            saver.discard()
+        gc.freeze()
+        training = Training(state, device)
+        return interleave({n: partial(training.cost, s) for n, s in ready.items()}, rounds)
 
 
 def main() -> None:
-    options = make_parser(__doc__, rounds=5, writes=False).parse_args()
-    if not (_copy.has_cuda and torch.cuda.is_available()):
-        raise SystemExit("This needs a GPU and a build with nvcc: see bench/gpu.sh")
-    print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
-
-    rows = {f"{n:,} tensors": rates(options.megabytes, n, options.rounds) for n in (30, 300, 5000)}
-    columns = ["pinned copy", "copy + CRC32C", "snapshot", "restore"]
-    print_table(f"{options.megabytes} MB, in GB/s", columns, rows)
-    for name, (plain, engine, *_) in rows.items():
-        at_least(f"copy + CRC32C of {name}, % of the pinned copy", 100 * engine / plain, 90)
-
-    rows = step_times(options.rounds)
-    print_table("A training step", ["ms", "% added"], rows)
-    at_most("added by a lazy snapshot every step, %", rows["lazy, every step"][1], 1)
+    parser = make_parser(__doc__, rounds=5)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    options = parser.parse_args()
+    megabytes, rounds, device = options.megabytes, options.rounds, options.device
+    if device == "cpu":
+        megabytes, rounds = max(1, megabytes // 200), 1
+    with workspace(options) as folder, savers.process_group():
+        counts = (30, 300, 5000) if options.megabytes < 1000 else (300,)
+        rows = {f"{n:,} tensors": rates(megabytes, n, rounds, device) for n in counts}
+        columns = ["pinned copy", "copy + CRC32C", "snapshot", "restore"]
+        print_table(f"{megabytes} MB, in GB/s", columns, rows)
+        for name, (plain, engine, *_) in rows.items():
+            at_least(f"copy + CRC32C of {name}, % of the pinned copy", 100 * engine / plain, 90)
+        rows = costs(megabytes, rounds, device, folder)
+    columns = ["to its step", "until durable", "steps so long", "a quiet step"]
+    print_table(f"Added by one checkpoint of {megabytes} MB, in ms", columns, rows)
+    # Noise can make a small cost look like none, so ours counts as at least the control's size.
+    ours = max(rows[OURS][0], abs(rows[CONTROL][0]))
+    at_least("the best peer's time added over ours", min(rows[n][0] for n in PEERS) / ours, 3)
 
 
 if __name__ == "__main__":

@@ -108,19 +108,20 @@ class UncheckedWriter(dcp.FileSystemWriter):
 
 
 class TunedDcp(Saver):
-    """A reused stager and a cached plan. A blocking copy has every core."""
+    """A reused stager, pinned for a GPU, and a cached plan. A blocking copy has every core."""
 
     def __init__(self, state: Tensors, folder: Path, *, process: bool, lazy: bool) -> None:
         super().__init__(state, folder)
         self.lazy = lazy
         self.kind = AsyncCheckpointerType.PROCESS if process else AsyncCheckpointerType.THREAD
         self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        on_gpu = any(tensor.is_cuda for tensor in state.values())
         self.stager = DefaultStager(
             StagingOptions(
-                use_pinned_memory=False,
+                use_pinned_memory=on_gpu,
                 use_shared_memory=process,
                 use_async_staging=lazy,
-                use_non_blocking_copy=False,
+                use_non_blocking_copy=on_gpu,
             )
         )
 

@@ -25,6 +25,8 @@ def join():
     if torch.cuda.is_available():
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
         torch.cuda.set_device(device)
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)  # so that two runs end with the same weights
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:

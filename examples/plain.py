@@ -37,12 +37,12 @@ def main():
         optimizer.zero_grad()
         return loss, norm
 
-    step = 0
+    step, rng = 0, torch.cuda if device.type == "cuda" else torch
     if args.checkpoint.exists():
         saved = torch.load(args.checkpoint, map_location="cpu")
         for name, part in state.items():
             part.load_state_dict(saved[name])
-        torch.set_rng_state(saved["rng"])
+        rng.set_rng_state(saved["rng"])
         step = saved["step"]
 
     while step < args.steps:
@@ -57,7 +57,7 @@ def main():
             if step % len(loader) == 0:  # it can resume only between epochs
                 saved = {name: part.state_dict() for name, part in state.items()}
                 partial = args.checkpoint.with_suffix(".partial")
-                torch.save(saved | {"rng": torch.get_rng_state(), "step": step}, partial)
+                torch.save(saved | {"rng": rng.get_rng_state(), "step": step}, partial)
                 partial.replace(args.checkpoint)
     common.finish(model)
 
