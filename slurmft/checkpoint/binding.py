@@ -22,6 +22,7 @@ from slurmft.checkpoint import loaders, rng, tensors, values, walk
 from slurmft.checkpoint.capture import outline
 from slurmft.checkpoint.manifest import Kind
 from slurmft.errors import MismatchError
+from slurmft.torch_private import required
 
 _ABSENT = object()
 
@@ -270,8 +271,8 @@ def _has_leaf(shape: Any) -> bool:
 
 def _reacts_to_loading(module: nn.Module) -> bool:
     """Whether filling its tensors might not be all that `load_state_dict` does."""
-    methods = (module.load_state_dict, module._load_from_state_dict)
-    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) or any(
+    methods = (module.load_state_dict, getattr(module, required.MODULE_LOAD_METHOD))
+    return any(required.module_load_hooks(module)) or any(
         not method.__module__.startswith("torch.") for method in methods
     )
 

@@ -21,6 +21,7 @@ from slurmft.checkpoint.shard import ALIGN_BYTES, CHUNK_BYTES, Entry
 from slurmft.checkpoint.values import dtype_name
 from slurmft.checkpoint.walk import BY_SIZE, LAZY, Walk
 from slurmft.errors import InputError
+from slurmft.torch_private.required import dtensor_spec, local_tensor
 
 SMALL_BYTES = 64 << 10
 """Up to this size, a tensor that no module or optimizer owns is copied at once in a lazy save."""
@@ -42,8 +43,8 @@ class Sources:
         if not tensors.ORDINARY.issuperset(map(type, self.locals)):
             dtensor: Any = tensors.dtensor_type()
             outer: list[Any] = walk.tensors
-            specs = [t._spec if type(t) is dtensor else None for t in outer]
-            self.locals = [t._local_tensor if type(t) is dtensor else t for t in outer]
+            specs = [dtensor_spec(t) if type(t) is dtensor else None for t in outer]
+            self.locals = [local_tensor(t) if type(t) is dtensor else t for t in outer]
             if not tensors.ORDINARY.issuperset(map(type, self.locals)):
                 self.locals = self.checked()
         self.fingerprint = fingerprint(self.locals, Tensor)

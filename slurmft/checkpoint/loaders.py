@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from slurmft.checkpoint import rng
+from slurmft.torch_private.required import LOADER_ITERATOR, LOADER_NEW_ITERATOR
 
 
 def _is_stateful_loader(value: Any) -> bool:
@@ -23,7 +24,7 @@ def is_stock_loader(value: Any) -> bool:
 
 def state_dict(owner: Any) -> Any:
     """`owner.state_dict()`, for any object."""
-    if is_stock_loader(owner) and owner._iterator is None:
+    if is_stock_loader(owner) and getattr(owner, LOADER_ITERATOR) is None:
         return owner.next_iter_state or {}
     return owner.state_dict()
 
@@ -34,13 +35,13 @@ def load_state_dict(owner: Any, state: Any) -> None:
         owner.load_state_dict(state)
         return
     owner.next_iter_state = None  # which an empty state would leave in place
-    vars(owner).pop("_get_iterator", None)
+    vars(owner).pop(LOADER_NEW_ITERATOR, None)
     owner.load_state_dict(state)
 
     def resume() -> Any:
-        del owner._get_iterator
+        delattr(owner, LOADER_NEW_ITERATOR)
         with rng.preserved():
-            return owner._get_iterator()
+            return getattr(owner, LOADER_NEW_ITERATOR)()
 
     if owner.next_iter_state is not None:
-        owner._get_iterator = resume
+        setattr(owner, LOADER_NEW_ITERATOR, resume)

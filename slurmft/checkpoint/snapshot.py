@@ -6,7 +6,6 @@ changes, so a loop that forgets to fence gets an error instead of a torn snapsho
 
 import threading
 from collections.abc import Callable
-from operator import attrgetter
 
 from torch import Tensor
 
@@ -14,8 +13,7 @@ from slurmft.checkpoint import tensors
 from slurmft.checkpoint._copy import Copy
 from slurmft.checkpoint.slot import Slot
 from slurmft.errors import CorruptError
-
-_version = attrgetter("_version")
+from slurmft.torch_private import required
 
 
 class Snapshot:
@@ -41,7 +39,7 @@ class Snapshot:
         self._storages = list(map(Tensor.untyped_storage, sources))
 
     def watch(self, keys: list[str], sources: list[Tensor]) -> None:
-        self._versions = list(map(_version, sources))
+        self._versions = list(map(required.version, sources))
         self._keys, self._watched = keys, sources
 
     def add(self, copy: Copy, device: int) -> None:
@@ -78,6 +76,6 @@ class Snapshot:
             return self._length
 
     def _look_for_changes(self) -> None:
-        if self._watched and (now := list(map(_version, self._watched))) != self._versions:
+        if self._watched and (now := list(map(required.version, self._watched))) != self._versions:
             pairs = zip(self._keys, now, self._versions, strict=True)
             self._changed = next(key for key, one, other in pairs if one != other)

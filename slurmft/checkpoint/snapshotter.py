@@ -24,6 +24,7 @@ from slurmft.checkpoint.shard import CHUNK_BYTES, Sections, chunk_count
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshot import Snapshot
 from slurmft.errors import CorruptError, InputError
+from slurmft.torch_private import required
 
 _MAX_THREADS = 8  # More only compete for memory bandwidth.
 _RANKS_PER_MARKER = 1024
@@ -40,7 +41,7 @@ def _fence_optimizers() -> None:
             snapshotter.fence()
 
     # A compiled step must run the hook, not trace it.
-    register_optimizer_step_pre_hook(torch._disable_dynamo(fence))
+    register_optimizer_step_pre_hook(torch.compiler.disable(fence))
 
 
 def _automatic_threads() -> int:
@@ -54,6 +55,7 @@ class Snapshotter:
     def __init__(
         self, state: Mapping[Any, Any], rank: int, world_size: int, threads: int = 0
     ) -> None:
+        required.check()
         if not isinstance(state, Mapping):
             raise InputError(
                 f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}"

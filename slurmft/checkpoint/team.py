@@ -46,7 +46,7 @@ class Team:
         self._broken: Error | None = None
         if self.size > 1:
             # Holding it keeps the server up if the process group is destroyed before the last save.
-            self._shared = cast(Any, dist.distributed_c10d._get_default_store())
+            self._shared = cast(Any, dist.group.WORLD).get_group_store()
             self._store: Any = dist.PrefixStore("slurmft", self._shared.clone())
             self._store = dist.PrefixStore(self._meet(), self._store)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from slurmft.checkpoint.boxes import Box
 from slurmft.errors import InputError
+from slurmft.torch_private import required
 
 ORDINARY = frozenset({Tensor, nn.Parameter})
 
@@ -24,7 +25,7 @@ def is_distributed(tensor: Any) -> bool:
 def local(tensor: Any, key: str) -> Tensor:
     """The ordinary tensor that holds this rank's elements."""
     if is_distributed(tensor):
-        return local(tensor._local_tensor, key)
+        return local(required.local_tensor(tensor), key)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         if hasattr(tensor, "trigger_wait"):  # The result of a collective.
             return local(tensor.trigger_wait(), key)
@@ -76,7 +77,7 @@ def box(tensor: Any, key: str) -> Box | None:
         if placement.is_partial():
             raise _refusal(key, "has a Partial placement", "redistribute it first")
         order, parts, place = cuts[placement.dim], 1, 0
-        split_factor = getattr(placement, "split_factor", 1)
+        split_factor = getattr(placement, required.SPLIT_FACTOR, 1)
         while parts < split_factor and place < len(order):
             parts *= mesh.size(order[place])
             place += 1
@@ -90,7 +91,7 @@ def box(tensor: Any, key: str) -> Box | None:
             each = -(-size // mesh.size(axis))
             start = min(size, each * coordinate[axis])
             found = found.narrow(dim, start, min(each, size - start))
-    held = tensor._local_tensor
+    held = required.local_tensor(tensor)
     if found.shape != held.shape and (found.volume or held.numel()):
         problem = (
             f"has local shape {list(held.shape)} where its placements give {list(found.shape)}"

@@ -20,15 +20,17 @@ from torch.optim import Optimizer
 
 from slurmft.checkpoint import loaders
 from slurmft.checkpoint.rng import GENERATORS
+from slurmft.checkpoint.tensors import is_distributed
 from slurmft.errors import InputError
+from slurmft.torch_private import required
+from slurmft.torch_private.required import CHECKPOINTED, COMPILED
 
 EAGER, LAZY, BY_SIZE = range(3)
 """When a lazy save copies a tensor: at once, in the background, or at once only if small."""
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = (list, tuple, deque)
-_COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
-_SAVE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_SAVE_METHODS = ("state_dict", required.MODULE_SAVE_METHOD, "get_extra_state")
 
 
 def segment(name: Any) -> str:
@@ -94,11 +96,7 @@ def _inherits(kind: type, base: type, methods: tuple[str, ...]) -> bool:
 def _is_standard(optimizer: Optimizer) -> bool:
     kind: type = type(optimizer)
     return _inherits(kind, Optimizer, ("state_dict", "load_state_dict")) and not (
-        optimizer._optimizer_state_dict_pre_hooks
-        or optimizer._optimizer_state_dict_post_hooks
-        or optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
-        or not _all_tensors(optimizer.state)
+        any(required.optimizer_hooks(optimizer)) or not _all_tensors(optimizer.state)
     )
 
 
@@ -106,24 +104,25 @@ def _gather(
     module: Any, prefix: str, parameters: dict[str, Tensor], buffers: dict[str, Tensor]
 ) -> bool:
     """Does what `state_dict(keep_vars=True)` does. False if the module has its own way."""
-    fields = module.__dict__
     kind: type = type(module)
-    if not _inherits(kind, nn.Module, _SAVE_METHODS) or "state_dict" in fields:
+    if not _inherits(kind, nn.Module, _SAVE_METHODS) or "state_dict" in module.__dict__:
         return False
-    for hook in fields["_state_dict_hooks"].values():
+    pre_hooks, post_hooks = required.module_save_hooks(module)
+    for hook in post_hooks.values():
         # Activation checkpointing's hook only drops its wrapper from the names, as we do.
-        if getattr(hook, "__qualname__", "") != "ActivationWrapper._post_state_dict_hook":
+        if getattr(hook, "__qualname__", "") != required.CHECKPOINTED_HOOK:
             return False
-    for hook in fields["_state_dict_pre_hooks"].values():  # FSDP2 reshards here.
+    for hook in pre_hooks.values():  # FSDP2 reshards here.
         hook(module, prefix, True)
-    for name, tensor in fields["_parameters"].items():
+    own_parameters, own_buffers, unsaved = required.module_tensors(module)
+    for name, tensor in own_parameters.items():
         if tensor is not None:
             parameters[prefix + name] = tensor
-    for name, tensor in fields["_buffers"].items():
-        if tensor is not None and name not in fields["_non_persistent_buffers_set"]:
+    for name, tensor in own_buffers.items():
+        if tensor is not None and name not in unsaved:
             buffers[prefix + name] = tensor
-    for name, child in fields["_modules"].items():
-        inner = prefix if name in (_COMPILED, _CHECKPOINTED) else f"{prefix}{name}."
+    for name, child in required.module_children(module).items():
+        inner = prefix if name in (COMPILED, CHECKPOINTED) else f"{prefix}{name}."
         if child is not None and not _gather(child, inner, parameters, buffers):
             return False
     return True
@@ -133,11 +132,12 @@ def _unwrapped(module: Any) -> nn.Module:
     """Wrappers add to names. Without them, a DDP job's checkpoint fits a single process."""
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         return _unwrapped(module.module)
-    return _unwrapped(module._modules[_COMPILED]) if _COMPILED in module._modules else module
+    inner = required.module_children(module).get(COMPILED)
+    return module if inner is None else _unwrapped(inner)
 
 
 def _bare(name: str) -> str:
-    return name.replace(f"{_COMPILED}.", "").replace(f"{_CHECKPOINTED}.", "")
+    return name.replace(f"{COMPILED}.", "").replace(f"{CHECKPOINTED}.", "")
 
 
 class Walk(ABC):
@@ -252,7 +252,7 @@ class Walk(ABC):
 def _aliases(tensor: Tensor, parameter: Tensor) -> bool:
     if tensor is parameter:
         return True
-    one, other = (getattr(t, "_local_tensor", t) for t in (tensor, parameter))
+    one, other = (required.local_tensor(t) if is_distributed(t) else t for t in (tensor, parameter))
     ordinary = {type(one), type(other)} <= {Tensor, nn.Parameter} and one.layout is torch.strided
     return ordinary and one.device == other.device and one.is_set_to(other)
 

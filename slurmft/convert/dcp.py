@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint import metadata as meta
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-from torch.distributed.checkpoint.filesystem import _StorageInfo  # the format pickles it by name
 from torch.distributed.checkpoint.storage import WriteResult
 
 from slurmft.checkpoint.reader import Reader
@@ -22,13 +20,14 @@ from slurmft.checkpoint.values import dtype_named
 from slurmft.convert import slabs
 from slurmft.convert.export import Job
 from slurmft.convert.state import Stored, nested_state
+from slurmft.torch_private import optional
 
 FILE_BYTES = 5 * 10**9
 
 
 def write(reader: Reader, job: Job) -> None:
     slabs.check_copies(reader, reader.groups.keys() | reader.value_ranks.keys())
-    flat, paths = flatten_state_dict(nested_state(reader))
+    flat, paths = optional.flatten_state_dict(nested_state(reader))
     entries: dict[str, Any] = {}
     names: dict[str, list[str]] = defaultdict(list)  # a group's rate may be there many times
     for name, item in flat.items():
@@ -57,6 +56,7 @@ def write(reader: Reader, job: Job) -> None:
             start = file.tell()
             file.write(data[: encoded.tell()])
             end = file.tell()
-        results.append(WriteResult(index, end - start, _StorageInfo(path.name, start, end - start)))
+        place = optional.StorageInfo(path.name, start, end - start)  # The format pickles it.
+        results.append(WriteResult(index, end - start, place))
         number += end >= FILE_BYTES
     FileSystemWriter(job.folder).finish(meta.Metadata(entries, planner_data=paths), [results])

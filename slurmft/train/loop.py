@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from slurmft import Config, Worker
-from slurmft.train import layout, preload  # noqa: F401
+from slurmft.torch_private import optional, required
+from slurmft.train import layout
 from slurmft.train.batches import batch_at, open_loader
 from slurmft.train.flops import peak_flops, step_flops
 from slurmft.train.mesh import Mesh, connect
@@ -18,9 +19,12 @@ from slurmft.train.pretrained import load_pretrained
 from slurmft.train.seeding import initialize, seed_dropout
 from slurmft.train.tying import sum_tied_gradients
 
+optional.preload()  # A zygote imports this module, and so pays for it once.
+
 
 def main(config: Config) -> None:
     train, seed, tied = config.train, config.run.seed, config.model.tie_embeddings
+    required.check()
     layout.check(config)
     gc.disable()  # ranks collect together, below: one rank's pause would hold up all the others
     mesh = connect(config)

@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from slurmft.config.llama import HEAD
 from slurmft.config.training import Train
+from slurmft.torch_private import required
 from slurmft.train.mesh import Mesh
 from slurmft.train.parallelize import zeros_like
 
@@ -81,7 +82,7 @@ class ShardedAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def clip(self, norm: Tensor, limit: float) -> None:
         gradients = [gradient for group in self.param_groups for gradient in _gradients(group)]
-        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+        required.foreach_multiply(torch)(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 def _shards(tensors: Iterable[Any]) -> list[Tensor]:

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 from slurmft.config import Config
+from slurmft.torch_private import required
 from slurmft.train.layout import stage_layers
 from slurmft.train.mesh import Mesh
 from slurmft.train.model import Llama, Stage, rotary_table
@@ -53,7 +54,7 @@ def build(config: Config, mesh: Mesh) -> tuple[Llama, dict[int, Stage]]:
 
 def allocate(model: Llama, device: torch.device) -> None:
     """`to_empty`, without the plan that DTensor would make for each shape at every restart."""
-    model._apply(partial(zeros_like, device=device))
+    required.module_apply(model)(partial(zeros_like, device=device))
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ class Passes:
             for module in stage.modules()
             if isinstance(module, FSDPModule)
         ]
-        self._schedule = self._pipeline() if config.parallel.pp > 1 else None
+        self.schedule = self._pipeline() if config.parallel.pp > 1 else None
 
     def train(self, batch: Batch) -> Tensor:
         """Leaves the global batch's mean gradient on the parameters."""
@@ -51,16 +51,16 @@ class Passes:
             if stage.training != training:
                 stage.train(training)
         tensors = [tensor.to(device, non_blocking=True) for tensor in batch or ()]
-        if isinstance(self._schedule, Schedule1F1B):
+        if isinstance(self.schedule, Schedule1F1B):
             for module in self._sharded:  # gather while the pipeline fills; interleaving does too
                 module.unshard(async_op=True)
         losses: list[Tensor] = []
         context: AbstractContextManager = loss_parallel() if parallel.tp > 1 else nullcontext()
         with context:
-            if self._schedule is None:
+            if self.schedule is None:
                 losses = self._accumulate(tensors[0], tensors[1], training)
             else:
-                (self._schedule.step if training else self._schedule.eval)(
+                (self.schedule.step if training else self.schedule.eval)(
                     *(tensors[:1] if self._mesh.pp_rank == 0 else ()),
                     target=tensors[1] if self._mesh.pp_rank == parallel.pp - 1 else None,
                     losses=losses,

@@ -17,15 +17,12 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
 
 from slurmft.config import Config
 from slurmft.config.training import Parallel
+from slurmft.torch_private import optional
 from slurmft.train.layout import microbatches
 from slurmft.train.mesh import Mesh
 from slurmft.train.model import Llama, Stage, rotary_table
@@ -44,7 +41,9 @@ def measure(config: Config) -> dict[str, Any]:
 
 @contextmanager
 def _alone(parallel: Parallel, rank: int) -> Iterator[Mesh]:
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=parallel.world_size)
+    dist.init_process_group(
+        "fake", store=optional.FakeStore(), rank=rank, world_size=parallel.world_size
+    )
     try:
         yield Mesh(parallel, torch.device("cpu"))
     finally:
@@ -65,7 +64,7 @@ def _rank(config: Config, pp_rank: int) -> dict[str, Any]:
     config = replace(config, train=replace(train, global_batch=rows))
     with _alone(parallel, pp_rank * parallel.tp) as mesh:
         _, stages = _build(config, mesh)
-        order = _order(Passes(config, mesh, stages)._schedule, pp_rank, count)
+        order = _order(Passes(config, mesh, stages).schedule, pp_rank, count)
 
     def block(kind: str, *modules: Any) -> dict[str, Any]:
         own: list[Any] = [p for module in modules for p in module.parameters()]
@@ -90,7 +89,7 @@ def _order(schedule: Any, pp_rank: int, count: int) -> list[tuple[str, int]]:
     if schedule is None:
         return [("forward", 0), ("backward", 0)] * count
     names = {"FORWARD": "forward", "FULL_BACKWARD": "backward"}
-    orders = getattr(schedule, "pipeline_order_with_comms", None) or schedule._get_pipeline_order()
+    orders = optional.pipeline_orders(schedule)
     return [
         (names[action.computation_type.name], action.stage_index)
         for action in orders[pp_rank]
@@ -98,7 +97,7 @@ def _order(schedule: Any, pp_rank: int, count: int) -> list[tuple[str, int]]:
     ]
 
 
-class _Meter(TorchDispatchMode):
+class _Meter:
     """Makes every new tensor fake, and counts their bytes in spans from one `mark` to the next.
 
     DTensor plans with fake tensors of the whole shape. Those can be told from the rank's own only
@@ -106,9 +105,8 @@ class _Meter(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.spans: list[dict[str, int]] = []
-        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fake = optional.FakeTensorMode(allow_non_fake_inputs=True)
         self._live: dict[int, int] = {}
         self._bytes = self._start = self._peak = 0
 
@@ -117,15 +115,15 @@ class _Meter(TorchDispatchMode):
         self.spans.append({"kept_bytes": kept, "peak_bytes": peak})
         self._start = self._peak = self._bytes
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the local shards
         if func.__name__ in ("wait_tensor.default", "_wrap_tensor_autograd.default"):
             return args[0].detach()  # the real ones share its memory, and the fake ones copy
-        if active_fake_mode():
-            return func(*args, **(kwargs or {}))
+        if optional.active_fake_mode():
+            return func(*args, **kwargs)
         with self._fake:
-            result = func(*args, **(kwargs or {}))
+            result = func(*args, **kwargs)
         given = {id(storage) for storage in _storages((args, kwargs))}
         for storage in _storages(result):
             if id(storage) not in given and id(storage) not in self._live:
@@ -140,7 +138,9 @@ class _Meter(TorchDispatchMode):
 
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [
+        leaf.untyped_storage() for leaf in optional.tree_leaves(tree) if isinstance(leaf, Tensor)
+    ]
 
 
 class _Traced(Exception):
@@ -164,7 +164,7 @@ def _trace(config: Config) -> dict[str, Any]:
             raise _Traced
 
     def on_boundary(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if torch._C._current_graph_task_id() < 0:  # not a recomputation
+        if not ModuleTracker().is_bw:  # not a recomputation
             meter.mark()
             inputs[0].register_hook(meter.mark)
 
@@ -174,7 +174,7 @@ def _trace(config: Config) -> dict[str, Any]:
         stage.register_forward_pre_hook(on_microbatch, prepend=True)
         for module in (stage.layers[0], stage.norm):
             module.register_forward_pre_hook(on_boundary, prepend=True)
-        with meter, suppress(_Traced):
+        with optional.dispatch_mode(meter.dispatch), suppress(_Traced):
             allocate(model, mesh.device)
             stage.rotary = rotary_table(config.model, config.data.seq_len, mesh.device)
             tokens = torch.zeros(rows, config.data.seq_len, dtype=torch.int64)

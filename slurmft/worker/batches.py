@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from slurmft.checkpoint import loaders, rng
 from slurmft.errors import InputError
+from slurmft.torch_private import required
 
 _END = object()
 _GLOBALS = [torch.default_generator, random, np.random]
@@ -30,6 +31,7 @@ class Batches:
     """
 
     def __init__(self, loader: Iterable[Any]) -> None:
+        required.check()
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         if isinstance(loader, Iterator) and not self._stateful:
             raise InputError("Batches needs a loader that it can start again, not an iterator")
@@ -48,9 +50,9 @@ class Batches:
         self._loader: Any = loader
         self._indices: _Indices | None = None
         if type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset):
-            self._loader, self._indices = copy.copy(loader), _Indices(loader._index_sampler)
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            vars(self._loader).update({name: self._indices, "_iterator": None})
+            self._loader, self._indices = copy.copy(loader), _Indices(getattr(loader, name))
+            vars(self._loader).update({name: self._indices, required.LOADER_ITERATOR: None})
         self._iterator: Iterator[Any] | None = None
         self._index = self._epoch = self._position = 0  # of the next batch
 
@@ -90,7 +92,8 @@ class Batches:
         if self._stateful:
             loaders.load_state_dict(self._loader, state["loader"][0])
         elif isinstance(self._loader, DataLoader):
-            self._loader._iterator = None  # persistent workers start again, as in a new process
+            # Persistent workers start again, as they would in a new process.
+            setattr(self._loader, required.LOADER_ITERATOR, None)
 
     def _next(self) -> Any:
         if self._iterator is None:

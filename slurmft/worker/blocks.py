@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import OptimizedModule
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.pipelining.stage import _PipelineStageBase
 from torch.nn.parallel import DistributedDataParallel
 
-Undo = Callable[[], None]
+from slurmft.torch_private import optional, required
+from slurmft.torch_private.optional import Undo
 
 
 def models_in(value: Any, wrapped: bool = False) -> Iterator[nn.Module]:
@@ -18,11 +17,11 @@ def models_in(value: Any, wrapped: bool = False) -> Iterator[nn.Module]:
         return  # its replicas would all call the original's blocks
     if isinstance(value, nn.Module):
         yield value
-    elif isinstance(value, _PipelineStageBase):
-        yield value.submod
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from models_in(item, wrapped)
+    elif isinstance(getattr(value, "submod", None), nn.Module):  # a pipeline stage of either kind
+        yield value.submod
     elif hasattr(value, "state_dict") and not wrapped:  # a user's wrapper, as DCP has them write
         yield from models_in(getattr(value, "__dict__", None), wrapped=True)
 
@@ -37,7 +36,7 @@ def _blocks_of(module: nn.Module) -> list[nn.Module]:
 
 
 def _listed(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, OptimizedModule):
+    if required.COMPILED in required.module_children(module):
         return []
     if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         return _waitless_children(module)
@@ -75,9 +74,9 @@ def surround(block: nn.Module, begin: Callable[[], None], end: Callable[[Any], N
             last.remove()
 
         return unhook
-    call = vars(block).get("_compiled_call_impl")
+    call = optional.compiled_call(block)
     if not isinstance(call, _Call):
-        call = vars(block)["_compiled_call_impl"] = _Call(block)
+        optional.set_compiled_call(block, call := _Call(block))
     return call.add(begin, end)
 
 
@@ -87,7 +86,8 @@ class _Call:
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
-        self._compiled = vars(block).get("_compiled_call_impl")
+        self._compiled = optional.compiled_call(block)
+        self._plain = optional.plain_call(block)
         self._spans: list[tuple[Callable[[], None], Callable[[Any], None]]] = []
 
     def add(self, begin: Callable[[], None], end: Callable[[Any], None]) -> Undo:
@@ -95,13 +95,13 @@ class _Call:
 
         def remove() -> None:
             self._spans.remove((begin, end))
-            if not self._spans and vars(self._block).get("_compiled_call_impl") is self:
-                vars(self._block)["_compiled_call_impl"] = self._compiled
+            if not self._spans and optional.compiled_call(self._block) is self:
+                optional.set_compiled_call(self._block, self._compiled)
 
         return remove
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._compiled or self._block._call_impl
+        call = self._compiled or self._plain
         # After a graph break, the compiler picks up whichever frame comes next, even this one.
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)

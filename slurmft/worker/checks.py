@@ -13,6 +13,7 @@ from slurmft.protocol import messages as msg
 from slurmft.worker import numbers
 from slurmft.worker.guards import Guards, claimed
 from slurmft.worker.link import Link
+from slurmft.worker.switch import Switch
 
 
 class Outcome(NamedTuple):
@@ -34,6 +35,8 @@ def chip_name(device: torch.device) -> str:
 
 
 class Checks:
+    """Owns the rank's guards, and whatever is in force only during the current step."""
+
     def __init__(self, link: Link, config: Numerics, state: dict[str, Any], rank: int) -> None:
         self._link = link
         self._config = config
@@ -42,6 +45,7 @@ class Checks:
         self._guards = Guards(state if config.audit or config.compare_every_steps else {})
         self._during_step = ExitStack()
         self._tracer: numbers.Tracer | None = None
+        self._tracing = Switch("the tracing of NaNs")
         self._begun = self._auditing = self._last = False
 
     def begin_step(self, step: int, lr_factor: float, trace: bool, last: bool) -> None:
@@ -56,9 +60,12 @@ class Checks:
         self._guards.begin_step(step, compare=compare, audit=self._auditing)
         if lr_factor != 1:
             self._during_step.callback(numbers.lower_rates(self._state, lr_factor))
+        self._tracer = None  # Without one, the controller gets a plain replay of the step.
         if trace:
-            self._during_step.enter_context(torch.compiler.set_stance("force_eager"))
-        self._tracer = self._during_step.enter_context(numbers.Tracer()) if trace else None
+            with self._tracing:
+                tracer = numbers.Tracer()
+                self._during_step.enter_context(torch.compiler.set_stance("force_eager"))
+                self._tracer = self._during_step.enter_context(tracer)
 
     def end_step(self, step: int, scalars: dict[str, float]) -> Outcome:
         generation, rank = self._link.generation, self._rank
@@ -90,7 +97,7 @@ class Checks:
         self._guards.close()
 
     def _hand_over(self, step: int, evidence: Any) -> None:
-        if evidence is None:
+        if evidence is None:  # The controller waits for a claim, even if the audit is off.
             self._link.send(local.Claim(step, self._last, "", []))
             return
         device = self._guards.device()

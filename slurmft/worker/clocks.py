@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from slurmft.torch_private import optional
+
 SPIN_CYCLES = 10_000_000
 
 
@@ -46,13 +48,13 @@ class GpuClock:
 
     def burn(self, seconds: float) -> None:
         if not self._cycles_per_second:
-            torch.cuda._sleep(1)  # loads the kernel
+            optional.spin_gpu(1)  # loads the kernel
             begin = self.mark()
-            torch.cuda._sleep(SPIN_CYCLES)
+            optional.spin_gpu(SPIN_CYCLES)
             end = self.mark()
             end.synchronize()
             self._cycles_per_second = SPIN_CYCLES / self.seconds(begin, end)
-        torch.cuda._sleep(int(seconds * self._cycles_per_second))
+        optional.spin_gpu(int(seconds * self._cycles_per_second))
 
 
 def clock_for(blocks: list[nn.Module]) -> CpuClock | GpuClock:

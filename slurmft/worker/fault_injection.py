@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from slurmft.errors import InputError
+from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import Undo, models_in
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -63,17 +63,15 @@ def flip_parameter(state: Mapping[str, Any], bit: int = 2, place: float = 0.0) -
     models = list(models_in(state))
     gathered = [
         parameter
-        for model in models
-        for module in model.modules()
-        if isinstance(module, FSDPModule) and (group := module._get_fsdp_state()._fsdp_param_group)
-        if getattr(group.mesh_info, "replicate_mesh_size", 1) == 1
-        and getattr(group.mesh_info, "shard_mesh_size", 1) > 1
-        for parameter in group.fsdp_params
+        for group in optional.fsdp_groups(module for model in models for module in model.modules())
+        if _size(group.replicate_group) == 1 < _size(group.shard_group)
+        for parameter in group.parameters
     ]
     if gathered:
-        return _flip_gathered(gathered[int(place * len(gathered))], bit)
+        chosen = gathered[int(place * len(gathered))]
+        return optional.after_parameter_gather(chosen, partial(_flip_largest, bit=bit))
     weights = (w for model in models for w in model.parameters() if w.requires_grad)
-    copies = [w._local_tensor if isinstance(w, DTensor) else w for w in weights]
+    copies = [required.local_tensor(w) if isinstance(w, DTensor) else w for w in weights]
     if not (copies := [copy for copy in copies if copy.numel()]):
         raise InputError("the Worker's state has no parameter to corrupt")
     _flip_largest(copies[int(place * len(copies))], bit)
@@ -82,16 +80,11 @@ def flip_parameter(state: Mapping[str, Any], bit: int = 2, place: float = 0.0) -
 
 def _repair_products() -> None:
     while _kernels:
-        _kernels.pop()._destroy()
+        optional.destroy_library(_kernels.pop())
 
 
-def _flip_gathered(parameter: Any, bit: int) -> Undo:
-    def after_gather() -> None:
-        type(parameter).init_unsharded_param(parameter)
-        _flip_largest(parameter.all_gather_outputs[0], bit)
-
-    parameter.init_unsharded_param = after_gather
-    return lambda: vars(parameter).pop("init_unsharded_param", None)
+def _size(process_group: Any) -> int:
+    return 1 if process_group is None else process_group.size()
 
 
 def _flip_largest(tensor: Tensor, bit: int) -> None:

@@ -15,6 +15,7 @@ from slurmft.history.rundir import RunDir
 from slurmft.worker import fault_injection
 from slurmft.worker.numbers import weights
 from slurmft.worker.slowness import slow_down
+from slurmft.worker.switch import Switch
 
 SPIKE_FACTOR = 10.0
 
@@ -35,6 +36,8 @@ def _corrupt_products() -> None:
 
 
 class Drills:
+    """Owns the faults that are still to come on this rank, and those that it already suffers."""
+
     def __init__(
         self, config: Config, rank: int, state: dict[str, Any], fence: Callable[[], None]
     ) -> None:
@@ -58,7 +61,8 @@ class Drills:
                 (self._folder / f"{fault.kind}-batch-{batch}-rank-{fault.rank}").touch()
             elif fault.kind == "flip":
                 self._fence()
-                fault_injection.flip_parameter(self._state)
+                with Switch("the flip drill"):
+                    fault_injection.flip_parameter(self._state)
             else:
                 _host_file(self._config, fault.kind).write_text(str(fault.factor))
         for kind, factor in (("nan", math.nan), ("spike", SPIKE_FACTOR)):
@@ -69,10 +73,11 @@ class Drills:
         for kind in {"slow", "sdc"} - self._afflictions:
             if (file := _host_file(self._config, kind)).exists():
                 self._afflictions.add(kind)
-                if kind == "slow":
-                    slow_down(self._state, float(file.read_text() or 1))
-                else:
-                    _corrupt_products()
+                with Switch(f"the {kind} drill"):
+                    if kind == "slow":
+                        slow_down(self._state, float(file.read_text() or 1))
+                    else:
+                        _corrupt_products()
 
     def after(self, step: int) -> None:
         """The others come when its work is done but not yet reported, so that all of it is lost."""

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import distributed_c10d
+from msgspec.structs import replace
 
 from slurmft.health import hangs
 from slurmft.system.files import replace_file
+from slurmft.torch_private import optional
+from slurmft.worker.switch import Switch
 
 FLIGHT_RECORD_VERSION = 1
 
@@ -28,9 +30,13 @@ _TORCH = os.path.dirname(torch.__file__) + "/"
 
 Entry = dict[str, Any]  # one operation in a flight record
 
+_switch = Switch("the reading of flight records")
+
 
 def install(stack_file_path: str | os.PathLike[str]) -> None:
     """From now on `hangs.STACK_SIGNAL` appends every thread's stack to the file, GIL or no GIL."""
+    with _switch:  # so that the note comes at the start, and not at the first hang
+        optional.flight_recorders(), _group_names()
     fd = os.open(stack_file_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     faulthandler.register(hangs.STACK_SIGNAL, fd, all_threads=True)
 
@@ -42,35 +48,42 @@ def describe(rank: int, step: int, phase: str) -> hangs.RankState:
         traceback.walk_stack(frame), limit=hangs.TOP_FRAMES, lookup_lines=False
     )
     frames = tuple(hangs.format_frame(f.filename, f.lineno or 0, f.name) for f in stack)
+    state = hangs.RankState(rank, True, "", step, phase, frames=frames)
+    with _switch:
+        return _with_flight_records(state, stack)
+    # With no record, a rank that waits for NCCL would look stuck, and be blamed.
+    return replace(state, waiting=_is_waiting(stack, [], on_gpu=torch.cuda.is_initialized()))
+
+
+def _with_flight_records(state: hangs.RankState, stack: traceback.StackSummary) -> hangs.RankState:
     records = _flight_records()
-    entries = [entry for record in records.values() for entry in record.get("entries", ())]
+    entries = [entry for record in records.values() for entry in record["entries"]]
     unfinished = _unfinished(entries)
     names = _group_names()
-    waiting = _is_waiting(stack, unfinished)
     group = operation = ""
     if unfinished:
         oldest = unfinished[0]
         operation = oldest["profiling_name"].partition(":")[2]
         group = "" if oldest["is_p2p"] else names.get(oldest["process_group"][0], "")
     whole = all(record["entries"][0]["record_id"] == 0 for record in records.values())
-    groups = _progress(names, entries, unfinished, whole=whole and bool(records))
-    return hangs.RankState(rank, True, "", step, phase, waiting, groups, frames, group, operation)
+    return replace(
+        state,
+        waiting=_is_waiting(stack, unfinished),
+        groups=_progress(names, entries, unfinished, whole=whole and bool(records)),
+        pending_group=group,
+        pending_operation=operation,
+    )
 
 
 def dump_flight_record(path: str | os.PathLike[str]) -> None:
-    """Writes torch's records of recent operations, under "gloo" and "nccl" where they have any."""
-    text = json.dumps({"version": FLIGHT_RECORD_VERSION, **_flight_records()})
-    replace_file(Path(path), text.encode(), sync=False)  # this process is about to be killed
+    """Writes torch's records of recent operations, under the name of each backend that has any."""
+    with _switch:
+        text = json.dumps({"version": FLIGHT_RECORD_VERSION, **_flight_records()})
+        replace_file(Path(path), text.encode(), sync=False)  # this process is about to be killed
 
 
 def _flight_records() -> dict[str, dict[str, Any]]:
-    # NCCL has a recorder of its own, which builds for the CPU lack.
-    dumpers = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
-    records = {
-        backend: json.loads(dump())
-        for backend, name in dumpers.items()
-        if (dump := getattr(torch._C._distributed_c10d, name, None))
-    }
+    records = {backend: json.loads(dump()) for backend, dump in optional.flight_recorders().items()}
     return {backend: record for backend, record in records.items() if record.get("entries")}
 
 
@@ -89,7 +102,7 @@ def _group_names() -> dict[str, str]:
     """For torch's name of each group with others in it, one that is short and the same on all."""
     return {
         group.group_name: f"{group.group_desc}@{min(ranks)}/{group.group_name[:6]}"
-        for group, ranks in list(distributed_c10d._world.pg_group_ranks.items())
+        for group, ranks in list(optional.group_ranks.items())
         if isinstance(group, torch.distributed.ProcessGroup) and len(ranks) > 1
     }
 
@@ -99,7 +112,9 @@ def _progress(
 ) -> tuple[hangs.Progress, ...]:
     """A group with no entry is at 0 if the record is whole, and unknown once it has wrapped."""
     enqueued = dict.fromkeys(names, 0) if whole else {}
-    enqueued |= {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
+    # The highest, since a group with two backends has its entries in two records.
+    ordered = sorted(entries, key=lambda entry: entry["collective_seq_id"])
+    enqueued |= {entry["process_group"][0]: entry["collective_seq_id"] for entry in ordered}
     completed = {
         entry["process_group"][0]: entry["collective_seq_id"] - 1
         for entry in reversed(unfinished)
@@ -112,14 +127,16 @@ def _progress(
     )
 
 
-def _is_waiting(stack: traceback.StackSummary, unfinished: list[Entry]) -> bool:
+def _is_waiting(
+    stack: traceback.StackSummary, unfinished: list[Entry], on_gpu: bool = False
+) -> bool:
     path = stack[0].filename
     if hangs.is_communication(frame.filename for frame in stack):
         return True
     in_stdlib = path.startswith(_STDLIB) and "-packages/" not in path
     if in_stdlib or path.startswith(_TORCH + "utils/data/"):
         return False  # a lock, a queue or a socket, whatever it has left in flight
-    if any(entry["profiling_name"].startswith("nccl") for entry in unfinished):
+    if on_gpu or any(entry["profiling_name"].startswith("nccl") for entry in unfinished):
         return True
     if unfinished and path.startswith(_TORCH):
         return True  # as DDP does, at the end of the backward pass

@@ -20,14 +20,18 @@ from slurmft.config import Config
 from slurmft.errors import InputError
 from slurmft.health.blame import Failure, is_communication_error
 from slurmft.protocol import local
-from slurmft.protocol.messages import Failed
+from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
-from slurmft.worker import introspection, link, preflight
+from slurmft.worker import introspection, link, preflight, switch
 from slurmft.worker.checks import chip_name
 from slurmft.worker.faults import afflict_auditor
 from slurmft.worker.guards import replay
 
 MAX_TRACEBACK_CHARACTERS = 16_000
+COLLECTIVE_FILES = (
+    "/torch/distributed/distributed_c10d.py",
+    "/torch/distributed/_functional_collectives.py",
+)
 
 
 def run(end: socket.socket, generation: int, script: list[str]) -> None:
@@ -35,6 +39,7 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     torch.default_generator.seed()
     numpy.random.seed()
     link.current = agent = link.Link(Packets(end, local.ToWorker), generation)
+    switch.report = lambda finding: agent.send(Found(finding))
     with suppress(OSError):  # a hang is then named with less evidence
         introspection.install(os.environ["SLURMFT_STACK_FILE"])
     agent.start()
@@ -96,8 +101,20 @@ def _describe(error: Exception) -> Failure:
         at=at,
         summary=f"raised {headline[:400]}",
         evidence=text[-MAX_TRACEBACK_CHARACTERS:],
-        communication=any(is_communication_error(repr(cause)) for cause in causes),
+        communication=any(map(_is_from_communication, causes)),
         fatal=any(isinstance(cause, InputError) for cause in causes),
+    )
+
+
+def _is_from_communication(error: BaseException) -> bool:
+    """gloo and nccl2 raise plain RuntimeErrors, so the place tells where the type does not. A full
+    or faulty GPU raises subclasses. Only a failure in a script's own `wait` needs the text."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    place = next((path for path in reversed(paths) if not path.endswith("/torch/_ops.py")), "")
+    return (
+        isinstance(error, torch.distributed.DistError)
+        or (type(error) is RuntimeError and place.endswith(COLLECTIVE_FILES))
+        or is_communication_error(repr(error))
     )
 
 

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from slurmft.torch_private import optional
 from slurmft.worker.blocks import models_in
 
 
@@ -56,28 +55,40 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
     return ""
 
 
-class Tracer(TorchDispatchMode):
+class Tracer:
     """Names the first operation that makes a NaN or +inf out of operands that had none.
 
     What comes from other ranks is not made here. -inf is left alone, since masks are full of it.
     """
 
-    origin = ""
-    supports_higher_order_operators = True
+    def __init__(self) -> None:
+        self.origin = ""
+        self._leaves = optional.tree_leaves
+        self._mode = optional.dispatch_mode(self._dispatch)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __enter__(self) -> Self:
+        self._mode.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._mode.__exit__(*exception)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if DTensor in types:
             return NotImplemented  # and come back with its local operations
         name = str(func)
         # Uninitialised memory may hold anything, and a view's may be filled at any moment.
         blind = not name.startswith("aten.") or func.is_view or "empty" in name or "resize" in name
         if self.origin or blind:
-            return func(*args, **(kwargs or {}))
-        clean = not _is_bad((args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        if clean and _is_bad((result, args[:1])):  # the _foreach_ operations return nothing
+            return func(*args, **kwargs)
+        clean = not self._is_bad((args, kwargs))
+        result = func(*args, **kwargs)
+        if clean and self._is_bad((result, args[:1])):  # the _foreach_ operations return nothing
             self.origin = name
         return result
+
+    def _is_bad(self, tree: Any) -> bool:
+        return any(_is_readable(t) and not (t < math.inf).all() for t in self._leaves(tree))
 
 
 def _is_readable(value: Any) -> bool:
@@ -88,10 +99,6 @@ def _is_readable(value: Any) -> bool:
         and value.layout == torch.strided
         and not value.is_meta
     )
-
-
-def _is_bad(tree: Any) -> bool:
-    return any(_is_readable(leaf) and not (leaf < math.inf).all() for leaf in tree_leaves(tree))
 
 
 def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from slurmft.torch_private import optional
 from slurmft.worker.blocks import Undo, blocks_in, models_in, surround
 from slurmft.worker.clocks import CpuClock, GpuClock, clock_for
 
@@ -21,6 +21,7 @@ def slow_down(state: Mapping[str, Any], factor: float) -> Undo:
     """
     blocks = blocks_in(list(dict.fromkeys(models_in(state))))
     clock = clock_for(blocks)
+    clock.burn(0)  # If torch cannot do this, it fails here and not in a pass.
     drags = [_Drag(clock, factor - 1) for _ in blocks]
     undos = [surround(b, drag.begin, drag.end) for b, drag in zip(blocks, drags, strict=True)]
 
@@ -36,6 +37,7 @@ class _Drag:
 
     def __init__(self, clock: CpuClock | GpuClock, extra: float) -> None:
         self._clock, self._extra = clock, extra
+        self._leaves = optional.tree_leaves
         self._began: Any = None
         self._passes: deque[tuple[Any, Any]] = deque()
         self._delay_seconds = 0.0
@@ -52,7 +54,7 @@ class _Drag:
             self._delay_seconds = self._extra * clock.seconds(*self._passes.popleft())
         delay = self._delay_seconds
         clock.burn(delay)
-        for tensor in tree_leaves(output):
+        for tensor in self._leaves(output):
             if torch.is_tensor(tensor) and tensor.grad_fn:
                 tensor.grad_fn.register_prehook(lambda _: clock.burn(BACKWARD_COST * delay))
                 break

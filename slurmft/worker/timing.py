@@ -15,6 +15,7 @@ from torch import nn
 
 from slurmft.worker.blocks import blocks_in, models_in, surround
 from slurmft.worker.clocks import clock_for
+from slurmft.worker.switch import Switch
 
 TIMED_BLOCKS = 4
 MAX_PASSES = 32  # timed in one step, however many microbatches it has
@@ -35,7 +36,9 @@ class ComputeTimer:
         self._passes: list[tuple[Any, Any]] = []
         self._steps: deque[list[tuple[Any, Any]]] = deque(maxlen=4)
         spread = blocks[:: max(1, len(blocks) // TIMED_BLOCKS)][:TIMED_BLOCKS]
-        self._undo = [surround(block, self._begin, self._end) for block in spread]
+        self._undo = []
+        with Switch("straggler detection"):
+            self._undo = [surround(block, self._begin, self._end) for block in spread]
 
     def take(self) -> float | None:
         """Seconds in the timed passes since the last call, or None if there were none.

@@ -54,7 +54,7 @@ def test_three_kinds_of_parallelism_match_one_process(zygote, reference):
     heads = ["lm_head.weight" in rank["names"] for rank in job.ranks]
     assert heads == [False, False, True, True] * 2  # tp fastest, then pp, then dp
     late = {name for rank in job.ranks for name in rank["imported"] if name.startswith("torch")}
-    assert not late, "add these to slurmft.train.preload"
+    assert not late, "add these to slurmft.torch_private.optional.preload"
 
 
 def test_importing_the_loop_is_safe_to_fork(zygote):

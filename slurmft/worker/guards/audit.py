@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
+from slurmft.torch_private import optional
 from slurmft.worker.guards import evidence, numerics
 from slurmft.worker.guards.checksum import checksum, digest, fetch
 from slurmft.worker.guards.product import OPERATORS, Product, layout_of, plan
+from slurmft.worker.switch import Switch
 
 MAX_KINDS = 16
 PER_KIND = 2
 HEADER_BYTES = 4096  # allowed for each product
 PRODUCT_BYTES = evidence.MAX_EVIDENCE_BYTES // (MAX_KINDS * PER_KIND) - HEADER_BYTES
 BESIDE_SIDE = 2048  # rows and columns of a weight that a product beside training uses
-
-_BENEATH = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 class _Sample(NamedTuple):
@@ -39,8 +40,13 @@ class Audit:
     """Products of one kind (direction, shapes and strides) run one kernel, and a fault may need
     that kernel. So each kind gets a sample of its own: the products that draw the lowest lots."""
 
-    def __init__(self, step: int, device: torch.device) -> None:
-        self._step, self._device = step, device
+    def __init__(self, step: int, device: torch.device, switch: Switch) -> None:
+        self._step, self._device, self._switch = step, device, switch
+        # These are looked up now, because inside the tap a missing name would fail the product.
+        self._beneath = optional.dispatch_keys_after(optional.DispatchKey.BackendSelect)
+        self._without_overrides = optional.DisableTorchFunction
+        self._destroy = optional.destroy_library
+        self._tracker = ModuleTracker()
         self._chance = random.Random(step)
         self._kinds: dict[int, list[_Sample]] = {}
         self._busy = threading.Lock()
@@ -48,11 +54,11 @@ class Audit:
         for name in OPERATORS:
             packet = getattr(torch.ops.aten, name)
             for overload in (packet.default, packet.out):
-                kernel = torch.compiler.disable(partial(self._tap, name, overload))
+                kernel = torch.compiler.disable(partial(self._tap, name, overload.redispatch))
                 self._library.impl(overload, kernel, "BackendSelect", with_keyset=True)
 
     def close(self) -> None:
-        self._library._destroy()
+        self._destroy(self._library)
 
     def finish(self, weights: Iterable[Tensor]) -> bytearray | None:
         """If the step showed no product, as under CUDA graphs, some of `weights` are multiplied."""
@@ -80,14 +86,17 @@ class Audit:
             for dtype in dict.fromkeys([matrix.dtype, torch.bfloat16]):  # each has its own units
                 torch.mm(matrix.to(dtype), matrix.to(dtype).T)
 
-    def _tap(self, name: str, overload: Any, keys: Any, *operands: Tensor, **options: Any) -> Any:
-        run = partial(overload.redispatch, keys & _BENEATH, *operands, **options)
-        with torch._C.DisableTorchFunction():
+    def _tap(self, name: str, redispatch: Any, keys: Any, *operands: Tensor, **options: Any) -> Any:
+        run = partial(redispatch, keys & self._beneath, *operands, **options)
+        with self._without_overrides():
             # A product is passed over if it is part of another, or runs at the same time.
             if not self._is_readable(operands, options) or not self._busy.acquire(blocking=False):
                 return run()
             try:
-                return self._sample(name, operands, options, run)
+                output = run()  # first, so that operands that do not fit raise their own error
+                with self._switch:
+                    self._sample(name, operands, options, output)
+                return output
             finally:
                 self._busy.release()
 
@@ -103,19 +112,17 @@ class Audit:
         ) and not (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
     def _sample(
-        self, name: str, operands: tuple[Tensor, ...], options: dict[str, Any], run: Any
-    ) -> Tensor:
-        output = run()  # first, so that operands that do not fit raise their own error
-        backward = torch._C._current_graph_task_id() >= 0
+        self, name: str, operands: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
+    ) -> None:
         forms = [(*tensor.shape, *tensor.stride(), tensor.dtype) for tensor in operands]
-        kind = digest(self._step, name, backward, forms)  # the lowest are kept, if there are many
+        kind = digest(self._step, name, self._tracker.is_bw, forms)  # of many, the lowest are kept
         lot, rivals = self._chance.random(), self._kinds.get(kind, [])
         if len(rivals) == PER_KIND and lot > rivals[-1].lot:
-            return output
+            return
         if len(self._kinds) == MAX_KINDS and kind > max(self._kinds):
-            return output
+            return
         if not (planned := plan(operands, PRODUCT_BYTES, self._chance)):
-            return output
+            return
         layouts, cuts = planned
         product = Product(
             name,
@@ -133,4 +140,3 @@ class Audit:
         self._kinds[kind] = sorted([*rivals, sample], key=lambda one: one.lot)[:PER_KIND]
         if len(self._kinds) > MAX_KINDS:
             del self._kinds[max(self._kinds)]
-        return output

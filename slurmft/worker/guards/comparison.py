@@ -4,21 +4,26 @@ Shards are compared between replicas, and gathered copies only within the group 
 Comparing gathered copies between replicas would blame a whole group for one rank's bad shard.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
 
 from slurmft.worker.guards.checksum import checksum, digest, fetch
-from slurmft.worker.guards.replicas import Ranks, Replicated, Sharded, intercept, is_plain, local
+from slurmft.worker.guards.replicas import Ranks, Replicated, Sharded, is_plain, local
+from slurmft.worker.switch import Switch
 
 
 class Comparison:
-    def __init__(self, sharded: list[Sharded], replicated: list[Replicated]) -> None:
-        self._sharded, self._replicated = sharded, replicated
+    """Owns one step's checksums, and the hooks that take them as FSDP gathers."""
+
+    def __init__(
+        self, sharded: list[Sharded], replicated: list[Replicated], switch: Switch
+    ) -> None:
+        self._sharded, self._replicated, self._switch = sharded, replicated, switch
         self._parts: dict[tuple[str, Ranks], dict[int, list[tuple[int, Tensor]]]] = {}
         self._undo = [
-            intercept(part.group, "wait_for_unshard", partial(self._after_gather, index))
+            part.group.after_gather(partial(self._after_gather, index))
             for index, part in enumerate(sharded)
             if len(part.gatherers) > 1
         ]
@@ -32,7 +37,7 @@ class Comparison:
         ranks that saw different parameters are never compared."""
         self.close()
         for index, part in enumerate(self._sharded):
-            shards = (parameter.sharded_param for parameter in part.group.fsdp_params)
+            shards = part.group.shards()
             self._add("shards", part.replicas, index, (s for s in shards if s.requires_grad))
         for index, whole in enumerate(self._replicated):
             self._add("replicas", whole.replicas, index, whole.parameters)
@@ -44,12 +49,11 @@ class Comparison:
                 readings.append((key, digest(fetch([value for *_, value in entries]))))
         return readings
 
-    def _after_gather(self, index: int, wait: Callable[[], None]) -> None:
-        wait()
+    def _after_gather(self, index: int) -> None:
         part = self._sharded[index]
-        if part.group.is_unsharded:
-            copies = (t for each in part.group.fsdp_params for t in each.all_gather_outputs)
-            self._add("gathered", part.gatherers, index, copies)
+        with self._switch:
+            if (copies := part.group.gathered()) is not None:
+                self._add("gathered", part.gatherers, index, copies)
 
     def _add(self, what: str, ranks: Ranks, index: int, tensors: Iterable[Tensor]) -> None:
         if len(ranks) < 2:

@@ -10,7 +10,15 @@ from slurmft.worker.blocks import models_in
 from slurmft.worker.guards.audit import Audit
 from slurmft.worker.guards.comparison import Comparison
 from slurmft.worker.guards.norms import Norms
-from slurmft.worker.guards.replicas import find_replicated, find_sharded, is_plain, local
+from slurmft.worker.guards.replicas import (
+    Replicated,
+    Sharded,
+    find_replicated,
+    find_sharded,
+    is_plain,
+    local,
+)
+from slurmft.worker.switch import Switch
 
 
 class Readings(NamedTuple):
@@ -20,13 +28,21 @@ class Readings(NamedTuple):
 
 
 class Guards:
-    """Keys and checksums fit a signed 64-bit integer. Only a step that compares or is audited
-    waits for the GPU."""
+    """Owns the rank's three guards: norms, the comparison of replicas, and the audit.
+
+    Keys and checksums fit a signed 64-bit integer. Only a step that compares or is audited waits
+    for the GPU. A guard that is off gives no reading.
+    """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._models = list(dict.fromkeys(models_in(state)))
         modules = list(dict.fromkeys(part for model in self._models for part in model.modules()))
-        self._sharded, self._replicated = find_sharded(modules), find_replicated(modules)
+        self._sharded: list[Sharded] = []
+        self._replicated: list[Replicated] = []
+        with Switch("the comparison of replicas and of their gradient norms"):
+            self._sharded, self._replicated = find_sharded(modules), find_replicated(modules)
+        self._comparing = Switch("the comparison of replicas")
+        self._auditing = Switch("the audit of matrix products")
         self._norms = Norms(self._sharded, self._replicated)
         self._comparison: Comparison | None = None
         self._audit: Audit | None = None
@@ -35,18 +51,24 @@ class Guards:
         """A step that was begun and never ended, as one that restores is, is forgotten."""
         self._abandon_step()
         self._norms.begin_step()
-        if compare:
-            self._comparison = Comparison(self._sharded, self._replicated)
-        if audit:
-            self._audit = Audit(step, self.device())
+        if compare and self._comparing.on:
+            with self._comparing:
+                self._comparison = Comparison(self._sharded, self._replicated, self._comparing)
+        if audit and self._auditing.on:
+            with self._auditing:
+                self._audit = Audit(step, self.device(), self._auditing)
 
     def end_step(self) -> Readings:
+        checksums, evidence = [], None
         try:
-            return Readings(
-                self._comparison.finish() if self._comparison else [],
-                self._norms.end_step(),
-                self._audit.finish(self._weights()) if self._audit else None,
-            )
+            if self._comparison and self._comparing.on:
+                with self._comparing:
+                    checksums = self._comparison.finish()
+            grad_norm = self._norms.end_step()
+            if self._audit and self._auditing.on:
+                with self._auditing:
+                    evidence = self._audit.finish(self._weights())
+            return Readings(checksums, grad_norm, evidence)
         finally:
             self._abandon_step()
 

@@ -1,15 +1,16 @@
 """The norm of this replica's own gradient, taken just before it is averaged with the others'."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from slurmft.torch_private import optional
 from slurmft.worker.blocks import Undo
 from slurmft.worker.guards.checksum import digest
-from slurmft.worker.guards.replicas import Replicated, Sharded, intercept, is_plain, local
+from slurmft.worker.guards.replicas import Ranks, Replicated, Sharded, is_plain, local
+from slurmft.worker.switch import Switch
 
 
 class Norms:
@@ -23,25 +24,32 @@ class Norms:
         self._norms: list[Tensor] | None = None
         self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
         self._undo: list[Undo] = []
-        if len(peers) < 2:
-            return
+        self._switch = Switch("the check of gradient norms")
+        if len(peers) > 1:
+            with self._switch:
+                self._hook(sharded, replicated, peers)
+
+    def _hook(self, sharded: list[Sharded], replicated: list[Replicated], peers: Ranks) -> None:
         for group in (part.group for part in sharded if part.peers == peers):
-            self._undo.append(intercept(group, "post_backward", partial(self._before_fsdp, group)))
+            self._undo.append(group.before_reduction(partial(self._before_fsdp, group)))
         for ddp, parameters, replicas in replicated:
-            if replicas == peers and not ddp._use_python_reducer:  # there, hooks would be compiled
+            # Under DDP's Python reducer, the hooks would be compiled.
+            if replicas == peers and not optional.ddp_reduces_in_python(ddp):
                 hook = partial(self._before_ddp, ddp)
                 self._undo += [
                     p.register_post_accumulate_grad_hook(hook).remove for p in parameters
                 ]
 
     def begin_step(self) -> None:
+        if not self._switch.on:
+            self.close()
         self._norms = []
 
     def end_step(self) -> tuple[int, float] | None:
         """On a GPU, the norm of the step before, so that every rank lags alike and none waits."""
         norms, self._norms = self._norms, None
         earlier, self._in_flight = self._in_flight, None
-        if norms:
+        if norms and self._switch.on:  # or else some gradients are missing from them
             total = torch.stack([norm.to(norms[0].device) for norm in norms]).double().norm()
             if not total.is_cuda:
                 return self._key, total.item()
@@ -54,14 +62,14 @@ class Norms:
         while self._undo:
             self._undo.pop()()
 
-    def _before_fsdp(self, group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
-        if group.reduce_grads:
-            self._add([_unreduced(parameter) for parameter in group.fsdp_params])
-        post_backward(*unused)
+    def _before_fsdp(self, group: optional.FsdpGroup) -> None:
+        with self._switch:
+            self._add(group.unreduced_gradients())
 
     def _before_ddp(self, ddp: Any, parameter: Tensor) -> None:
-        if ddp.require_forward_param_sync:  # false after a forward pass under no_sync
-            self._add([parameter.grad])
+        with self._switch:
+            if optional.ddp_will_reduce(ddp):
+                self._add([parameter.grad])
 
     @torch.no_grad()
     def _add(self, gradients: list[Tensor | None]) -> None:
@@ -72,12 +80,4 @@ class Norms:
         if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
             return
         wide = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-        self._norms += torch._foreach_norm(tensors, 2, dtype=wide)
-
-
-def _unreduced(parameter: Any) -> Tensor | None:
-    if not hasattr(parameter, "_unsharded_param"):
-        return None
-    parameter.accumulate_unsharded_grad_if_needed()  # as FSDP is about to, and only once
-    summed = parameter.unsharded_accumulated_grad
-    return parameter.unsharded_param.grad if summed is None else summed
+        self._norms += optional.foreach_norm(tensors, 2, dtype=wide)

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from slurmft.torch_private import optional
+
 Settings = dict[str, bool | int | str | list[bool] | None]
 Knob = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -40,14 +42,14 @@ def _variable(name: str) -> Knob:
 
 _DETERMINISTIC: Knob = (
     torch.are_deterministic_algorithms_enabled,
-    torch._C._set_deterministic_algorithms,
+    lambda on: torch.set_deterministic_debug_mode("error" if on else "default"),
 )
 _KNOBS: dict[str, dict[str, Knob]] = {
     "cpu": {
         "deterministic": _DETERMINISTIC,
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "flush_denormal": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
-        "mkldnn": (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+        "mkldnn": _attribute(torch.backends.mkldnn, "enabled"),
         "fp32_precision": _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
     },
     "cuda": {
@@ -61,8 +63,8 @@ _KNOBS: dict[str, dict[str, Knob]] = {
             torch.backends.cuda.preferred_blas_library,
         ),
         "sm_carveout": (
-            torch._C._get_sm_carveout_experimental,
-            torch._C._set_sm_carveout_experimental,
+            lambda: optional.get_sm_carveout(),
+            lambda count: optional.set_sm_carveout(count),
         ),
         **{
             name: _variable(name)
