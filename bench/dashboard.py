@@ -19,6 +19,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.history import entries
+from slurmft.history.journal import Summary
 from slurmft.history.lease import Lease
 from slurmft.history.metrics import MetricsWriter
 from slurmft.history.record import RunRecord
@@ -174,9 +175,9 @@ class Generated:
         """Writes the journal and its summary, as a controller does all the time."""
         with self.run.journal_file(1).open("ab") as file:
             file.writelines(self._lines)
-            summary = {"epoch": 1, "offset": file.tell(), "record": self.record}
+            summary = Summary(1, file.tell(), self.record)
         self._lines = []
-        replace_file(self.run.summary_file, msgspec.json.encode(summary), sync=False)
+        replace_file(self.run.summary_file, summary.encode(), sync=False)
 
     def _resume(self, step: int) -> None:
         generation = self.record.generation + 1

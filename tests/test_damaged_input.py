@@ -170,6 +170,11 @@ def run(tmp_path):
     return run
 
 
+def write_summary(run):
+    with contextlib.closing(JournalWriter(run, 1)) as writer:
+        run.summary_file.write_bytes(writer.summary(read_record(run)))
+
+
 def assert_shown_or_named(run, name):
     for flags in ([], ["--json"]):
         status, _, error = cli("status", run.path, *flags)
@@ -213,8 +218,9 @@ def test_a_lost_incident_or_file_is_noticed(run):
     run.journal_file(3).touch()
     with pytest.raises(CorruptError, match=r"cannot read .*000002\.jsonl"):
         read_record(run)
+    run.journal_file(3).unlink()
+    write_summary(run)
     shutil.rmtree(run.journal)
-    run.summary_file.write_bytes(SUMMARY)
     with pytest.raises(CorruptError, match=r"cannot read .*000001\.jsonl"):
         read_record(run)
 
@@ -231,18 +237,13 @@ def test_no_damage_to_a_summary_changes_the_tables(run, data):
     assert read_record(run) == record
 
 
-@quick
-@given(st.data())
-def test_an_inconsistent_summary_with_no_checksum_is_shown_or_passed_over(run, data):
-    summary = json.loads(SUMMARY)
-    edit(data, summary["record"])
-    summary["offset"] = data.draw(st.sampled_from([len(JOURNAL), 100, -1, 2**63]))
-    run.summary_file.write_text(json.dumps(summary))
-    assert [cli("status", run.path, *flags)[0] for flags in ([], ["--json"])] == [0, 0]
+def test_a_summary_with_no_checksum_is_rebuilt(run):
+    run.summary_file.write_bytes(SUMMARY.replace(b'"step":6', b'"step":7'))
+    assert read_record(run).step == 6
 
 
 def test_a_summary_keeps_what_a_cut_journal_has_lost(run):
-    run.summary_file.write_bytes(SUMMARY)
+    write_summary(run)
     whole = read_record(run)
     os.truncate(run.journal_file(1), len(JOURNAL) // 2)
     assert read_record(run) == whole

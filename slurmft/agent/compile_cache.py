@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 from slurmft.history.rundir import RunDir
-from slurmft.system.files import replace_file
+from slurmft.system import files
 
 MAX_BYTES = 1 << 30
 log = logging.getLogger(__name__)
@@ -33,7 +33,10 @@ def local_folder(run: RunDir) -> Path | None:
 
 
 class CompileCache:
-    """Its methods block, and never raise: a cold cache only costs time."""
+    """Remembers what this host has published and fetched.
+
+    Its methods block, and never raise: a cold cache only costs time.
+    """
 
     def __init__(self, shared: Path, local: Path) -> None:
         self._shared = shared
@@ -43,28 +46,29 @@ class CompileCache:
 
     def publish(self, seat: int) -> None:
         try:
-            files = {f for f in self._local.rglob("*") if f.is_file() and f.suffix != ".lock"}
-            if files <= self._published or sum(f.stat().st_size for f in files) > MAX_BYTES:
+            found = {f for f in self._local.rglob("*") if f.is_file() and f.suffix != ".lock"}
+            if found <= self._published or sum(f.stat().st_size for f in found) > MAX_BYTES:
                 return
             with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-                for file in files:
+                for file in found:
                     archive.write(file, file.relative_to(self._local))
-            self._shared.mkdir(mode=0o700, exist_ok=True)  # it holds code that workers will run
-            replace_file(self._shared / f"seat-{seat}.zip", data.getvalue(), private=True)
-            self._published = files
+            files.make_folder(self._shared, 0o700)  # It holds code that workers will run.
+            files.replace_file(self._shared / f"seat-{seat}.zip", data.getvalue(), private=True)
+            self._published = found
         except OSError as error:
             log.warning("cannot publish the compile cache: %s", error)
 
     def fetch(self) -> None:
         try:
-            for path in self._shared.glob("*.zip"):
-                version = (path.name, (status := path.stat()).st_mtime_ns)
+            for path in files.list_folder(self._shared, ".zip"):
+                version = (path.name, (status := files.status_of(path)).st_mtime_ns)
                 if version not in self._fetched and status.st_uid == os.getuid():
                     self._fetched.add(version)
                     self._unpack(path)
         except (OSError, zipfile.BadZipFile) as error:
             log.warning("cannot fetch the compile cache: %s", error)
 
+    @files.patient
     def _unpack(self, path: Path) -> None:
         """A worker may start at any moment, and must never see half a file."""
         with (

@@ -19,7 +19,7 @@ import msgspec
 from slurmft.agent.backlog import Backlog
 from slurmft.config.schema import Health
 from slurmft.errors import Error
-from slurmft.history.lease import Holder, holder, is_current
+from slurmft.history.lease import Holder, holder, is_replaced
 from slurmft.history.rundir import MALFORMED, RunDir
 from slurmft.protocol import auth
 from slurmft.protocol import messages as msg
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 
 class Uplink:
+    """Owns the connection to whichever controller holds the lease, and the reports to replay."""
+
     def __init__(
         self, run: RunDir, secret: str, health: Health, introduce: Callable[[], msg.Join]
     ) -> None:
@@ -59,7 +61,7 @@ class Uplink:
         self._heard_at = time.monotonic()
         while (silence := time.monotonic() - self._heard_at) < self._patience_seconds:
             try:
-                controller = await in_thread(holder, self._run)
+                controller = await in_thread(self._find_controller)
                 if controller and controller.released:
                     return
                 if controller and controller.url:
@@ -70,6 +72,11 @@ class Uplink:
                 log.warning("no controller: %s", error)
             await asyncio.sleep(min(0.05 + silence / 10, 2) * random.uniform(0.5, 1.5))
         log.error("no controller for %g s", self._patience_seconds)
+
+    def _find_controller(self) -> Holder | None:
+        """A replaced supervisor's last write to the lease may arrive after its successor's."""
+        found = holder(self._run)
+        return None if not found or is_replaced(self._run, found.epoch) else found
 
     async def _converse(self, controller: Holder) -> AsyncGenerator[msg.Order, None]:
         async with aiohttp.ClientSession() as http:
@@ -101,8 +108,8 @@ class Uplink:
         handshake = asyncio.create_task(shake_hands())
         try:
             while not (await asyncio.wait([handshake], timeout=QUIET_SECONDS))[0]:
-                current = await in_thread(is_current, self._run, controller.epoch)
-                if not current and not handshake.done():
+                replaced = await in_thread(is_replaced, self._run, controller.epoch)
+                if replaced and not handshake.done():
                     raise Error(f"the controller at {controller.url} has been replaced")
         finally:
             if not handshake.cancel():
@@ -118,9 +125,9 @@ class Uplink:
             try:
                 frame = await link.receive(QUIET_SECONDS)
             except TimeoutError:
-                if await in_thread(is_current, self._run, epoch):
-                    continue
-                return None
+                if await in_thread(is_replaced, self._run, epoch):
+                    return None
+                continue
             if frame.type is not aiohttp.WSMsgType.BINARY:
                 return None
             self._heard_at = time.monotonic()

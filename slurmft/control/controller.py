@@ -3,10 +3,11 @@
 import asyncio
 import gc
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -22,7 +23,14 @@ from slurmft.control.skipped import write_skipped
 from slurmft.errors import Error
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows
-from slurmft.history.entries import AnyEntry, CheckpointRecord, Incident, IncidentChanged, Resumed
+from slurmft.history.entries import (
+    AnyEntry,
+    CheckpointRecord,
+    GenerationStarted,
+    Incident,
+    IncidentChanged,
+    Resumed,
+)
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.lease import is_current
 from slurmft.history.metrics import MetricsWriter, row
@@ -30,13 +38,14 @@ from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.protocol.messages import Pulse
-from slurmft.system.files import replace_file
+from slurmft.system import files
 from slurmft.system.threads import in_thread
 
 TICK_SECONDS = 0.1
 PULSE_SECONDS = 1.0
 SUMMARY_SECONDS_PER_HOST = 0.001  # with TICK_SECONDS as the least: a bigger summary, less often
 CLEAN_UP_SECONDS = 60.0
+WARNING_SECONDS = 600.0
 log = logging.getLogger(__name__)
 Mode = Literal["launch", "adopt", "rescue"]
 
@@ -54,6 +63,12 @@ class Observer(Protocol):
 
 
 class Controller:
+    """Owns one epoch's I/O: the server, the journal, the metrics, the inbox and the commits.
+
+    Every write follows a look at the lease. While the run directory fails, the lease is unknown, so
+    entries, rows and answers wait in memory, and the workers go on training.
+    """
+
     def __init__(
         self,
         run: RunDir,
@@ -89,7 +104,8 @@ class Controller:
         self._builtin = not launch.script
         self._located: set[int] = set()
         self._asked: set[str] = set()
-        self._disk_failing = False
+        self._answers: list[ev.Answer] = []  # not written yet
+        self._warned_at = -math.inf
         self._finished = False
 
     async def run(self, mode: Mode, ip: str, on_begun: Callable[[], None]) -> None:
@@ -111,8 +127,7 @@ class Controller:
         finally:
             await self._server.close()
         with self._disk():
-            self._metrics.close()
-            replace_file(self._run.summary_file, self._journal.summary(self._machine.record))
+            self._write_last()
         self._journal.close()
 
     def _begin(self, mode: Mode) -> list[ev.Action]:
@@ -120,11 +135,12 @@ class Controller:
             record = self._machine.record
             step = last_step(self._run, record.generation)
             step = record.resume_step if step is None else step
-            with self._disk():
-                self._metrics.begin(record.generation, step)
+            self._metrics.begin(record.generation, step)
             if mode == "adopt":
                 return self._machine.adopt(step)
             return self._machine.rescue(step, self._allocation.batch_host)
+        with self._disk():
+            self._inbox.clear()
         stored = [
             CheckpointRecord(id=found.id, uri=found.uri, created_at=found.created_at)
             for found in self._repository.checkpoints()
@@ -141,10 +157,7 @@ class Controller:
 
     def _carry_out(self, actions: list[ev.Action]) -> None:
         record = self._machine.record
-        if entries := [action.entry for action in actions if isinstance(action, ev.Journal)]:
-            self._check_lease()
-            with self._disk():
-                self._journal.append(entries)
+        self._store(actions)
         for action in actions:
             match action:
                 case ev.Send():
@@ -152,22 +165,13 @@ class Controller:
                 case ev.Broadcast():
                     self._server.broadcast(action.order)
                 case ev.Journal():
-                    if isinstance(action.entry, Resumed):
-                        with self._disk():
-                            self._metrics.begin(record.generation, action.entry.step)
                     if isinstance(action.entry, IncidentChanged):
                         self._locate_once(action.entry.incident)
                     self._observer.on_entry(action.entry, record)
-                case ev.Answer():
-                    with self._disk():
-                        self._inbox.answer(action.name, action.accepted, action.text)
                 case ev.Relayed():
                     self._tell_supervisor(action)
                 case ev.Measure():
-                    values = row(action.step, self._now())
-                    with self._disk():
-                        self._metrics.append(values)
-                    self._observer.on_step(values, record)
+                    self._observer.on_step(row(action.step, self._now()), record)
                 case ev.Commit():
                     self._spawn(self._commit(action))
                 case ev.Prune():
@@ -177,10 +181,53 @@ class Controller:
                 case ev.Exit():
                     self._ended.set_result(None)
 
-    async def _commit(self, action: ev.Commit) -> None:
+    def _store(self, actions: list[ev.Action]) -> None:
+        """Writes down what the machine has decided, before any of it is carried out."""
+        stored = [a for a in actions if isinstance(a, ev.Journal | ev.Measure | ev.Answer)]
+        must_wait = False
+        for action in stored:
+            match action:
+                case ev.Journal(entry=entry):
+                    self._journal.add([entry])
+                    # A successor that had not read of a generation would use its number again.
+                    must_wait |= isinstance(entry, GenerationStarted)
+                    if isinstance(entry, Resumed):
+                        self._metrics.begin(self._machine.record.generation, entry.step)
+                case ev.Measure():
+                    self._metrics.add(row(action.step, self._now()))
+                case ev.Answer():
+                    self._answers.append(action)
+        if stored:
+            with self._disk(), nullcontext() if must_wait else files.impatient():
+                self._flush()
+
+    @files.patient
+    def _flush(self, sync: bool = False) -> None:
         self._check_lease()
-        with self._disk():
-            self._metrics.sync()  # a checkpoint's steps must not be missing from the history
+        self._journal.flush()
+        self._metrics.flush(sync)
+        while self._answers:
+            answer = self._answers[0]
+            self._inbox.answer(answer.name, answer.accepted, answer.text)
+            del self._answers[0]
+
+    @files.patient
+    def _write_last(self) -> None:
+        self._flush()
+        self._metrics.close()
+        files.replace_file(self._run.summary_file, self._journal.summary(self._machine.record))
+
+    async def _until_lease_is_confirmed(self) -> None:
+        """Comes before each change to the store, which must not be ahead of the history."""
+        while True:
+            with self._disk(), files.impatient():
+                self._flush(sync=True)
+            with self._disk(), files.impatient():  # A full run directory holds no checkpoint up.
+                return self._check_lease()
+            await asyncio.sleep(PULSE_SECONDS)
+
+    async def _commit(self, action: ev.Commit) -> None:
+        await self._until_lease_is_confirmed()
         identity = self._identity | {"detours": msgspec.to_builtins(self._machine.record.detours)}
         try:
             done = await in_thread(self._repository.commit, action.id, action.parts, identity)
@@ -192,7 +239,7 @@ class Controller:
     async def _prune(self, action: ev.Prune) -> None:
         keep = self._config.checkpoint
         async with self._pruning:
-            self._check_lease()
+            await self._until_lease_is_confirmed()
             try:
                 deleted = await in_thread(
                     self._repository.prune,
@@ -219,10 +266,9 @@ class Controller:
             self._spawn(locate())
 
     async def _discard(self, action: ev.Discard) -> None:
-        self._check_lease()
-        with suppress(Error):  # then the next checkpoint's pruning sweeps them up
+        with suppress(Error):  # The next checkpoint's pruning sweeps up what is left.
             if action.id not in [c.id for c in await in_thread(self._repository.checkpoints)]:
-                self._check_lease()
+                await self._until_lease_is_confirmed()
                 world_size = self._config.parallel.world_size
                 await in_thread(self._repository.discard, action.id, world_size)
         self.post(ev.Discarded(action.id))
@@ -257,20 +303,25 @@ class Controller:
         record = self._machine.record
         while not self._finished:
             with self._disk():
-                self._check_lease()
-                summary = self._journal.summary(record)
-                await in_thread(replace_file, self._run.summary_file, summary, sync=False)
+                with files.impatient():
+                    self._flush()
+                    summary = self._journal.summary(record)
+                await in_thread(self._write_summary, summary)
             await asyncio.sleep(max(TICK_SECONDS, SUMMARY_SECONDS_PER_HOST * len(record.hosts)))
+
+    def _write_summary(self, summary: bytes) -> None:
+        with files.impatient():  # After a wait, the lease might be another controller's.
+            files.replace_file(self._run.summary_file, summary, sync=False)
 
     @contextmanager
     def _disk(self) -> Iterator[None]:
-        """A full or failing run directory must not stop training. Lines wait in memory."""
+        """A full or failing run directory must not stop training."""
         try:
             yield
         except OSError as error:
-            if not self._disk_failing:
+            if time.monotonic() - self._warned_at > WARNING_SECONDS:
+                self._warned_at = time.monotonic()
                 log.warning("cannot write to %s; training goes on: %s", self._run.path, error)
-            self._disk_failing = True
 
     def _check_lease(self) -> None:
         if not is_current(self._run, self._epoch):

@@ -4,12 +4,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from slurmft.errors import CorruptError
 from slurmft.history.rundir import RunDir
+from slurmft.system import files
 
 Row = dict[str, Any]
 NO_LIMIT = 2**63
@@ -26,7 +29,7 @@ class Branch(NamedTuple):
 
 def branches(run: RunDir) -> list[Branch]:
     """Oldest first."""
-    names = os.listdir(run.metrics) if run.metrics.is_dir() else []
+    names = [path.name for path in files.list_folder(run.metrics)]
     matches = (re.fullmatch(r"(\d+)-from-(\d+)\.jsonl", name) for name in names)
     found, limit = [], NO_LIMIT
     for generation, follows, name in sorted((int(m[1]), int(m[2]), m[0]) for m in matches if m)[
@@ -37,7 +40,7 @@ def branches(run: RunDir) -> list[Branch]:
     return found[::-1]
 
 
-def parse(line: bytes, file: BinaryIO) -> Row:
+def parse(line: bytes, path: Path | str) -> Row:
     try:
         try:
             row = _ROW.decode(line)
@@ -47,7 +50,7 @@ def parse(line: bytes, file: BinaryIO) -> Row:
             return row
     except (ValueError, KeyError, TypeError):
         pass
-    raise CorruptError(f"{file.name} has a damaged line: {line[:60]!r}")
+    raise CorruptError(f"{path} has a damaged line: {line[:60]!r}")
 
 
 def rates(row: Row) -> dict[str, float]:
@@ -61,36 +64,52 @@ def rates(row: Row) -> dict[str, float]:
     return found
 
 
+@files.patient
+def lines_from(path: Path, offset: int) -> list[bytes]:
+    """Reads the next whole lines of a file, about READ_BYTES of them, or none at its end."""
+    with files.open_file(path) as file:
+        file.seek(offset)
+        return list(takewhile(lambda line: line.endswith(b"\n"), file.readlines(READ_BYTES)))
+
+
 def surviving_rows(run: RunDir) -> Iterator[Row]:
     for branch in branches(run):
-        with (run.metrics / branch.name).open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or (row := parse(line, file))["step"] > branch.limit:
-                    break
-                yield row
+        yield from _rows_of(run.metrics / branch.name, branch.limit)
 
 
+def _rows_of(path: Path, limit: int) -> Iterator[Row]:
+    offset = 0
+    while lines := lines_from(path, offset):
+        offset += sum(map(len, lines))
+        for line in lines:
+            if (row := parse(line, path))["step"] > limit:
+                return
+            yield row
+
+
+@files.patient
 def last_step(run: RunDir, generation: int) -> int | None:
     """Where a generation's rows end. None if it has no file."""
     for branch in reversed(branches(run)):
         if branch.generation == generation:
-            with (run.metrics / branch.name).open("rb") as file:
+            with files.open_file(run.metrics / branch.name) as file:
                 return _last_step(file) or branch.follows
     return None
 
 
+@files.patient
 def recent_rows(run: RunDir, count: int) -> list[Row]:
     """The last rows of the surviving history, at a cost that does not grow with the run."""
     rows: list[Row] = []
     for branch in reversed(branches(run)):
         if len(rows) >= count:
             break
-        with (run.metrics / branch.name).open("rb") as file:
+        with files.open_file(run.metrics / branch.name) as file:
             last = min(branch.limit, _last_step(file) or 0)
             _seek_near(file, last - (count - len(rows)))
             older = []
             for line in file:
-                if not line.endswith(b"\n") or (row := parse(line, file))["step"] > last:
+                if not line.endswith(b"\n") or (row := parse(line, file.name))["step"] > last:
                     break
                 older.append(row)
             rows = older + rows
@@ -100,7 +119,7 @@ def recent_rows(run: RunDir, count: int) -> list[Row]:
 def _last_step(file: BinaryIO) -> int | None:
     file.seek(max(0, file.seek(0, os.SEEK_END) - READ_BYTES))
     lines = file.read().rsplit(b"\n", 2)
-    return parse(lines[-2], file)["step"] if len(lines) > 1 else None
+    return parse(lines[-2], file.name)["step"] if len(lines) > 1 else None
 
 
 def _seek_near(file: BinaryIO, step: int) -> None:
@@ -110,7 +129,7 @@ def _seek_near(file: BinaryIO, step: int) -> None:
         middle = file.seek((low + high) // 2)
         file.readline()
         line = file.readline()
-        if line.endswith(b"\n") and parse(line, file)["step"] <= step:
+        if line.endswith(b"\n") and parse(line, file.name)["step"] <= step:
             low = file.tell()
         else:
             high = middle

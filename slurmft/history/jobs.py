@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from slurmft.history.rundir import read_json
-from slurmft.system.files import replace_file
+from slurmft.system import files
 
 COMMENT_PREFIX = "slurmft:"  # a job's comment leads other users to its run
 
@@ -25,9 +25,9 @@ def _file(job_id: str) -> Path:
 
 
 def read_entry(job_id: str) -> JobEntry | None:
-    return read_json(_file(job_id), JobEntry) if _file(job_id).exists() else None
+    return read_json(_file(job_id), JobEntry) if files.exists(_file(job_id)) else None
 
 
 def write_entry(job_id: str, entry: JobEntry) -> None:
-    _file(job_id).parent.mkdir(parents=True, exist_ok=True)
-    replace_file(_file(job_id), msgspec.json.encode(entry))
+    files.make_folder(_file(job_id).parent)
+    files.replace_file(_file(job_id), msgspec.json.encode(entry))

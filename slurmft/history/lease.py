@@ -4,9 +4,10 @@ File locks are unreliable on NFS and Lustre, and clocks differ between machines,
 neither. The supervisor rewrites lease.json every second. A newcomer that cannot see that its
 process is dead watches the file, and takes over only if it stays the same for a whole term. To
 take over is to create the next journal file, which only one can do; a holder that finds that file
-has been replaced, and must do nothing more.
+has been replaced, and must do nothing more. A holder that cannot look for it must not write.
 """
 
+import functools
 import os
 import socket
 import threading
@@ -18,9 +19,12 @@ import msgspec
 
 from slurmft.errors import InputError
 from slurmft.history.rundir import RunDir, read_json
-from slurmft.system.files import replace_file
+from slurmft.system import files
 
 TERM_SECONDS = 15.0
+FRESH_SECONDS = 5.0
+WATCH_SECONDS = 3.0
+_clock_offsets: dict[str, float] = {}  # how far this host's clock is ahead of each holder's
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -28,13 +32,13 @@ class Holder(msgspec.Struct, frozen=True):
     host: str
     pid: int
     process: str  # tells this process from any other that has, or had, the same pid
-    renewed_at: float
+    renewed_at: float  # by the holder's clock
     url: str = ""  # the controller's, once it listens
     controller_pid: int | None = None
     released: bool = False
 
     def is_alive(self) -> bool | None:
-        """None if that cannot be seen from here."""
+        """Returns None if the holder's process cannot be seen from this host."""
         if self.released:
             return False
         if not self.process.startswith(_pid_space()):
@@ -56,14 +60,45 @@ def _process(pid: int) -> str | None:
 
 
 def holder(run: RunDir) -> Holder | None:
-    return read_json(run.lease_file, Holder) if run.lease_file.exists() else None
+    # Listing the folder also makes NFS drop the file that this name led to before a renewal.
+    listed = run.lease_file in files.list_folder(run.path, run.lease_file.name)
+    return read_json(run.lease_file, Holder) if listed else None
 
 
 def is_current(run: RunDir, epoch: int) -> bool:
-    return not run.journal_file(epoch + 1).exists()
+    """Lists the journal, since a host would remember that the next file was missing."""
+    return max(run.epochs(), default=0) <= epoch
+
+
+def is_replaced(run: RunDir, epoch: int) -> bool:
+    """Never waits. A file system that fails is no proof that the epoch is over."""
+    with suppress(OSError), files.impatient():
+        return not is_current(run, epoch)
+    return False
+
+
+def seconds_since_renewal(run: RunDir, lease: Holder) -> float:
+    """If another host's lease looks old, watches it to tell a dead holder from a wrong clock."""
+    age = abs(time.time() - _clock_offsets.get(lease.process, 0.0) - lease.renewed_at)
+    if age < FRESH_SECONDS or lease.is_alive() is not None:
+        return age
+    if renewed := _next_renewal(run.path, lease):
+        _clock_offsets[renewed.process] = time.time() - renewed.renewed_at
+        return 0.0
+    return age
+
+
+@functools.lru_cache(16)  # so that whoever polls a dead run waits only once
+def _next_renewal(path: Path, lease: Holder) -> Holder | None:
+    deadline = time.monotonic() + WATCH_SECONDS
+    while (current := holder(RunDir(path))) == lease and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return None if current == lease else current
 
 
 class Lease:
+    """A supervisor's hold on a run directory. It owns the epoch, and writes lease.json."""
+
     def __init__(self, run: RunDir, expired_epoch: int | None = None) -> None:
         """Takes the lease, or raises InputError if a controller is running.
 
@@ -71,7 +106,7 @@ class Lease:
         """
         self._run = run
         self._writing = threading.Lock()
-        run.journal.mkdir(parents=True, exist_ok=True)
+        files.make_folder(run.journal)
         self.epoch = expired_epoch or max(run.epochs(), default=0)
         if self.epoch and not expired_epoch:
             self._wait_for_vacancy(self.epoch)
@@ -80,16 +115,30 @@ class Lease:
     def advance(self) -> None:
         """Begins the next controller's epoch."""
         with self._writing:
-            try:
-                self._run.journal_file(self.epoch + 1).touch(exist_ok=False)
-            except FileExistsError:
-                raise InputError(
-                    f"{self._run.path} is in use: another controller has taken it"
-                ) from None
-            self.epoch += 1
+            self.epoch = self._claim(self.epoch + 1)
             self.url, self._released = "", False
             self.controller_pid: int | None = None
         self.renew()
+
+    def _claim(self, epoch: int) -> int:
+        attempts = 0
+
+        @files.patient
+        def create() -> None:
+            nonlocal attempts
+            attempts += 1
+            self._run.journal_file(epoch).touch(exist_ok=False)
+
+        with suppress(FileExistsError):
+            create()
+            return epoch
+        if attempts > 1:
+            # An attempt that seemed to fail may have made the file. If nobody else shows up as its
+            # owner, the epoch is left empty, and the next claim fences whoever might still come.
+            time.sleep(TERM_SECONDS)
+            if (rival := holder(self._run)) is None or rival.epoch < epoch:
+                return self._claim(epoch + 1)
+        raise InputError(f"{self._run.path} is in use: another controller has taken it")
 
     def _wait_for_vacancy(self, epoch: int) -> None:
         first = holder(self._run)
@@ -110,9 +159,10 @@ class Lease:
 
     def release(self) -> None:
         self._released = True
-        with suppress(OSError):  # then the lease just runs out
+        with suppress(OSError):  # The lease then simply expires.
             self.renew()
 
+    @files.patient
     def renew(self) -> None:
         with self._writing:
             state = Holder(
@@ -126,4 +176,4 @@ class Lease:
                 released=self._released,
             )
             if self.is_held():
-                replace_file(self._run.lease_file, msgspec.json.encode(state))
+                files.replace_file(self._run.lease_file, msgspec.json.encode(state))

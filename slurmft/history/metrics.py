@@ -7,9 +7,9 @@ and the surviving history leaves them out. A restarted controller begins another
 import json
 from typing import Any
 
-from slurmft.history.journal import Appender
 from slurmft.history.rundir import RunDir
 from slurmft.protocol.messages import StepDone
+from slurmft.system import files
 
 
 def row(step: StepDone, now: float) -> dict[str, Any]:
@@ -26,30 +26,35 @@ def row(step: StepDone, now: float) -> dict[str, Any]:
 
 
 class MetricsWriter:
+    """Owns the rows that wait to be written, and the files that they are for, oldest first."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._file: Appender | None = None
+        self._files: list[files.Appender] = []
 
     def begin(self, generation: int, resume_step: int) -> None:
-        self.close()
-        self._run.metrics.mkdir(exist_ok=True)
+        # If the file is there, a controller that died began it, and wrote no whole row.
         path = self._run.metrics / f"{generation:06}-from-{resume_step}.jsonl"
-        path.unlink(missing_ok=True)  # a controller that died began it, and wrote no whole row
-        self._file = Appender(path)
+        self._files.append(files.Appender(path, truncate=True))
+
+    def add(self, values: dict[str, Any]) -> None:
+        if self._files:
+            # The standard library's JSON, as it alone keeps a NaN loss a NaN.
+            self._files[-1].add(json.dumps(values, separators=(",", ":")).encode() + b"\n")
+
+    def flush(self, sync: bool = False) -> None:
+        """Readers rely on a file having all its rows by the time that the next one exists."""
+        while len(self._files) > 1:
+            self._files[0].flush(sync=True)
+            self._files.pop(0).close()
+        for file in self._files:
+            file.flush(sync)
 
     def append(self, values: dict[str, Any]) -> None:
-        if self._file:
-            # The standard library's JSON, as it alone keeps a NaN loss a NaN.
-            self._file.append(json.dumps(values, separators=(",", ":")).encode() + b"\n")
-
-    def sync(self) -> None:
-        if self._file:
-            self._file.sync()
+        self.add(values)
+        self.flush()
 
     def close(self) -> None:
-        if file := self._file:
-            self._file = None
-            try:
-                file.sync()
-            finally:
-                file.close()
+        self.flush(sync=True)
+        while self._files:
+            self._files.pop().close()

@@ -2,19 +2,19 @@
 
 A login node often cannot reach a compute node's ports, but it always shares their file system. A
 file also waits for a controller that is restarting, or a job that is queued.
+
+No clock says when a request is too old. Instead each launch clears the requests that it finds, but
+for a restart, and a command that is still waiting for its answer posts its request again.
 """
 
 import secrets
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from slurmft.history.rundir import RunDir
-from slurmft.system.files import replace_file
-
-STALE_SECONDS = 300.0
+from slurmft.system import files
 
 
 class Stop(msgspec.Struct, tag=True, frozen=True):
@@ -42,41 +42,49 @@ Request = Stop | Restart | Cordon | Uncordon | Inject
 
 
 class Inbox:
+    """Both ends of the requests folder: NAME.request waits there until NAME.answer replaces it."""
+
     def __init__(self, run: RunDir) -> None:
         self._path = run.requests
 
     def post(self, request: Request) -> str:
-        self._path.mkdir(mode=0o700, exist_ok=True)
-        name = f"{time.time_ns()}-{secrets.token_hex(4)}"
-        replace_file(self._path / f"{name}.request", msgspec.json.encode(request))
+        """Returns the request's name, which sorts after those that wait, whatever the clocks."""
+        files.make_folder(self._path, 0o700)
+        numbers = [path.name.partition("-")[0] for path in files.list_folder(self._path)]
+        number = max([time.time_ns(), *(int(n) + 1 for n in numbers if n.isdecimal())])
+        self._write(name := f"{number}-{secrets.token_hex(4)}", request)
         return name
 
     def withdraw(self, name: str) -> None:
-        (self._path / f"{name}.request").unlink(missing_ok=True)
+        files.remove_file(self._path / f"{name}.request")
 
-    def take_answer(self, name: str) -> tuple[bool, str] | None:
-        # By listing, since NFS would go on remembering that the name was missing.
-        for path in self._path.iterdir():
-            if path.name == f"{name}.answer":
-                answer = msgspec.json.decode(path.read_bytes(), type=tuple[bool, str])
-                path.unlink()
-                return answer
+    def take_answer(self, name: str, request: Request) -> tuple[bool, str] | None:
+        """Posts the request again if a new launch has cleared it."""
+        listed, path = files.list_folder(self._path), self._path / f"{name}.answer"
+        if path in listed:
+            answer = msgspec.json.decode(files.read_file(path), type=tuple[bool, str])
+            files.remove_file(path)
+            return answer
+        if path.with_suffix(".request") not in listed:
+            self._write(name, request)
         return None
 
     def pending(self) -> list[tuple[str, Request]]:
-        return list(self._read())
+        found = []
+        for path in files.list_folder(self._path, ".request"):
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                found.append((path.stem, msgspec.json.decode(files.read_file(path), type=Request)))
+        return found
+
+    def clear(self) -> None:
+        """Removes what killed commands have left. Only a restart is meant for a later launch."""
+        for name, request in self.pending():
+            if not isinstance(request, Restart):
+                self.withdraw(name)
 
     def answer(self, name: str, accepted: bool, text: str) -> None:
-        replace_file(self._path / f"{name}.answer", msgspec.json.encode((accepted, text)))
+        files.replace_file(self._path / f"{name}.answer", msgspec.json.encode((accepted, text)))
         self.withdraw(name)
 
-    def _read(self) -> Iterator[tuple[str, Request]]:
-        for path in sorted(self._path.glob("*.request")):
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                request = msgspec.json.decode(path.read_bytes(), type=Request)
-                # Whoever left it was killed. Only a restart is meant for a later launch.
-                stale = time.time() - path.stat().st_mtime > STALE_SECONDS
-                if stale and not isinstance(request, Restart):
-                    path.unlink()
-                else:
-                    yield path.stem, request
+    def _write(self, name: str, request: Request) -> None:
+        files.replace_file(self._path / f"{name}.request", msgspec.json.encode(request))

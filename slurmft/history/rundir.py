@@ -1,7 +1,7 @@
-"""The layout of a run directory, and how its small files are written."""
+"""The layout of a run directory, and how its small files are read."""
 
-import errno
 import os
+import time
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +10,9 @@ import msgspec
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
 from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.system import files
 
 FORMAT_VERSION = 1
-MAX_JSON_BYTES = 256 << 20
 MALFORMED = (ValueError, RecursionError)  # bad JSON, bad UTF-8 and deep nesting
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ class Launch(msgspec.Struct, kw_only=True):
     controller_ip: str
     one_machine: bool
     warm_start: tuple[str, SnapshotId] | None = None
-    stored_detours: ScheduleOverrides = (
-        ScheduleOverrides()
-    )  # the newest checkpoint's, in case it has no journal here
+    # The newest checkpoint's overrides, in case the checkpoint has no journal here.
+    stored_detours: ScheduleOverrides = ScheduleOverrides()
+    launched_at: float = msgspec.field(default_factory=time.time)
 
 
 class RunDir:
@@ -62,7 +62,7 @@ class RunDir:
         self.faults = self.path / "faults"
 
     def exists(self) -> bool:
-        return self.info_file.is_file()
+        return files.exists(self.info_file)
 
     def info(self) -> RunInfo:
         info = read_json(self.info_file, RunInfo)
@@ -84,7 +84,8 @@ class RunDir:
 
     def epochs(self) -> list[int]:
         """The controllers that this run has had, in order."""
-        return sorted(int(f.stem) for f in self.journal.glob("*.jsonl") if f.stem.isdecimal())
+        found = files.list_folder(self.journal, ".jsonl")
+        return sorted(int(file.stem) for file in found if file.stem.isdecimal())
 
     def skipped_file(self, incident: int) -> Path:
         return self.logs / f"skipped-{incident}.tsv"
@@ -98,23 +99,17 @@ class RunDir:
 
 def read_json(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(read_bounded(path), type=kind)
+        return msgspec.json.decode(files.read_file(path), type=kind)
     except (OSError, *MALFORMED) as error:
+        files.raise_if_transient(error)
         raise InputError(f"cannot read {path}: {error}") from None
-
-
-def read_bounded(path: Path) -> bytes:
-    with path.open("rb") as file:
-        if (nbytes := os.fstat(file.fileno()).st_size) > MAX_JSON_BYTES:
-            raise OSError(errno.EFBIG, f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
-        return file.read(nbytes)
 
 
 def tail(path: Path, lines: int = 20) -> str:
     """The end of a log, for an incident's evidence."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 8192))
+        with files.impatient(), files.open_file(path) as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
     except OSError:
         return ""

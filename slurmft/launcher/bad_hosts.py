@@ -3,6 +3,8 @@
 import logging
 import re
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +14,10 @@ from slurmft.config import Config
 from slurmft.errors import InputError
 from slurmft.history.entries import HostRecord
 from slurmft.history.rundir import RunDir
-from slurmft.system.files import replace_file
+from slurmft.system import files
 
 SIGNAL_SECONDS = 10.0
+WRITE_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
@@ -26,22 +29,31 @@ class BadHost(msgspec.Struct, kw_only=True):
 
 
 class BadHosts:
+    """Owns the folder of bad hosts, and a thread that writes the controller's decisions to it.
+
+    That thread waits out a failing file system, in order, so the supervisor's loop need not.
+    """
+
     def __init__(self, config: Config, real_hosts: bool) -> None:
         """Of the made-up hosts of one machine, only an operator's cordon is remembered."""
         shared = config.slurm.bad_hosts_dir if real_hosts else ""
         self._path = Path(shared) if shared else RunDir(config.run.dir).bad_hosts
         self._seconds = config.slurm.bad_host_hours * 3600 if real_hosts else 0.0
         self._noted_at: dict[str, float] = {}
+        self._writer = ThreadPoolExecutor(1)
+        self._last_write: Future[None] | None = None
 
     def current(self) -> dict[str, str]:
-        """Each with its reason."""
+        """Returns each bad host with its reason, once all that was noted has been written."""
+        wait(filter(None, [self._last_write]))
         found = {}
-        for path in sorted(self._path.glob("*.json")):
+        for path in files.list_folder(self._path, ".json"):
             try:
-                host = msgspec.json.decode(path.read_bytes(), type=BadHost)
+                host = msgspec.json.decode(files.read_file(path), type=BadHost)
             except FileNotFoundError:
                 continue
-            except (OSError, msgspec.DecodeError):
+            except (OSError, msgspec.DecodeError) as error:
+                files.raise_if_transient(error)
                 found[path.stem] = f"is listed in {path}"
                 continue
             if host.expires_at is None or host.expires_at > time.time():
@@ -51,29 +63,41 @@ class BadHosts:
     def add(self, host: str, reason: str, lasting: bool) -> None:
         now = time.time()
         record = BadHost(reason=reason, at=now, expires_at=None if lasting else now + self._seconds)
-        self._path.mkdir(parents=True, exist_ok=True)
-        replace_file(self._file(host), msgspec.json.encode(record))
+        files.make_folder(self._path)
+        files.replace_file(self._file(host), msgspec.json.encode(record))
 
     def note(self, host: HostRecord) -> None:
         """Records what the controller has decided."""
-        try:
-            if host.exclusion == "lasting" or (host.exclusion == "expiring" and self._seconds):
-                self.add(host.id, host.reason, host.exclusion == "lasting")
-                if host.exclusion == "expiring":
-                    self._noted_at[host.id] = time.monotonic()
-        except OSError as error:
-            log.warning("cannot record %s as a bad host: %s", host.id, error)
+        lasting = host.exclusion == "lasting"
+        if lasting or (host.exclusion == "expiring" and self._seconds):
+            self._later(self.add, host.id, host.reason, lasting)
+            if not lasting:
+                self._noted_at[host.id] = time.monotonic()
+
+    def note_readmitted(self, host: str) -> None:
+        self._later(self.remove, host)
 
     def stop_blaming(self) -> None:
         """Slurm is ending the job, which may be why hosts have just been lost, and more will be."""
         self._seconds = 0.0
         for host, at in self._noted_at.items():
             if time.monotonic() - at < SIGNAL_SECONDS:
-                self.remove(host)
+                self.note_readmitted(host)
 
     def remove(self, host: str) -> None:
         with suppress(OSError):
-            self._file(host).unlink()
+            files.remove_file(self._file(host))
+
+    def _later(self, write: Callable[..., None], host: str, *arguments: object) -> None:
+        def attempt() -> None:
+            try:
+                write(host, *arguments)
+            except OSError as error:
+                log.warning("cannot record %s as a bad host: %s", host, error)
+
+        is_behind = self._last_write and not self._last_write.done()
+        self._last_write = self._writer.submit(attempt)
+        wait([self._last_write], 0 if is_behind else WRITE_SECONDS)
 
     def _file(self, host: str) -> Path:
         if not re.fullmatch(r"\w[\w.-]*", host):

@@ -16,6 +16,7 @@ from slurmft.launcher.supervisor import REFUSED_STATUS
 from slurmft.report.console import Console
 from slurmft.report.outline import OutlineWriter
 from slurmft.report.text import printable
+from slurmft.system import files
 from slurmft.system.orphans import die_with
 from slurmft.system.packets import Packets
 
@@ -27,7 +28,8 @@ class _Observer(Console):
 
     def on_step(self, values: dict[str, Any], record: RunRecord) -> None:
         super().on_step(values, record)
-        self._outline.add(values)
+        with files.impatient():
+            self._outline.add(values)
 
 
 async def control(run: RunDir, epoch: int, mode: Mode, ip: str, end: socket.socket) -> None:
@@ -44,6 +46,7 @@ async def control(run: RunDir, epoch: int, mode: Mode, ip: str, end: socket.sock
 if __name__ == "__main__":
     run_dir, epoch, mode, ip, parent, fd = sys.argv[1:]
     die_with(int(parent))
+    sys.stdout, sys.stderr = files.forgiving_output(1), files.forgiving_output(2)
     logging.basicConfig(format="slurmft: %(message)s")
     end = socket.socket(fileno=int(fd))
     try:

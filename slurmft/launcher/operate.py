@@ -119,7 +119,7 @@ def _ask(target: Target, request: requests.Request) -> str | None:
     try:
         while True:
             status = read_status(target)
-            if answer := inbox.take_answer(name):
+            if answer := inbox.take_answer(name, request):
                 if not answer[0]:
                     raise InputError(answer[1])
                 return answer[1]

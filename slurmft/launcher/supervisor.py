@@ -23,7 +23,7 @@ from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.exporter import exporting
 from slurmft.launcher.signals import SIGNALS, signals_blocked
-from slurmft.system import packets
+from slurmft.system import files, packets
 from slurmft.system.threads import in_thread
 
 REFUSED_STATUS = 3  # the controller ended with a message for the user, not with a crash
@@ -53,6 +53,8 @@ class Site(Protocol):
 
 
 class Supervisor:
+    """Owns the controller's process, the lease's renewals, and which hosts have an agent."""
+
     def __init__(
         self, run: RunDir, lease: Lease, agents: Agents, site: Site, bad_hosts: BadHosts, ip: str
     ) -> None:
@@ -69,6 +71,7 @@ class Supervisor:
         self._signals_in_hand: set[tuple[str, bool]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._cut_off = self._was_cut_off = self._begun = False
+        self._silent_seconds = 0.0  # since the controller was last heard
 
     async def run(self, mode: str, hosts: list[str]) -> None:
         """Starts agents on `hosts`, and returns when a controller has ended the launch."""
@@ -96,7 +99,7 @@ class Supervisor:
             if (status := await self._wait_for(controller)) == 0:
                 return
             quick_deaths = (quick_deaths + 1) * (time.monotonic() - began_at < QUICK_SECONDS)
-            if not self._lease.is_held():
+            if not await in_thread(self._lease.is_held):
                 await self._stand_down()
             if status == REFUSED_STATUS or (status > 0 and quick_deaths > MAX_QUICK_DEATHS):
                 raise Error("the controller could not go on; the same command resumes the run")
@@ -108,7 +111,7 @@ class Supervisor:
 
     async def _catch_up(self) -> None:
         """A controller journals before it acts, so it may have died between the two."""
-        with suppress(Error):  # which the next controller reports
+        with suppress(Error):  # The next controller will report it.
             record = await in_thread(read_record, self._run)
             readmitted = []
             for host in record.hosts.values():
@@ -151,7 +154,6 @@ class Supervisor:
         ended = in_thread(controller.wait)
         while not ended.done():
             await asyncio.wait([ended], timeout=1)
-            self._silent_seconds += 1  # counted, so that a suspended machine is no freeze
             if self._begun and self._silent_seconds > FROZEN_SECONDS:
                 controller.kill()
         self._drain()
@@ -191,7 +193,7 @@ class Supervisor:
         match message:
             case ev.Alive() if message.url != self._lease.url:
                 self._lease.url = message.url
-                self._spawn(self._renew_once())
+                in_thread(self._renew_once)
             case ev.StartAgents():
                 self._start_agents(message.hosts)
             case ev.Cordoned():
@@ -201,7 +203,7 @@ class Supervisor:
                 self._agents.retire(message.host.id)
                 self._spawn(self._site.on_cordoned(message.host))
             case ev.Readmitted():
-                self._bad_hosts.remove(message.host)
+                self._bad_hosts.note_readmitted(message.host)
             case ev.CheckNetwork():
                 self._spawn(self._check_network())
             case ev.Signalled():
@@ -228,12 +230,20 @@ class Supervisor:
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
-            await self._renew_once()
+            # Counting renewals, a suspended machine or a stalled file system is not taken for a
+            # frozen controller.
+            if await in_thread(self._renew_once):
+                self._silent_seconds += RENEW_SECONDS
 
-    async def _renew_once(self) -> None:
-        with suppress(OSError):
-            if not self._cut_off:
-                await in_thread(self._lease.renew)
+    def _renew_once(self) -> bool:
+        """Returns False during an outage of the file system."""
+        try:
+            with files.impatient():
+                if not self._cut_off:
+                    self._lease.renew()
+        except OSError as error:
+            return error.errno not in files.TRANSIENT
+        return True
 
     def _spawn(self, job: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(job))

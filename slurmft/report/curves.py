@@ -23,6 +23,7 @@ from slurmft.report.outline import (
     merge,
     tables_of,
 )
+from slurmft.system import files
 
 EXACT_BLOCKS = 200  # a range no wider than this is drawn from the rows themselves
 
@@ -79,11 +80,12 @@ class Curves:
             for name, of in list(parts.items())[:MAX_SCALARS]
         }
 
+    @files.patient
     def _read_block(self, block: Block) -> np.ndarray:
-        with (self._run.metrics / block.file).open("rb") as file:
+        with files.open_file(self._run.metrics / block.file) as file:
             file.seek(block.start)
             lines = file.read(block.end - block.start).splitlines()
-            return tables_of([parse(line, file) for line in lines])[1]
+            return tables_of([parse(line, file.name) for line in lines])[1]
 
 
 def _reduce(table: np.ndarray, line: np.ndarray, width: float) -> dict[str, Any]:

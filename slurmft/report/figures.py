@@ -1,19 +1,19 @@
 """What `status` and the dashboard show beyond the run's tables: pace, lost time and advice."""
 
 import math
-import os
-import time
 from contextlib import suppress
 from typing import Any
 
 from slurmft.errors import CorruptError
 from slurmft.history.branches import Row, rates, recent_rows
+from slurmft.history.lease import holder, seconds_since_renewal
 from slurmft.history.record import LIVE_STATES
 from slurmft.history.rundir import RunDir
 from slurmft.report.advice import advise, lost_time
 from slurmft.report.locate import Target
 from slurmft.report.status import UNFINISHED_STATES, read_status
 from slurmft.report.text import duration
+from slurmft.system import files
 
 RECENT_STEPS = 1000
 PACE_STEPS = 100
@@ -40,11 +40,15 @@ def read_figures(target: Target) -> tuple[dict[str, Any], list[Row]]:
 
 
 def _unwritten_seconds(run: RunDir) -> float:
+    """Measures from the lease's file, whose time comes from the same clock as the others'."""
     written = []
     for path in (run.summary_file, *map(run.journal_file, run.epochs()[-1:])):
-        with suppress(FileNotFoundError), path.open("rb") as file:  # NFS looks again on an open
-            written.append(os.fstat(file.fileno()).st_mtime)
-    return time.time() - max(written, default=time.time())
+        with suppress(FileNotFoundError):
+            written.append(files.status_of(path).st_mtime)
+    if not written or not (lease := holder(run)):
+        return 0.0
+    age = seconds_since_renewal(run, lease)
+    return files.status_of(run.lease_file).st_mtime + age - max(written)
 
 
 def _pace(status: dict[str, Any], rows: list[Row]) -> dict[str, float | None]:

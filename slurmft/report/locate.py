@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slurmft.errors import InputError
 from slurmft.history.jobs import COMMENT_PREFIX, read_entry
 from slurmft.history.rundir import RunDir
-from slurmft.system import scheduler
+from slurmft.system import files, scheduler
 from slurmft.system.scheduler import SlurmError
 
 ASK_SECONDS = 3.0
@@ -23,7 +23,9 @@ class Target(NamedTuple):
 
 def find(name: str) -> Target:
     run = RunDir(Path(name).expanduser())
-    submitted = run.submitted_file.read_text().strip() if run.submitted_file.exists() else ""
+    submitted = ""
+    if files.exists(run.submitted_file):
+        submitted = files.read_file(run.submitted_file).decode().strip()
     if run.exists():
         run.info()
         return Target(run, submitted)
@@ -57,7 +59,7 @@ def checkpoint_uri(run_or_uri: str) -> str:
     if "://" in run_or_uri:
         return run_or_uri
     run = RunDir(Path(run_or_uri).expanduser())
-    if run.path.is_dir() and not run.exists():
+    if not run.exists() and run.path.is_dir():
         return str(run.path)
     if not run.exists() and not run_or_uri.isdecimal():
         raise InputError(f"{run_or_uri} is neither a run directory nor a place with checkpoints")

@@ -7,7 +7,6 @@ where a branch was abandoned, so a block made afresh ends where a stored one beg
 """
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
@@ -18,8 +17,8 @@ import numpy as np
 
 from slurmft.errors import Error
 from slurmft.history.branches import Branch, Row, branches, parse, rates
-from slurmft.history.journal import Appender
 from slurmft.history.rundir import RunDir
+from slurmft.system import files
 
 FILE_NAME = "outline-v1.jsonl"  # another layout or BLOCK_STEPS needs another name
 BLOCK_STEPS = 128
@@ -89,7 +88,7 @@ class Outline:
         self._known: dict[tuple[str, int], Block] = {}
         self._settled: dict[Branch, list[Block]] = {}
         decoder = msgspec.json.Decoder(Block)
-        with suppress(OSError), (run.metrics / FILE_NAME).open("rb") as file:
+        with suppress(OSError), files.open_file(run.metrics / FILE_NAME) as file:
             for line in file:
                 try:
                     block = decoder.decode(line)
@@ -97,6 +96,7 @@ class Outline:
                     continue
                 self._known[block.file, block.start] = block
 
+    @files.patient
     def read(self) -> list[tuple[Branch, list[Block]]]:
         """Every row on disk is in one of these blocks."""
         found: dict[Branch, list[Block]] = {}
@@ -112,12 +112,12 @@ class Outline:
                 found[branch] = self._settled[branch]
                 continue
             found[branch] = blocks = []
-            path, offset = f"{self._run.metrics}/{branch.name}", 0
-            size, ended = os.stat(path).st_size, index < len(all_branches) - 1
+            path, offset = self._run.metrics / branch.name, 0
+            size, ended = files.status_of(path).st_size, index < len(all_branches) - 1
             while offset < size:
                 block = self._known.get((branch.name, offset))
                 if not block or block.end > size or block.first <= branch.limit < block.last:
-                    with open(path, "rb") as file:
+                    with files.open_file(path) as file:
                         if not (block := _digest(file, branch, offset)):
                             break
                     if ended or block.last % BLOCK_STEPS == 0:
@@ -135,7 +135,7 @@ def _digest(file: BinaryIO, branch: Branch, start: int) -> Block | None:
     for line in file:
         if not line.endswith(b"\n"):
             break
-        row = parse(line, file)
+        row = parse(line, file.name)
         if rows and rows[0]["step"] <= branch.limit < row["step"]:
             break
         rows.append(row)
@@ -165,8 +165,9 @@ class OutlineWriter:
         self._behind = False
         try:
             if blocks := list(islice(self._outline.extend({}), BLOCKS_AT_ONCE)):
-                with closing(Appender(self._run.metrics / FILE_NAME)) as file:
-                    file.append(msgspec.json.Encoder().encode_lines(blocks))
+                with closing(files.Appender(self._run.metrics / FILE_NAME)) as file:
+                    file.add(msgspec.json.Encoder().encode_lines(blocks))
+                    file.flush()
             self._behind = len(blocks) == BLOCKS_AT_ONCE
         except (OSError, Error) as error:
             if not self._warned:

@@ -1,6 +1,5 @@
 """A run's status as plain data: the public shape of `status --json`."""
 
-import time
 from typing import Any
 
 import msgspec
@@ -8,15 +7,14 @@ import msgspec
 from slurmft.history.entries import State
 from slurmft.history.jobs import read_entry
 from slurmft.history.journal import read_record
-from slurmft.history.lease import Holder, holder
+from slurmft.history.lease import FRESH_SECONDS, Holder, holder, seconds_since_renewal
 from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.report.locate import ASK_SECONDS, Target
 from slurmft.system import scheduler
 from slurmft.system.scheduler import SlurmError
 
 UNFINISHED_STATES = (*LIVE_STATES, "requeued")
-FRESH_SECONDS = 5.0
-QUIET_SECONDS = 120.0  # well past any clock skew, and NFS's attribute cache
+QUIET_SECONDS = 120.0  # for this long, a lease that is not renewed may be in an outage
 _HAS_NODES = ("RUNNING", "SUSPENDED", "COMPLETING")
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD")
 
@@ -31,8 +29,8 @@ def _read_status(target: Target) -> dict[str, Any]:
     # In this order: a controller writes its last state before the lease is let go.
     lease = holder(run) if run else None
     alive = lease.is_alive() if lease else False
+    age = seconds_since_renewal(run, lease) if run and lease else 0.0
     record = read_record(run) if run else RunRecord()
-    age = time.time() - lease.renewed_at if lease else 0.0
     if alive or (alive is None and age < FRESH_SECONDS):
         return status(record, lease)
     job_id = max(target.job_id, record.job_id, key=lambda id: int(id or 0))

@@ -7,6 +7,7 @@ import numpy as np
 
 from slurmft.history import journal
 from slurmft.history.rundir import MALFORMED, RunDir
+from slurmft.system import files
 
 PERIODS = 60
 SAMPLES_PER_PERIOD = 16
@@ -37,6 +38,7 @@ class Timeline:
         self._generation = 0
         self.generations: dict[int, int] = {}  # the one that each incident happened in
 
+    @files.patient
     def follow(self) -> None:
         decode = msgspec.json.Decoder(_Entry).decode
         for epoch in self._run.epochs():

@@ -1,10 +1,159 @@
-"""Replacing a file in one move. Internal."""
+"""Files that several hosts share, as on NFS or Lustre. Internal.
 
+A shared file system differs from a disk in four ways, and this module deals with the first three:
+
+- A host remembers for up to a minute that a name was missing. So "no such file" is believed only
+  once a listing of the folder agrees.
+- A host caches sizes and times, and refreshes them when the file is opened. So readers open a file
+  and never ask `stat` about it.
+- Any call may fail for a while: with EIO until an evicted client has reconnected, and with ESTALE
+  when another host replaces the file. So calls are repeated, for up to PATIENCE_SECONDS.
+- A file's time comes from another machine's clock. Compare it only with another file's time.
+"""
+
+import errno
+import functools
+import io
+import logging
 import os
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, BinaryIO, ParamSpec, TypeVar
+
+from slurmft.errors import StoreError
+
+PATIENCE_SECONDS = 300.0
+MAX_UNSYNCED_BYTES = 1 << 20
+TRANSIENT = (errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ENOTCONN, errno.ETIMEDOUT)
+P = ParamSpec("P")
+T = TypeVar("T")
+_may_wait = ContextVar("may_wait", default=True)
+log = logging.getLogger(__name__)
 
 
+class Unavailable(StoreError, OSError):
+    """The file system has kept failing for PATIENCE_SECONDS."""
+
+
+def patient(call: Callable[P, T]) -> Callable[P, T]:
+    """Repeats a call until an outage of the file system is over. It must be safe to repeat."""
+
+    @functools.wraps(call)
+    def repeat(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not _may_wait.get():
+            return call(*args, **kwargs)
+        deadline, pause_seconds = time.monotonic() + PATIENCE_SECONDS, 1 / 128
+        while True:
+            try:
+                with impatient():  # The outermost patient call does all of the waiting.
+                    return call(*args, **kwargs)
+            except OSError as error:
+                if error.errno not in TRANSIENT:
+                    raise
+                if time.monotonic() > deadline:
+                    raise Unavailable(error.errno, error.strerror, error.filename) from error
+                if pause_seconds == 1 / 2:
+                    log.warning("waiting for the file system: %s", error)
+            time.sleep(pause_seconds)
+            pause_seconds = min(2 * pause_seconds, 1)
+
+    return repeat
+
+
+def raise_if_transient(error: Exception) -> None:
+    """Keeps an outage from being reported as bad input or as a damaged file."""
+    if isinstance(error, OSError) and error.errno in TRANSIENT:
+        raise error
+
+
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Makes patient calls fail at once, for a caller that must not block and will try again."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+@patient
+def exists(path: Path) -> bool:
+    """Sees a file that another host has just made, and leaves it ready to be opened."""
+    if path.exists():
+        return True
+    try:
+        if not exists(path.parent) or path.name not in os.listdir(path.parent):
+            return False
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return False
+    # The listing has made NFS forget that the name was missing. A FUSE client forgets when asked
+    # to create the name. This link cannot really create it, since a folder cannot be linked.
+    with suppress(OSError):
+        os.link(path.parent, path)
+    if not os.path.lexists(path):
+        raise OSError(errno.ESTALE, "it is listed, but cannot be opened yet", str(path))
+    return path.exists()
+
+
+def afresh(call: Callable[[Path], T], path: Path) -> T:
+    """Calls `call(path)`, which raises FileNotFoundError only if the file is really missing."""
+    try:
+        return call(path)
+    except FileNotFoundError:
+        if not exists(path):
+            raise
+        return call(path)
+
+
+def open_file(path: Path) -> BinaryIO:
+    """Opens a file for reading. Reads may fail too, so the whole caller should be `patient`."""
+    return afresh(lambda found: found.open("rb"), path)
+
+
+@patient
+def read_file(path: Path, max_bytes: int = 256 << 20) -> bytes:
+    with open_file(path) as file:
+        if os.fstat(file.fileno()).st_size > max_bytes:
+            raise OSError(errno.EFBIG, f"it is larger than {max_bytes >> 20} MiB")
+        return file.read()
+
+
+@patient
+def status_of(path: Path) -> os.stat_result:
+    with open_file(path) as file:
+        return os.fstat(file.fileno())
+
+
+@patient
+def list_folder(folder: Path, suffix: str = "") -> list[Path]:
+    """Lists the entries with that suffix, in order. A missing folder has none."""
+    try:
+        names = afresh(os.listdir, folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [folder / name for name in sorted(names) if name.endswith(suffix)]
+
+
+@patient
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """Unlike `Path.mkdir`, this is not upset by a folder that another host has just made."""
+    if not exists(folder):
+        make_folder(folder.parent)
+        with suppress(FileExistsError):  # Another process was quicker.
+            folder.mkdir(mode)
+
+
+@patient
+def remove_file(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        afresh(os.unlink, path)
+
+
+@patient
 def replace_file(path: Path, data: bytes, *, private: bool = False, sync: bool = True) -> None:
     """Readers see the old contents or the new, never a mixture."""
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -13,10 +162,74 @@ def replace_file(path: Path, data: bytes, *, private: bool = False, sync: bool =
             if not private:
                 os.fchmod(fd, path.parent.stat().st_mode & 0o644)
             file.write(data)
-            file.flush()
             if sync:
+                file.flush()
                 os.fsync(fd)
-        os.replace(temporary, path)
+        os.replace(temporary, path)  # Only a closed file is sure to be whole for other hosts.
     except OSError:
-        os.unlink(temporary)
+        with suppress(OSError):
+            os.unlink(temporary)
         raise
+
+
+class Appender:
+    """The only writer of a file that grows. It owns the bytes that have not been synced yet.
+
+    An evicted client drops the writes that it had accepted, and its descriptors stay broken. So
+    after any error the file is opened again, and all unsynced bytes are written again in place.
+    """
+
+    def __init__(self, path: Path, truncate: bool = False) -> None:
+        """Touches nothing until `flush`."""
+        self._path = path
+        self._fd: int | None = None
+        self._truncate = truncate
+        self._synced: int | None = None  # where in the file `_unsynced` begins
+        self._unsynced = bytearray()
+        self._written = 0  # how much of `_unsynced` the open descriptor has taken
+
+    def add(self, data: bytes) -> None:
+        self._unsynced += data
+
+    def flush(self, sync: bool = False) -> int:
+        """Writes what was added, and returns the offset of its end. After an error, call again."""
+        try:
+            if self._fd is None:
+                make_folder(self._path.parent)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC * self._truncate
+                self._fd = os.open(self._path, flags, 0o666)
+                self._written, self._truncate = 0, False
+            if self._synced is None:
+                self._synced = os.fstat(self._fd).st_size
+            while rest := self._unsynced[self._written : self._written + MAX_UNSYNCED_BYTES]:
+                self._written += os.pwrite(self._fd, rest, self._synced + self._written)
+            if self._written > (0 if sync else MAX_UNSYNCED_BYTES):
+                os.fsync(self._fd)
+                self._synced, self._written = self._synced + self._written, 0
+                self._unsynced.clear()
+            return self._synced + self._written
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):  # A caller that needs the bytes has synced them.
+                os.close(fd)
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data)
+        with suppress(OSError), open(os.readlink(f"/proc/self/fd/{self.name}"), "ab") as again:
+            os.dup2(again.fileno(), self.fileno())  # An eviction breaks a descriptor for good.
+            return super().write(data)
+        return len(data)
+
+
+def forgiving_output(fd: int) -> io.TextIOWrapper:
+    """A stand-in for stdout or stderr that drops the lines which a failing log file refuses."""
+    raw = _Output(fd, "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)

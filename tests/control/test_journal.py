@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from slurmft.errors import CorruptError
 from slurmft.history.branches import surviving_rows
 from slurmft.history.entries import AnyEntry
-from slurmft.history.journal import Appender, JournalWriter, read_record
+from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.metrics import MetricsWriter
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import RunDir
+from slurmft.system.files import Appender
 from tests.control.world import World
 
 
@@ -65,11 +66,13 @@ def test_lines_that_a_full_disk_refused_are_written_whole_once_there_is_room(tmp
     assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN
     resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
     try:
+        file.add(b"first line\n")
         with pytest.raises(OSError, match="too large"):
-            file.append(b"first line\n")
+            file.flush()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    file.append(b"second\n")
+    file.add(b"second\n")
+    file.flush()
     file.close()
     assert (tmp_path / "lines").read_bytes() == b"first line\nsecond\n"
 

@@ -32,7 +32,7 @@ def has_read(story, name, rows):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_follower_ends_with_the_surviving_history(story, seed, monkeypatch):
-    monkeypatch.setattr(tail, "BATCH_BYTES", 400)
+    monkeypatch.setattr("slurmft.history.branches.READ_BYTES", 400)
     rng, step, cursor, seen, numbers = random.Random(seed), 0, tail.Cursor(), [], []
     story.launch().resume(0)
 

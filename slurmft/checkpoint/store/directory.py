@@ -2,7 +2,7 @@
 
 A file is written under a temporary name, synced, and only then given its final name, so neither a
 crash nor a full disk leaves a partial file there. Nothing takes a lock: those are unsafe on NFS
-and Lustre.
+and Lustre. Each operation is safe to repeat, and waits out an outage of the file system.
 
 Shards go from their slot to the device by direct I/O. Through the page cache, a save would cost a
 core and the memory bandwidth that training needs, and as much memory again as the shard.
@@ -20,11 +20,13 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from slurmft.checkpoint.store import container
 from slurmft.checkpoint.store.base import Entry, Store, check_cancelled
-from slurmft.checkpoint.store.blob import Blob, Source
+from slurmft.checkpoint.store.blob import MAX_BLOB_BYTES, Blob, Source
 from slurmft.errors import CorruptError, StoreError
+from slurmft.system import files
 
 _DIRECT_PIECE_BYTES = 32 << 20
 _COMPRESSED_PIECE_BYTES = 4 << 20
@@ -59,7 +61,7 @@ def _write_direct(fd: int, data: memoryview) -> None:
 
 def _create(path: Path, attempts: int = 10) -> int:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except FileNotFoundError:  # A delete removed the folder while it was still empty.
         if attempts == 1:
@@ -77,27 +79,46 @@ def _sync_folder(folder: Path) -> None:
 
 class _FileBlob(Blob):
     def __init__(self, path: Path) -> None:
+        self._path = path
+        self._files: builtins.list[BinaryIO] = []  # Other threads may still use the older ones.
+        self._is_broken = False
         with _errors("read", path):
-            self._file = path.open("rb", buffering=0)
-            super().__init__(str(path), os.fstat(self._file.fileno()).st_size)
+            super().__init__(str(path), self._open())
+
+    @files.patient
+    def _open(self) -> int:
+        self._files.append(file := files.open_file(self._path))
+        self._is_broken = False
+        return os.fstat(file.fileno()).st_size
 
     def _read_into(self, offset: int, out: memoryview) -> None:
         with _errors("read", self.uri):
             while out:
-                count = os.preadv(self._file.fileno(), [out], offset)
-                if not count:
+                if not (count := self._read_some(offset, out)):
                     raise CorruptError(f"{self.uri} was cut short while it was being read")
                 offset, out = offset + count, out[count:]
+
+    @files.patient
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if self._is_broken:  # An eviction breaks a descriptor for good.
+            self._open()
+        try:
+            return os.preadv(self._files[-1].fileno(), [out], offset)
+        except OSError:
+            self._is_broken = True
+            raise
 
     def view(self) -> memoryview:
         if not self.size:
             return memoryview(b"")
         with _errors("read", self.uri):
             # The mapping goes when its last view does, which may be after the blob is closed.
-            return memoryview(mmap.mmap(self._file.fileno(), self.size, prot=mmap.PROT_READ))
+            return memoryview(mmap.mmap(self._files[-1].fileno(), self.size, prot=mmap.PROT_READ))
 
     def close(self) -> None:
-        self._file.close()
+        for file in self._files:
+            with contextlib.suppress(OSError):
+                file.close()
 
 
 class DirectoryStore(Store):
@@ -106,7 +127,11 @@ class DirectoryStore(Store):
         super().__init__(str(self._root), compress)
 
     def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
-        path = self._root / key
+        with _errors("write", self._root / key):
+            return self._put(self._root / key, data, exclusive)
+
+    @files.patient
+    def _put(self, path: Path, data: bytes, exclusive: bool) -> bool:
         with self._new_file(path) as (fd, temporary):
             _write_all(fd, memoryview(data))
             os.fsync(fd)
@@ -116,15 +141,22 @@ class DirectoryStore(Store):
             try:
                 os.link(temporary, path)
             except FileExistsError:  # NFS also says this when it repeats a link that worked.
-                return path.read_bytes() == data
+                return files.read_file(path, MAX_BLOB_BYTES) == data
             return True
 
     def get(self, key: str) -> bytes:
         with _errors("read", self._root / key):
-            return (self._root / key).read_bytes()
+            return files.read_file(self._root / key, MAX_BLOB_BYTES)
 
     def _write(self, key: str, source: Source, compress: bool, cancel: threading.Event) -> int:
-        path = self._root / key
+        with _errors("write", self._root / key):
+            return self._write_file(self._root / key, source, compress, cancel)
+
+    @files.patient
+    def _write_file(
+        self, path: Path, source: Source, compress: bool, cancel: threading.Event
+    ) -> int:
+        check_cancelled(cancel, source.action)
         with self._new_file(path) as (fd, temporary):
             if compress:
                 for piece in container.compress(source, _COMPRESSED_PIECE_BYTES):
@@ -144,13 +176,13 @@ class DirectoryStore(Store):
 
     def list(self, prefix: str = "") -> builtins.list[Entry]:
         with _errors("list", self._root / prefix):
-            return sorted(self._walk(self._root / prefix))
+            return files.patient(lambda: sorted(self._walk(self._root / prefix)))()
 
     def delete(self, keys: Iterable[str]) -> None:
         folders: set[Path] = set()
         for key in keys:
             with _errors("delete", self._root / key):
-                (self._root / key).unlink(missing_ok=True)
+                files.remove_file(self._root / key)
             folders.update(Path(key).parents[:-1])
         for folder in sorted(folders, reverse=True):
             with contextlib.suppress(OSError):  # Not empty, or gone already.
@@ -162,13 +194,13 @@ class DirectoryStore(Store):
     def _walk(self, folder: Path) -> Iterator[Entry]:
         # Others delete as we go. Any other error must surface: an unreadable store that looked
         # empty would restart the run from scratch.
-        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as children:
+        with contextlib.suppress(FileNotFoundError), files.afresh(os.scandir, folder) as children:
             for child in children:
                 if child.is_dir():
                     yield from self._walk(Path(child))
                     continue
                 with contextlib.suppress(FileNotFoundError):
-                    status = child.stat()
+                    status = files.afresh(os.stat, Path(child))
                     key = str(Path(child).relative_to(self._root))
                     yield Entry(key, status.st_size, status.st_mtime)
 
@@ -176,18 +208,17 @@ class DirectoryStore(Store):
     def _new_file(self, path: Path) -> Iterator[tuple[int, Path]]:
         """A temporary file beside `path`. On leaving, the name that it was given is durable."""
         temporary = path.with_name(f"{path.name}.{secrets.token_hex(6)}.tmp")
-        with _errors("write", path):
-            # Folders inside the store may be as new as the file, whoever made them.
-            top = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
-            fd = _create(temporary)
+        # Folders inside the store may be as new as the file, whoever made them.
+        top = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
+        fd = _create(temporary)
+        try:
+            yield fd, temporary
+        finally:
             try:
-                yield fd, temporary
+                os.close(fd)
             finally:
-                try:
-                    os.close(fd)
-                finally:
-                    temporary.unlink(missing_ok=True)
-            for folder in path.parents:
-                _sync_folder(folder)
-                if folder == top:
-                    break
+                temporary.unlink(missing_ok=True)
+        for folder in path.parents:
+            _sync_folder(folder)
+            if folder == top:
+                break

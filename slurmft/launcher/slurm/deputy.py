@@ -9,9 +9,9 @@ import logging
 import signal
 import sys
 import time
-import urllib.error
-import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
@@ -27,7 +27,7 @@ from slurmft.launcher.local import LocalAgents
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite, fate
 from slurmft.launcher.supervisor import Supervisor
-from slurmft.system import scheduler
+from slurmft.system import files, scheduler
 from slurmft.system.network import own_ip
 
 POLL_SECONDS = 1.0
@@ -35,33 +35,47 @@ log = logging.getLogger(__name__)
 
 
 def wait_for_lease(run: RunDir, job: Job) -> Lease | None:
-    """None once the launch that this deputy serves is over."""
-    secret, last, since = run.launch().secret, None, time.monotonic()
+    """Returns None once the launch that this deputy serves is over."""
+    # Silence is counted in looks at the lease, so that this host's own stalls do not add to it.
+    secret, last, silent_seconds = run.launch().secret, None, 0.0
     while True:
         time.sleep(POLL_SECONDS)
-        with suppress(Error):
-            current = holder(run)
-            if current is None or current.released or run.launch().secret != secret:
+        try:
+            with files.impatient():
+                current, epoch = holder(run), max(run.epochs(), default=0)
+                if current is None or run.launch().secret != secret:
+                    return None
+            if current.released and current.epoch == epoch:
                 return None
-            if current != last:
-                last, since = current, time.monotonic()
-            # Slurm's answer shows that it is not this host that has been cut off.
-            elif time.monotonic() - since > TERM_SECONDS and not _answers(current):
+            silent_seconds = silent_seconds + POLL_SECONDS if (current, epoch) == last else 0.0
+            last = (current, epoch)
+            if silent_seconds >= TERM_SECONDS and _is_lost(current, silent_seconds):
+                # Slurm's answer shows that it is not this host that has been cut off.
                 if fate(scheduler.show_job(job.id, tries=1), job.restarts) != "running":
                     return None
                 if holder(run) == current:
-                    return Lease(run, expired_epoch=current.epoch)
+                    return Lease(run, expired_epoch=epoch)
+        except OSError:  # The holder may be in the same outage, and gets a whole term after it.
+            last = None
+        except Error:
+            pass
 
 
-def _answers(controller: Holder) -> bool:
-    """A stalled file system also stops a lease from being renewed."""
-    try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(controller.url, timeout=2)
-    except urllib.error.HTTPError:
-        pass
-    except (OSError, ValueError):
-        return False
-    return True
+def _is_lost(controller: Holder, silent_seconds: float) -> bool:
+    """An outage of the batch host's file system also stops the lease from being renewed."""
+    if not controller.url:
+        return True
+    with closing(HTTPConnection(urlsplit(controller.url).netloc, timeout=2)) as connection:
+        try:
+            connection.connect()
+        except OSError:
+            return True
+        try:
+            connection.request("GET", "/")
+            connection.getresponse()
+        except OSError:  # The host is up, and its controller may be waiting for the file system.
+            return silent_seconds > files.PATIENCE_SECONDS
+    return False
 
 
 def rescue(run: RunDir, job: Job, lease: Lease) -> None:
@@ -86,7 +100,7 @@ def rescue(run: RunDir, job: Job, lease: Lease) -> None:
         log.warning("%s", error)
         with suppress(Error, OSError):
             give_up(run, f"the batch host was lost, and {error}")
-    scheduler.call("scancel", job.id)  # it has no script left to end it
+    scheduler.call("scancel", job.id)  # The job has no script left that could end it.
 
 
 if __name__ == "__main__":

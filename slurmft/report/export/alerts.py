@@ -20,6 +20,7 @@ from slurmft.report.export import state
 from slurmft.report.export.channels import Undelivered, post_to_webhook, run_command
 from slurmft.report.export.rules import Alert, Memory, Moment, review
 from slurmft.report.export.watch import Watch
+from slurmft.system import files
 
 MAX_QUEUED = 20
 MAX_ATTEMPTS = 100  # about eight hours; an alert that is refused for good must not block the rest
@@ -65,7 +66,7 @@ class Outbox:
             self._save()
 
     def _save(self) -> None:
-        with suppress(OSError):  # a full disk is when alerts matter most
+        with suppress(OSError), files.impatient():  # A failing disk is when alerts matter most.
             state.save(self._file, self._saved)
 
 
@@ -73,7 +74,7 @@ def serve(watch: Watch) -> None:
     settings = watch.config.alerts
     channels: dict[str, Send] = {"webhook": post_to_webhook} if settings.webhook_from else {}
     channels |= {"command": run_command} if settings.command else {}
-    launched_at = watch.run.launch_file.stat().st_mtime
+    launched_at = watch.run.launch().launched_at
     outbox = Outbox(watch.run, list(channels))
     couriers = [
         threading.Thread(target=_deliver, args=(watch, outbox, name, send), daemon=True)
@@ -97,7 +98,7 @@ def serve(watch: Watch) -> None:
 
 def _look(run: RunDir, last: bool) -> RunRecord | None:
     """None until the newest controller has written: the state is still the launch before's."""
-    has_begun = any(run.journal_file(epoch).stat().st_size for epoch in run.epochs()[-1:])
+    has_begun = any(files.status_of(run.journal_file(e)).st_size for e in run.epochs()[-1:])
     if not has_begun and not last:
         return None
     record = read_record(run)

@@ -9,6 +9,7 @@ from slurmft.history.rundir import RunDir
 from slurmft.report.export.channels import request
 from slurmft.report.export.settings import secret_url
 from slurmft.report.export.watch import POLL_SECONDS, Watch
+from slurmft.system import files
 
 RETRY_SECONDS = 10.0
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def serve(watch: Watch) -> None:
 def _beat(run: RunDir) -> tuple[int, int] | None:
     """The controller's loop rewrites the summary every few seconds, so a frozen one shows too."""
     try:
-        found = run.summary_file.stat()
+        found = files.status_of(run.summary_file)
     except FileNotFoundError:
         return None
     return found.st_ino, found.st_mtime_ns

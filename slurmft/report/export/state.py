@@ -9,7 +9,7 @@ import msgspec
 
 from slurmft.errors import InputError
 from slurmft.history.rundir import RunDir
-from slurmft.system.files import replace_file
+from slurmft.system import files
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def path(run: RunDir, name: str) -> Path:
 def check_version(file: Path) -> None:
     version = FORMAT_VERSION
     with suppress(OSError, msgspec.DecodeError):
-        version = msgspec.json.decode(file.read_bytes(), type=State).version
+        version = msgspec.json.decode(files.read_file(file), type=State).version
     if version > FORMAT_VERSION:
         raise InputError(
             f"{file} has format {version}, and this slurmft reads up to {FORMAT_VERSION}: "
@@ -44,7 +44,7 @@ def check_version(file: Path) -> None:
 def load(file: Path, kind: type[S]) -> S:
     check_version(file)
     try:
-        return msgspec.json.decode(file.read_bytes(), type=kind)
+        return msgspec.json.decode(files.read_file(file), type=kind)
     except (FileNotFoundError, NotADirectoryError):
         return kind()
     except msgspec.DecodeError as error:  # to repeat something is better than to fall silent
@@ -53,5 +53,5 @@ def load(file: Path, kind: type[S]) -> S:
 
 
 def save(file: Path, state: State) -> None:
-    file.parent.mkdir(exist_ok=True)
-    replace_file(file, msgspec.json.encode(state))
+    files.make_folder(file.parent)
+    files.replace_file(file, msgspec.json.encode(state))

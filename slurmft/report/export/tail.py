@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from slurmft.history.branches import branches
+from slurmft.history.branches import branches, lines_from
 from slurmft.history.rundir import RunDir
 from slurmft.report.export.watch import Watch
 
-BATCH_BYTES = 256 << 10
 log = logging.getLogger(__name__)
 
 
@@ -55,15 +54,12 @@ def read(run: RunDir, cursor: Cursor) -> Iterator[Batch]:
             undone_after = follows if follows < cursor.step else None
             cursor = Cursor(generation, follows, 0, follows, cursor.rows)
             yield Batch(undone_after, [], cursor)
-        with (run.metrics / name).open("rb") as file:
-            file.seek(cursor.offset)
-            while lines := [line for line in file.readlines(BATCH_BYTES) if line.endswith(b"\n")]:
-                rows = _parse(lines, cursor.rows, file.name)
-                offset = cursor.offset + sum(map(len, lines))
-                step = rows[-1].step if rows else cursor.step
-                cursor = Cursor(generation, follows, offset, step, cursor.rows + len(rows))
-                yield Batch(None, rows, cursor)
-                file.seek(offset)  # back to the start of a line that is half written
+        while lines := lines_from(run.metrics / name, cursor.offset):
+            rows = _parse(lines, cursor.rows, name)
+            offset = cursor.offset + sum(map(len, lines))
+            step = rows[-1].step if rows else cursor.step
+            cursor = Cursor(generation, follows, offset, step, cursor.rows + len(rows))
+            yield Batch(None, rows, cursor)
 
 
 def _parse(lines: list[bytes], first_number: int, where: str) -> list[Row]:
