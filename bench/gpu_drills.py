@@ -54,7 +54,8 @@ WATCHFUL = ["numerics.compare_every_steps=4", "checkpoint.keep_last=9", "health.
 
 
 def weights(output: str) -> str:
-    return "".join(re.findall(r"^weights (\w+)$", output, re.MULTILINE))
+    """The last that were printed, since an audit of the last step can send a script back."""
+    return "".join(re.findall(r"^weights (\w+)$", output, re.MULTILINE)[-1:])
 
 
 def digest(run: Run, subject: str) -> str:

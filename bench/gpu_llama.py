@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from common import at_least, at_most, print_table
-from gpu_runs import cli, expect, print_incidents, running
+from gpu_runs import expect, print_incidents, running
 
 from slurmft import Config
 from slurmft.config.render import to_toml
@@ -65,9 +65,8 @@ def protected(config_file: Path, steps: int) -> tuple[list[float], float | None,
         rows = run.metrics()[:last]
         print("Step times in ms:", *(f"{row['step_time_ms']:.0f}" for row in rows))
         print("Stalls in ms:", *(f"{row['stall_ms']:.0f}" for row in rows))
-        status = run.until(lambda s: sum(bool(i["recovered_at"]) for i in s["incidents"]) >= 2)
+        status = run.until(lambda s: sum("first_step" in i["phases"] for i in s["incidents"]) >= 2)
         print_incidents(status)
-        print(cli("status", run.path))
     kinds = [incident["kind"] for incident in status["incidents"]]
     recovered = expect(kinds == ["worker_exit", "host_lost"], "it recovers from both faults")
     return [row["step_time_ms"] for row in rows[WARM_STEPS:]], rows[0].get("peak_flops"), recovered
