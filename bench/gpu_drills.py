@@ -68,7 +68,7 @@ def is_clean(run: Run, status: dict[str, Any]) -> bool:
     journal = "".join(file.read_text() for file in run.path.glob("journal/*.jsonl"))
     entries = [json.loads(line) for line in journal.splitlines()]
     audits = sum(entry["type"] == "Audited" and entry["replayed"] for entry in entries)
-    failed = [note for note in status["notes"] if re.search("audit|guard", note["summary"])]
+    failed = [note for note in status["notes"] if re.search("audit|is off", note["summary"])]
     quiet = expect(not status["incidents"], "the unbroken run has no incident")
     return expect(audits and not failed, f"all of its {audits} audits agree") and quiet
 
