@@ -63,6 +63,8 @@ PYBIND11_MODULE(_transfer, m) {
       .def_readonly("status", &Response::status)
       .def_readonly("error", &Response::error)
       .def_property_readonly("etag", [](const Response& self) { return py::bytes(self.etag); })
+      .def_property_readonly("location",
+                             [](const Response& self) { return py::bytes(self.location); })
       .def_property_readonly("body", [](const Response& self) { return py::bytes(self.body); });
 
   py::class_<BatchWithBuffers>(m, "Batch")

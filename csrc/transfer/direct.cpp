@@ -84,6 +84,7 @@ bool parse(std::string_view reply, bool closed, Response& response) {
     end = reply.find("\r\n", start);
     std::string_view line = reply.substr(start, end - start);
     if (auto etag = header_value(line, "etag:")) response.etag = *etag;
+    if (auto url = header_value(line, "location:")) response.location = *url;
     if (auto length = header_value(line, "content-length:")) {
       whole = response.body.size() >= std::strtoull(length->c_str(), nullptr, 10);
     }

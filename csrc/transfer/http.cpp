@@ -78,6 +78,7 @@ struct Exchange {
 
   static size_t on_header(char* data, size_t, size_t size, Exchange* self) {
     if (auto etag = header_value({data, size}, "etag:")) self->response.etag = *etag;
+    if (auto url = header_value({data, size}, "location:")) self->response.location = *url;
     return size;
   }
 

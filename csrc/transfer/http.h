@@ -39,7 +39,8 @@ struct Response {
   long status = 0;    // 0 if the server gave none
   std::string error;  // why the exchange broke off; empty if it ran to its end
   std::string etag;
-  std::string body;  // the start of any body that was not the range asked for
+  std::string location;  // where a redirect points; it may quote the signature
+  std::string body;      // the start of any body that was not the range asked for
 };
 
 // The value on a header line, if the line starts with `name`, such as "etag:", in any case.

@@ -26,6 +26,7 @@ class Response:
     status: int  # 0 if the server gave none
     error: str  # why the exchange broke off, without the URL; empty if it ran to its end
     etag: bytes
+    location: bytes
     body: bytes  # the start of any body that was not the range asked for
 
 class Batch:
