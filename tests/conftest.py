@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 # No test may find real credentials, ask a metadata service for some, or see a real job.
-for name in [name for name in os.environ if name.startswith(("AWS_", "SLURM"))]:
+FOREIGN = ("AWS_", "AZURE_", "GOOGLE_", "SLURM")
+for name in [name for name in os.environ if name.startswith(FOREIGN)]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
@@ -13,6 +14,11 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AZURE_STORAGE_ACCOUNT_NAME="testing",
+    AZURE_STORAGE_ACCOUNT_KEY="dGVzdGluZw==",
+    AZURE_STORAGE_ENDPOINT="http://127.0.0.1:1",
+    GOOGLE_BEARER_TOKEN="testing",
+    GOOGLE_BASE_URL="http://127.0.0.1:1",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
 )

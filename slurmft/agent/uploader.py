@@ -14,11 +14,14 @@ GIVE_WAY_SECONDS = 10.0
 
 
 class Uploader:
-    def __init__(self, shelf: SnapshotCache, repository: Repository) -> None:
-        self._shelf = shelf
+    """Owns the host's one upload in progress, and the event that cancels it."""
+
+    def __init__(self, cache: SnapshotCache, repository: Repository) -> None:
+        self._cache = cache
         self._repository = repository
         self._cancel = threading.Event()
-        self._turn = asyncio.Lock()  # one at a time, so that a stuck store ties up one slot a rank
+        # Uploads take turns, so that a stuck store ties up only one slot of each rank.
+        self._turn = asyncio.Lock()
 
     async def persist(self, order: Persist) -> Persisted:
         """A new order supersedes the one in hand."""
@@ -44,12 +47,12 @@ class Uploader:
     async def _write(self, order: Persist, rank: int, cancel: threading.Event) -> Part:
         if cancel.is_set():
             raise StoreError("a newer snapshot has overtaken it")
-        if (bay := self._shelf.find(rank, order.id)) is None:
+        if (entry := self._cache.find(rank, order.id)) is None:
             raise CorruptError(f"rank {rank}'s shard is no longer in memory")
-        with self._shelf.using(bay):
+        with self._cache.using(entry):
             try:
                 write = self._repository.write_shard
-                return await in_thread(write, order.id, rank, bay.shard(), cancel)
+                return await in_thread(write, order.id, rank, entry.shard(), cancel)
             except CorruptError:
-                bay.id = None
+                entry.id = None
                 raise

@@ -18,10 +18,12 @@ from slurmft.checkpoint import document, index, keys, manifest, retention
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Manifest, Part
 from slurmft.checkpoint.shard import Tail
-from slurmft.checkpoint.store import Compression, open_store, read_twice
+from slurmft.checkpoint.store import Compression, open_store, read_twice, retry
 from slurmft.errors import CorruptError, InputError, StoreError
 
 READER_EXPIRY_SECONDS = 3600.0
+UPLOAD_SECONDS = 1800.0
+_SHARD_ATTEMPTS = 3
 _MARKER = b'{"version":1}\n'
 T = TypeVar("T")
 
@@ -33,9 +35,12 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
 
 
 class Repository:
-    """Thread-safe."""
+    """Owns a store, and remembers when its checkpoints were made. Thread-safe."""
 
-    def __init__(self, uri: str, compression: Compression = "auto") -> None:
+    def __init__(
+        self, uri: str, compression: Compression = "auto", upload_seconds: float = UPLOAD_SECONDS
+    ) -> None:
+        self._upload_seconds = upload_seconds
         self.store = open_store(uri, compression)
         self.uri = self.store.uri
         self._times: dict[SnapshotId, float] = {}
@@ -43,19 +48,36 @@ class Repository:
     def write_shard(
         self, id: SnapshotId, rank: int, shard: memoryview, cancel: threading.Event | None = None
     ) -> Part:
+        """Waits out throttling for up to `upload_seconds`."""
         tail = Tail.of(shard, f"rank {rank}'s snapshot")
         tail.expect(id, rank)
         whole_bytes = tail.data_bytes - tail.data_bytes % tail.chunk_bytes
         tail.check(shard[whole_bytes : tail.data_bytes], whole_bytes)  # The store checks the rest.
         part = manifest.describe(shard, tail)
-        marker = keys.started(id, tail.world_size)
+        marker, crcs = keys.started(id, tail.world_size), tail.crcs_of(0, whole_bytes)
+        cancel, deadline = cancel or threading.Event(), time.monotonic() + self._upload_seconds
+        # One rank's failure would discard every other rank's work, so it starts again.
+        attempts_left = _SHARD_ATTEMPTS if self.store.remote else 1
+        with retry.uploading(deadline, cancel):
+            while True:
+                try:
+                    self._mark_started(marker)
+                    self.store.write_blob(
+                        keys.shard(id, rank), shard, crcs, tail.chunk_bytes, cancel
+                    )
+                    return part
+                except StoreError:
+                    attempts_left -= 1
+                    if not attempts_left or time.monotonic() >= deadline:
+                        raise
+                    if cancel.wait(retry.backoff_seconds(retry.MAX_ATTEMPTS)):
+                        raise
+
+    def _mark_started(self, marker: str) -> None:
         try:  # Reading first spares the store a write from every rank.
             self.store.get(marker)
         except CorruptError:
             self.store.put(marker, _MARKER)
-        crcs = tail.crcs_of(0, whole_bytes)
-        self.store.write_blob(keys.shard(id, rank), shard, crcs, tail.chunk_bytes, cancel)
-        return part
 
     def commit(
         self, id: SnapshotId, parts: Iterable[Part], identity: dict[str, Any] | None = None

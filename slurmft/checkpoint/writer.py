@@ -20,7 +20,7 @@ from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshot import Snapshot
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.checkpoint.team import Team
-from slurmft.errors import Error
+from slurmft.errors import Error, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,17 @@ class _Save(NamedTuple):
     ref: SaveRef
 
 
+def _probe(repository: Repository) -> None:
+    """Refuses an unsuitable store at the start. One that cannot be written may still be read."""
+    try:
+        repository.store.probe()
+    except StoreError as error:
+        log.warning("saves will fail while %s cannot be written: %s", repository.uri, error)
+
+
 class Writer:
+    """Owns the slots, the queue of saves and the thread that writes them."""
+
     def __init__(
         self,
         repository: Repository,
@@ -68,6 +78,8 @@ class Writer:
         team: Team,
         tidy: Callable[[], None],
     ) -> None:
+        if repository.store.remote:
+            team.ask(lambda: _probe(repository), None)
         self._repository = repository
         self._snapshotter = snapshotter
         self._team = team

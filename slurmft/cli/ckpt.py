@@ -27,7 +27,7 @@ from slurmft.report.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=["list", "verify", "digest", "export"])
     parser.add_argument(
-        "where", metavar="RUN_OR_URI", help="a run directory, a checkpoint directory or s3://..."
+        "where", metavar="RUN_OR_URI", help="a run directory, a checkpoint directory or a URI"
     )
     parser.add_argument("--step", type=int, metavar="N", help="only the checkpoint of this step")
     export = parser.add_argument_group("export")

@@ -280,8 +280,7 @@ def _run_dir(config: Config) -> Result:
 
 
 def _store(config: Config) -> Result:
-    """By the paths that manifests and shards take. On S3 the blob is large enough to have parts."""
-    from slurmft.checkpoint import _copy
+    """By the paths that manifests and shards take. The blob is large enough to have parts."""
     from slurmft.checkpoint.store import open_store
     from slurmft.history.rundir import RunDir
 
@@ -289,28 +288,11 @@ def _store(config: Config) -> Result:
     store = open_store(uri, config.checkpoint.compression)
     root = Path(store.uri)
     new = [f for f in (root, *root.parents) if root.is_absolute() and not os.path.lexists(f)]
-    folder, data, chunk_bytes = f"doctor-{secrets.token_hex(8)}", os.urandom(6 << 20), 1 << 20
-    small, large = keys = f"{folder}/small", f"{folder}/large"
-    store.list(folder)  # If this fails there is nothing to clean up, nor a way to.
     try:
-        store.put(small, data[:100], exclusive=True)
-        overwrote = store.put(small, b"other", exclusive=True)
-        store.write_blob(large, memoryview(data), _copy.checksums(data, chunk_bytes), chunk_bytes)
-        with store.open_blob(large) as blob:
-            same = blob.read(0, blob.size) == data and store.get(small) == data[:100]
-        listed = {entry.key for entry in store.list(folder)}
-    except Error:
-        with suppress(Error):  # The first error is the one that tells why.
-            store.delete(keys)
-        raise
-    else:
-        store.delete(keys)
+        store.probe(6 << 20)
     finally:
         for made in new:
             with suppress(OSError):
                 made.rmdir()
-    if overwrote:
-        return Result("FAIL", f"{store.uri} ignores If-None-Match: upgrade it, or use another")
-    if not same or listed != set(keys) or store.list(folder):
-        return Result("FAIL", f"{store.uri} did not give back what was written: use another")
-    return Result("ok", f"wrote, read, listed and deleted in {store.uri}")
+    checksums = f", with {kind}" if (kind := getattr(store, "checksums", None)) else ""
+    return Result("ok", f"wrote, read, listed and deleted in {store.uri}{checksums}")

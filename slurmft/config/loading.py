@@ -195,8 +195,8 @@ def _check_item(item: Any) -> None:
 
 def resolve(config: Config, name: str) -> Config:
     """Makes paths absolute, since workers and later commands start in other directories."""
-    if "://" in config.run.dir or config.run.dir.lower().startswith("s3:"):
-        raise InputError("run.dir must be a directory; only checkpoint.uri can be on S3")
+    if _is_uri(config.run.dir):
+        raise InputError("run.dir must be a directory; only checkpoint.uri can be in a bucket")
     origin = config.model.pretrained
     return replace(
         config,
@@ -218,8 +218,13 @@ def resolve(config: Config, name: str) -> Config:
     )
 
 
+def _is_uri(path: str) -> bool:
+    """A URI with a slash missing counts, so that it is refused and not made into a folder."""
+    return "://" in path or path.lower().startswith(("s3:", "gs:", "az:"))
+
+
 def _absolute(path: str) -> str:
-    if not path or "://" in path or path.lower().startswith("s3:"):
+    if not path or _is_uri(path):
         return path
     absolute = os.path.abspath(os.path.expanduser(path))
     if os.path.expandvars(path) != path and not os.path.exists(absolute):

@@ -87,7 +87,8 @@ class Slurm(Section, frozen=True, kw_only=True):
 
 class Checkpoint(Section, frozen=True, kw_only=True):
     uri: Annotated[
-        str, Meta(description="A directory or s3://bucket/prefix. Empty: <run.dir>/checkpoints.")
+        str,
+        Meta(description="A directory, s3://, gs:// or az:// URI. Empty: <run.dir>/checkpoints."),
     ] = ""
     snapshot_every_steps: Annotated[
         int, Meta(ge=0, description="Steps between snapshots in memory. 0: Young/Daly's interval.")
@@ -108,7 +109,7 @@ class Checkpoint(Section, frozen=True, kw_only=True):
         int, Meta(ge=0, le=8, description="Other hosts that hold a copy of each snapshot.")
     ] = 1
     compression: Annotated[
-        Literal["auto", "none", "zstd"], Meta(description="auto: zstd on S3, none in a directory.")
+        Literal["auto", "none", "zstd"], Meta(description="auto: none in a directory, else zstd.")
     ] = "auto"
     keep_last: Annotated[int, Meta(ge=1, description="Newest checkpoints to keep.")] = 3
     keep_daily: Annotated[bool, Meta(description="Also keep one checkpoint of each day.")] = True

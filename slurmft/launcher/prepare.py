@@ -1,5 +1,6 @@
 """Everything that can be refused is refused here, before any process starts."""
 
+import logging
 import os
 import secrets
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from slurmft.report import export
 from slurmft.report.locate import checkpoint_uri
 from slurmft.system.files import replace_file
 from slurmft.train import layout
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,8 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         _check_kept_folder(run)
         files = pretrained.gather(config.model, with_weights=not warm_start)
     _check_directory(run)
-    if not stored:
-        _check_store(repository)
+    if not stored or repository.store.remote:
+        _check_store(repository, resuming=bool(stored))
     return Plan(config, list(script), current, warm_start, detours, files, data)
 
 
@@ -176,13 +179,14 @@ def _check_directory(run: RunDir) -> None:
                 )
 
 
-def _check_store(repository: Repository) -> None:
-    key = f"probe-{secrets.token_hex(8)}"
+def _check_store(repository: Repository, resuming: bool) -> None:
     try:
-        repository.store.put(key, b"")
-        repository.store.delete([key])
+        repository.store.probe()
     except StoreError as error:
-        raise InputError(f"checkpoint.uri cannot be written: {error}") from None
+        if not resuming:
+            raise InputError(f"checkpoint.uri cannot be written: {error}") from None
+        # A run that has trained for weeks goes on, and reports each checkpoint that fails.
+        log.warning("checkpoint.uri cannot be written just now: %s", error)
 
 
 def _find_warm_start(origin: str) -> tuple[str, SnapshotId]:

@@ -24,6 +24,7 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         self.seen = []  # (operation, path)
         self.faults = {}  # operation -> what to do to its next requests
+        self.serve = relay  # what to do to every other request
         self.closing = threading.Event()
         self.lock = threading.Lock()
         if certificate:
@@ -61,9 +62,11 @@ class _Handler(BaseHTTPRequestHandler):
         query = parse_qs(urlsplit(self.path).query, keep_blank_values=True)
         if "uploadId" in query:
             return {"PUT": "part", "POST": "complete", "DELETE": "abort"}[self.command]
+        if query.get("comp") in (["block"], ["blocklist"]):  # Azure's names for them
+            return "part" if query["comp"] == ["block"] else "complete"
         if self.command == "POST":
             return "create" if "uploads" in query else "delete"
-        if self.command == "GET" and query.keys() & {"list-type", "uploads"}:
+        if self.command == "GET" and query.keys() & {"list-type", "uploads", "comp"}:
             return "list"
         if int(self.headers.get("Content-Length", 0)) >= 4 << 20:
             return "large put"
@@ -73,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             self.server.seen.append((self.operation(), self.path))
             faults = self.server.faults.get(self.operation())
-            fault = faults.pop(0) if faults else relay
+            fault = faults.pop(0) if faults else self.server.serve
         if fault is not refuse_unread:
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault(self)
@@ -103,6 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, headers, body):
         self.send_response_only(status)
+        headers = {name.title(): value for name, value in headers.items()}
         for name, value in ({"Content-Length": len(body)} | headers).items():
             if name not in ("Transfer-Encoding", "Connection"):
                 self.send_header(name, value)
@@ -144,6 +148,17 @@ def error(status, code):
 
 slow_down = error(503, "SlowDown")
 error_in_200 = error(200, "InternalError")
+
+
+def redirect(status, endpoint=None, region=None):
+    """S3 names the other host in a 307, and only the region in a 301."""
+
+    def send(request):
+        headers = {"Location": endpoint + request.path} if endpoint else {}
+        headers |= {"x-amz-bucket-region": region} if region else {}
+        request.reply(status, headers, b"<Error><Code>Redirect</Code></Error>")
+
+    return send
 
 
 def refuse_unread(request):

@@ -30,7 +30,7 @@ def pack(data):
     source = Source("write", memoryview(data), memoryview(checksums(data)), CHUNK_BYTES)
     pieces = list(container.compress(source, MIB))
     assert all(crc32c(piece.data) == piece.crc for piece in pieces)
-    assert all(len(piece.data) >= MIB for piece in pieces[:-1])
+    assert all(len(piece.data) == MIB for piece in pieces[:-1])
     return b"".join(piece.data for piece in pieces)
 
 

@@ -7,18 +7,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from slurmft import Checkpointer
 from slurmft.checkpoint.store import container, open_store
 from slurmft.errors import CorruptError, InputError, StoreError
+from tests.e2e.harness import cli
 from tests.store.shards import CHUNK_BYTES, MIB, checksums, floats, read, same, write
 from tests.support import REPO
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", "s3", "seaweedfs", "azurite", "gcs"])
 def uri(request, tmp_path):
-    if request.param == "s3":
-        return request.getfixturevalue("s3_uri")
-    return str(tmp_path / "not yet" / "made")
+    if request.param == "directory":
+        return str(tmp_path / "not yet" / "made")
+    return request.getfixturevalue(f"{request.param}_uri")
 
 
 @pytest.fixture(params=["none", "zstd"])
@@ -89,9 +92,9 @@ def test_any_range_can_be_read(store):
                 blob.read(offset, 2)
 
 
-def test_compression_is_on_by_default_for_s3_only(uri):
+def test_compression_is_on_by_default_for_object_stores_only(uri):
     stored_bytes = write(open_store(uri), "shard", floats(MIB))
-    assert stored_bytes < 0.84 * MIB if uri.startswith("s3:") else stored_bytes == MIB
+    assert stored_bytes < 0.84 * MIB if "://" in uri else stored_bytes == MIB
 
 
 def test_chunks_need_not_line_up_with_blocks_or_cover_the_blob(store):
@@ -139,8 +142,34 @@ def test_eight_ranks_write_at_once_and_their_slots_are_let_go(store):
         slot.close()  # BufferError if any view of it survives
 
 
+def test_the_probe_passes_and_leaves_nothing(uri):
+    store = open_store(uri)
+    store.probe()
+    assert store.list() == []
+    store.abort_uploads(lambda key: pytest.fail(f"{key} was left unfinished"))
+
+
+def test_a_state_is_saved_pruned_verified_and_restored(uri):
+    state = {"weight": torch.randn(2 << 20)}  # Its shard has two parts.
+    with Checkpointer(uri, state, keep_last=1, keep_daily=False) as checkpointer:
+        for step in (1, 2):
+            state["weight"] += 1
+            checkpointer.save(step).wait()
+    assert [key.partition("/")[0] for key in keys(open_store(uri))] == [
+        "manifests",
+        "shards",
+        "started",
+    ]
+    assert cli("ckpt", "verify", uri)[0] == 0
+    restored = {"weight": torch.zeros(2 << 20)}
+    with Checkpointer(uri, restored) as checkpointer:
+        assert checkpointer.restore() == 2
+    assert torch.equal(restored["weight"], state["weight"])
+
+
 @pytest.mark.parametrize(
-    "bad", ["", "gs://b/p", "s3://", "s3:/b/p", "s3://key:hush@bucket/p", "s3://abc/..", "file://x"]
+    "bad",
+    ["", "ftp://b/p", "s3://", "s3:/b/p", "s3://key:hush@bucket/p", "s3://abc/..", "file://x"],
 )
 def test_a_bad_uri_is_explained(bad):
     with pytest.raises(InputError, match="s3://bucket/prefix") as raised:
@@ -148,17 +177,25 @@ def test_a_bad_uri_is_explained(bad):
     assert "hush" not in str(raised.value)
 
 
+@pytest.mark.parametrize("bad", ["gs://", "gs:/bucket/p", "az://c@hush.dfs.core.windows.net/p"])
+def test_a_bad_cloud_uri_is_explained(bad):
+    with pytest.raises(InputError, match=r"gs://bucket/prefix|az://container/prefix") as raised:
+        open_store(bad)
+    assert "hush" not in str(raised.value)
+
+
 def test_spellings_of_a_uri_name_the_same_store(tmp_path):
     assert open_store("S3://bucket//a/b/").uri == "s3://bucket/a/b"
+    assert open_store("GS://bucket/a/").uri == "gs://bucket/a"
     assert open_store("s3://bucket").uri_of("key") == "s3://bucket/key"
     folder = tmp_path / "a b"
     assert open_store(folder.as_uri()).uri == open_store(f"{folder}/").uri == str(folder)
     assert not folder.exists()
 
 
-def test_a_directory_needs_neither_torch_nor_botocore():
+def test_a_directory_needs_neither_torch_nor_a_client_library():
     code = (
         "import sys; from slurmft.checkpoint.store import open_store; open_store('x');"
-        "assert not {'torch', 'botocore'} & set(sys.modules)"
+        "assert not {'torch', 'botocore', 'obstore'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=REPO)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from slurmft.checkpoint import keys as layout
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.checkpoint.store import open_store, s3, s3_bucket, s3_retry
+from slurmft.checkpoint.store import open_store, remote, retry, s3_bucket
 from slurmft.checkpoint.store.blob import MAX_BLOB_BYTES
 from slurmft.errors import CorruptError, StoreError
 from tests.minio import ACCESS_KEY, BUCKET, SECRET_KEY, Minio, make_certificate
@@ -30,6 +30,13 @@ DATA = floats(11 * MIB)  # three parts
 COMMON = [faults.reset, faults.slow_down, faults.error(500, "InternalError")]
 
 
+def probed(uri, compression="none"):
+    """A store that knows its server, so that the next requests are a shard's own."""
+    store = open_store(uri, compression)
+    store.probe()
+    return store
+
+
 def unfinished(store):
     keys = []
     store.abort_uploads(keys.append)
@@ -38,7 +45,7 @@ def unfinished(store):
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])
 def test_a_shard_survives_faults_at_every_stage(s3_uri, proxy, compression):
-    store = open_store(s3_uri, compression)
+    store = probed(s3_uri, compression)
     for operation in ("head", "create", "part", "complete", "range", "list", "delete"):
         proxy.fail(operation, *COMMON)
     proxy.fail("part", faults.corrupt_request, faults.lose_reply, faults.error_in_200)
@@ -53,7 +60,7 @@ def test_a_shard_survives_faults_at_every_stage(s3_uri, proxy, compression):
 
 
 def test_single_puts_and_gets_survive_faults(s3_uri, proxy):
-    store = open_store(s3_uri, "none")
+    store = probed(s3_uri)
     proxy.fail("put", *COMMON, faults.corrupt_request, faults.error_in_200)
     write(store, "shard", DATA[:MIB])
     assert same(read(store, "shard"), DATA[:MIB]) and proxy.pending() == []
@@ -68,6 +75,7 @@ def test_single_puts_and_gets_survive_faults(s3_uri, proxy):
 
 @pytest.mark.parametrize(("operation", "size"), [("put", MIB), ("large put", 5 * MIB)])
 def test_a_reply_is_understood_however_its_end_is_marked(s3_uri, proxy, operation, size):
+    store = probed(s3_uri)
     head, body = b"HTTP/1.1 400 No\r\n", b"<Code>Refused</Code>"
     for reply, close in [
         (head + b"CONTENT-LENGTH:20\r\n\r\n" + body, False),
@@ -76,7 +84,7 @@ def test_a_reply_is_understood_however_its_end_is_marked(s3_uri, proxy, operatio
     ]:
         proxy.fail(operation, faults.raw_reply(reply, close))
         with pytest.raises(StoreError, match="HTTP 400, Refused"):
-            write(open_store(s3_uri, "none"), "shard", DATA[:size])
+            write(store, "shard", DATA[:size])
 
 
 def test_a_compressed_block_damaged_on_the_way_is_fetched_again(s3_uri, proxy):
@@ -89,7 +97,7 @@ def test_a_compressed_block_damaged_on_the_way_is_fetched_again(s3_uri, proxy):
 
 def test_stalled_requests_are_given_up_and_repeated(s3_uri, proxy, monkeypatch):
     monkeypatch.setattr(s3_bucket, "_STALL_SECONDS", 1.0)
-    store = open_store(s3_uri, "none")
+    store = probed(s3_uri)
     for operation in ("part", "complete", "range"):
         proxy.fail(operation, faults.stall)
     write(store, "shard", DATA)
@@ -98,7 +106,7 @@ def test_stalled_requests_are_given_up_and_repeated(s3_uri, proxy, monkeypatch):
 
 def test_parts_travel_together_and_can_be_cancelled(s3_uri, proxy, monkeypatch):
     monkeypatch.setattr(s3_bucket, "_STALL_SECONDS", 3600.0)
-    store, cancel = open_store(s3_uri, "none"), threading.Event()
+    store, cancel = probed(s3_uri), threading.Event()
     proxy.fail("part", *[faults.stall] * 3)
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write, store, "shard", DATA, cancel)
@@ -126,7 +134,7 @@ def test_an_upload_aborted_by_another_is_not_taken_for_a_lost_reply(s3_uri, prox
 
 
 def test_abandoned_uploads_are_aborted_and_no_others(s3_uri, proxy):
-    store, neighbour = open_store(s3_uri, "none"), open_store(f"{s3_uri}-2", "none")
+    store, neighbour = probed(s3_uri), probed(f"{s3_uri}-2")
     for target, key in [(store, "old/shard"), (store, "new/shard"), (neighbour, "old/shard")]:
         proxy.fail("create", faults.lose_reply)
         write(target, key, DATA)
@@ -138,9 +146,9 @@ def test_abandoned_uploads_are_aborted_and_no_others(s3_uri, proxy):
 def test_giving_up_is_bounded_and_tells_no_secret(s3_uri, proxy, monkeypatch, caplog):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
     caplog.set_level(logging.DEBUG)
-    store = open_store(s3_uri, "none")
+    store = probed(s3_uri)
     cases = [
-        ([faults.slow_down] * 3, "HTTP 503, SlowDown"),
+        ([faults.error(500, "InternalError")] * 3, "HTTP 500, InternalError"),
         ([faults.reset] * 3, "cannot write s3://"),
         ([faults.error(403, "AccessDenied")] * 2, "HTTP 403, AccessDenied"),
         ([faults.error(507, "XMinioStorageFull")], "StorageFull"),
@@ -155,14 +163,15 @@ def test_giving_up_is_bounded_and_tells_no_secret(s3_uri, proxy, monkeypatch, ca
         assert "X-Amz-Credential" not in told and SECRET_KEY not in told
 
 
-def test_waits_between_attempts_are_random_growing_and_capped():
+@pytest.mark.parametrize(("status", "longest"), [(500, 5), (503, 20)])
+def test_waits_between_attempts_are_random_growing_and_capped(status, longest):
     def delays():
-        retry = s3_retry.Retry(100, lambda: None)
-        return [retry.delay_seconds(s3_retry.Failure("write", 503, "SlowDown")) for _ in range(99)]
+        request = retry.Retry(100, lambda: None, retry.Window())
+        return [request.delay_seconds(retry.Failure("write", status, "")) for _ in range(99)]
 
     first = delays()
     assert first != delays()
-    assert first[0] <= 0.1 and 1 < max(first) <= 5
+    assert first[0] <= 0.1 and longest / 4 < max(first) <= longest
 
 
 def test_an_object_that_goes_or_changes_under_a_reader_is_noticed(s3_uri):
@@ -189,7 +198,7 @@ def test_listing_and_deleting_go_past_a_thousand_keys(s3_uri):
 
 @given(st.integers(0, MAX_BLOB_BYTES), st.booleans())
 def test_parts_stay_within_the_limits_of_s3(size, compress):
-    part_bytes, window = s3.plan_upload(size, compress)
+    part_bytes, window = remote.plan_upload(size, compress)
     assert 5 * MIB <= part_bytes < 5 << 30 and size / part_bytes < 10_000 and window >= 2
 
 
@@ -275,7 +284,7 @@ def test_credentials_can_change_in_mid_upload(source, minio, s3_uri, proxy, tmp_
         monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
     else:
         monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(path))
-    store = open_store(s3_uri, "none")
+    store = probed(s3_uri)
     proxy.fail("part", faults.relay, faults.relay, rotate)
     write(store, "shard", DATA)
     assert keys[0] in proxy.paths("part")[0] and keys[1] in proxy.paths("part")[-1]

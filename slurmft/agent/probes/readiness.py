@@ -1,5 +1,7 @@
 """The preflight checks that need no torch. Neither is one host's fault, so both give notes."""
 
+import secrets
+
 from slurmft.agent.probes.base import within
 from slurmft.agent.probes.host import memory_limit_bytes
 from slurmft.config import Config
@@ -10,18 +12,25 @@ from slurmft.train import parameters
 
 
 def check_store(uri: str, timeout_seconds: float = 30.0) -> Finding | None:
-    """Blocks. It lists a folder that is never there, which costs the same however much is."""
-    # Here, so that `slurmft doctor` still starts when the extensions are broken.
+    """Blocks. Thousands of hosts ask at once, so this is far lighter than the launch's probe."""
+    # This import is late so that `slurmft doctor` still starts when the extensions are broken.
     from slurmft.checkpoint.store import open_store
 
+    def check() -> None:
+        store, key = open_store(uri), f"probe-{secrets.token_hex(8)}"
+        store.list(key)
+        if store.remote:  # A compute host may have other credentials than the batch host.
+            store.put(key, b"")
+            store.delete([key])
+
     try:
-        within(timeout_seconds, lambda: open_store(uri).list("preflight"))
+        within(timeout_seconds, check)
         return None
     except Error as error:
         evidence = str(error)
     except TimeoutError:
         evidence = f"no answer in {timeout_seconds:g} s"
-    return Finding("store", "note", "the checkpoint store cannot be reached", evidence)
+    return Finding("store", "note", "the checkpoint store cannot be used", evidence)
 
 
 def slot_bytes(config: Config, slots_per_rank: int) -> int:

@@ -1,5 +1,6 @@
-"""Durable storage for checkpoints: a directory or S3 behind one interface. Internal."""
+"""Storage for checkpoints: directories and object stores, behind one interface. Internal."""
 
+import re
 from pathlib import Path
 from typing import get_args
 from urllib.parse import unquote
@@ -13,16 +14,25 @@ __all__ = ["Blob", "Compression", "Entry", "Store", "open_store", "read_twice"]
 
 
 def open_store(uri: str, compression: Compression = "auto") -> Store:
-    """The store at a directory, `file://` or `s3://` URI. Nothing is created or contacted."""
+    """The store at a directory or URI. Nothing is created or contacted."""
     if compression not in get_args(Compression):
         raise InputError(f"compression is {compression!r}, but must be 'auto', 'none' or 'zstd'")
     scheme, separator, rest = uri.partition("://")
-    if uri and not separator and not uri.lower().startswith("s3:"):
+    scheme = scheme.lower()
+    if uri and not separator and not re.match("(s3|gs|az):", scheme):
         return DirectoryStore(Path(uri), compression == "zstd")
-    if scheme.lower() == "file" and rest.startswith("/"):
+    if scheme == "file" and rest.startswith("/"):
         return DirectoryStore(Path(unquote(rest)), compression == "zstd")
-    if scheme.lower() == "s3":
-        from slurmft.checkpoint.store.s3 import S3Store  # botocore is slow to import.
+    # Each client library is imported only by a run that uses it.
+    if scheme == "s3":
+        from slurmft.checkpoint.store.s3 import S3Store
 
         return S3Store(rest, compression != "none")
-    raise InputError(f"cannot keep checkpoints at {uri!r}: give a directory or s3://bucket/prefix")
+    if scheme in ("gs", "az"):
+        from slurmft.checkpoint.store.cloud import CloudStore
+
+        return CloudStore(scheme, rest, compression != "none")
+    raise InputError(
+        f"cannot keep checkpoints at {uri!r}: give a directory, s3://bucket/prefix, "
+        "gs://bucket/prefix or az://container/prefix"
+    )

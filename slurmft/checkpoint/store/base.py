@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
+import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from slurmft.checkpoint import _copy
 from slurmft.checkpoint.store import container
 from slurmft.checkpoint.store.blob import MAX_BLOB_BYTES, Blob, Source
-from slurmft.errors import InputError, StoreError
+from slurmft.checkpoint.store.retry import check_cancelled as check_cancelled
+from slurmft.errors import Error, InputError
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -24,16 +28,13 @@ class Entry(NamedTuple):
     modified: float  # Unix seconds, by the store's clock
 
 
-def check_cancelled(cancel: threading.Event, action: str) -> None:
-    if cancel.is_set():
-        raise StoreError(f"did not {action}: it was cancelled")
-
-
 class Store(ABC):
     """Thread-safe. Keys are relative and separated by "/".
 
     A missing key or an undecodable blob raises CorruptError; any other failure, StoreError.
     """
+
+    remote = False  # Whether it is an object store.
 
     def __init__(self, uri: str, compress: bool) -> None:
         self.uri = uri
@@ -84,6 +85,34 @@ class Store(ABC):
         except BaseException:
             stored.close()
             raise
+
+    def probe(self, blob_bytes: int = 4096) -> None:
+        """Does once, for real, all that a checkpoint needs of the store, and leaves nothing there.
+
+        A store that answers but cannot keep checkpoints safely raises InputError.
+        """
+        folder, data = f"probe-{secrets.token_hex(8)}", secrets.token_bytes(blob_bytes)
+        small, large = keys = f"{folder}/small", f"{folder}/large"
+        self.list(folder)  # If this fails there is nothing to clean up, nor a way to.
+        try:
+            self.put(small, b"first", exclusive=True)
+            if self.put(small, b"second", exclusive=True):
+                raise InputError(
+                    f"{self.uri} ignores conditional writes (If-None-Match), so one job could "
+                    "replace another's checkpoint: upgrade the server or, for Google Cloud "
+                    "Storage, use gs://bucket/prefix"
+                )
+            self.write_blob(large, memoryview(data), _copy.checksums(data, 4096), 4096)
+            with self.open_blob(large) as blob:
+                same = blob.read(0, blob.size) == data and self.get(small) == b"first"
+            listed = {entry.key for entry in self.list(folder)}
+        except Error:
+            with contextlib.suppress(Error):  # The first error is the one that tells why.
+                self.delete(entry.key for entry in self.list(folder))
+            raise
+        self.delete(keys)
+        if not same or listed != set(keys):
+            raise InputError(f"{self.uri} did not give back what was written: use another store")
 
     @abstractmethod
     def _write(self, key: str, source: Source, compress: bool, cancel: threading.Event) -> int: ...

@@ -33,25 +33,35 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
 
 
 def compress(source: Source, piece_bytes: int) -> Iterator[Piece]:
-    """The container, made as it is asked for. Each piece but the last has `piece_bytes` or more."""
+    """The container, made as it is asked for. Each piece but the last has exactly `piece_bytes`.
+
+    Some stores refuse parts of unequal size. `piece_bytes` must be BLOCK_BYTES or more.
+    """
     compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
     table = bytearray()
     stored_bytes = used = piece_crc = 0
     capacity = min(len(source.data), piece_bytes + BLOCK_BYTES)
     buffer = memoryview(bytearray(capacity))
     for block in _verified_blocks(source):
-        if used >= piece_bytes:
-            yield Piece(buffer[:used], piece_crc)
-            buffer, used, piece_crc = memoryview(bytearray(capacity)), 0, 0
         size, mask = _encode(block, buffer[used : used + len(block)], compressor)
         crc = _copy.crc32c(buffer[used : used + size])
-        piece_crc = _copy.crc32c_combine(piece_crc, crc, size)
-        used += size
         stored_bytes += size
         table += _ENTRY.pack(stored_bytes, crc, mask)
+        if used + size > piece_bytes:  # The end of this block begins the next piece.
+            yield Piece(buffer[:piece_bytes], _copy.crc32c(buffer[used:piece_bytes], piece_crc))
+            rest, buffer = buffer[piece_bytes : used + size], memoryview(bytearray(capacity))
+            buffer[: len(rest)] = rest
+            used, piece_crc = len(rest), _copy.crc32c(rest)
+            del rest  # It would keep the last buffer alive.
+        else:
+            used, piece_crc = used + size, _copy.crc32c_combine(piece_crc, crc, size)
     fields = _FIELDS.pack(len(source.data), _copy.crc32c(table), _VERSION)
     trailer = table + _FOOTER.pack(fields, _copy.crc32c(fields), MAGIC)
-    yield Piece(memoryview(b"".join([buffer[:used], trailer])), _copy.crc32c(trailer, piece_crc))
+    last = memoryview(b"".join([buffer[:used], trailer]))
+    for start in range(0, len(last), piece_bytes):
+        piece = last[start : start + piece_bytes]
+        yield Piece(piece, _copy.crc32c(piece[used:], piece_crc))
+        used = piece_crc = 0
 
 
 def _verified_blocks(source: Source) -> Iterator[memoryview]:

@@ -1,6 +1,8 @@
 """A store in S3. Small objects go through botocore, and shards through the extension.
 
 Every write carries a checksum for the server to verify, and can be repeated after a lost reply.
+Servers that speak S3 differ in which checksums they verify, so a process finds that out, with a
+few tiny writes, before its first shard.
 """
 
 from __future__ import annotations
@@ -8,38 +10,28 @@ from __future__ import annotations
 import builtins
 import contextlib
 import itertools
-import re
+import secrets
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 from slurmft.checkpoint import _copy
 from slurmft.checkpoint.store import container
-from slurmft.checkpoint.store.base import Entry, Store
+from slurmft.checkpoint.store.base import Entry
 from slurmft.checkpoint.store.blob import Blob, Piece, Source
+from slurmft.checkpoint.store.remote import RemoteStore, plan_download, plan_upload
+from slurmft.checkpoint.store.retry import MAX_WINDOW, Failure
 from slurmft.checkpoint.store.s3_bucket import Bucket
-from slurmft.checkpoint.store.s3_retry import Failure
-from slurmft.checkpoint.store.s3_transfers import Transfer, checksum_text, run_transfers
+from slurmft.checkpoint.store.s3_transfers import Transfer, checksum_text, md5_text, run_transfers
 from slurmft.errors import CorruptError, Error, InputError, StoreError
 
-_MIN_PART_BYTES = 5 << 20
-_MAX_PART_BYTES = 64 << 20  # Larger parts take fewer signatures, but cost more to repeat.
-_MIN_RANGE_BYTES = 2 << 20
-_MAX_PARTS = 9_990  # S3 takes 10,000; a container's table may need some.
-_WINDOW = 8
+# Best first. The CRC32Cs come free with the snapshot, whereas MD5 costs a pass over the shard.
+Checksums = Literal["full-object CRC32C", "composite CRC32C", "MD5"]
 _KEYS_PER_DELETE = 1000
 
 
-def plan_upload(size: int, compress: bool) -> tuple[int, int]:
-    """The part size, and how many parts to have in flight."""
-    smallest = max(_MIN_PART_BYTES, -(-size // _MAX_PARTS))
-    if not compress:
-        return max(smallest, min(-(-size // _WINDOW), _MAX_PART_BYTES)), _WINDOW
-    # Compressed parts are copies, and together must stay a small share of the shard.
-    budget_bytes = size // 16
-    part_bytes = max(smallest, min(budget_bytes // _WINDOW, _MAX_PART_BYTES))
-    return part_bytes, min(max(2, budget_bytes // part_bytes), _WINDOW)
+def _metadata(reply: Any, name: str) -> str | None:
+    return reply["ResponseMetadata"]["HTTPHeaders"].get(f"x-amz-meta-{name}")
 
 
 class _S3Blob(Blob):
@@ -56,77 +48,42 @@ class _S3Blob(Blob):
         self._etag = head["ETag"]  # Ranges of two versions of the object must not be mixed.
 
     def _read_into(self, offset: int, out: memoryview) -> None:
-        step = max(_MIN_RANGE_BYTES, min(-(-len(out) // _WINDOW), _MAX_PART_BYTES))
-        transfers = (
-            Transfer.download(self._key, self._etag, offset + start, out[start:][:step])
-            for start in range(0, len(out), step)
-        )
-        run_transfers(self._bucket, f"read {self.uri}", transfers, _WINDOW, threading.Event())
+        ranges = plan_download(offset, out)
+        transfers = (Transfer.download(self._key, self._etag, *range) for range in ranges)
+        run_transfers(self._bucket, f"read {self.uri}", transfers, MAX_WINDOW, threading.Event())
 
 
-class S3Store(Store):
-    def __init__(self, location: str, compress: bool) -> None:
-        bucket, _, prefix = location.partition("/")
-        folders = [folder for folder in prefix.split("/") if folder]
-        if not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII) or {".", ".."} & set(folders):
-            raise InputError(
-                "an S3 location must read s3://bucket/prefix, with no host, password, . or .. in "
-                "it; a server other than AWS goes in AWS_ENDPOINT_URL"
-            )
-        super().__init__("/".join([f"s3://{bucket}", *folders]), compress)
-        self._bucket = Bucket(bucket)
-        self._prefix = "".join(f"{folder}/" for folder in folders)
+class _Upload:
+    """Owns the writing of one object, and the multipart upload that it may leave on the server."""
 
-    def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
-        try:
-            self._bucket.call(
-                f"write {self.uri_of(key)}",
-                "put_object",
-                Key=self._prefix + key,
-                Body=data,
-                # botocore verifies a CRC32 when it reads, but a CRC32C only with an extra package.
-                ChecksumCRC32=checksum_text(zlib.crc32(data)),
-                **({"IfNoneMatch": "*"} if exclusive else {}),
-            )
-        except Failure as failure:
-            if failure.status != 412:
-                raise
-            return self.get(key) == data
-        return True
+    def __init__(
+        self, bucket: Bucket, action: str, key: str, checksums: Checksums, cancel: threading.Event
+    ) -> None:
+        self._bucket = bucket
+        self._action = action
+        self._key = key
+        self._md5 = checksums == "MD5"
+        self._full_object = checksums == "full-object CRC32C"
+        self._cancel = cancel
 
-    def get(self, key: str) -> bytes:
-        where = {"Bucket": self._bucket.name, "Key": self._prefix + key}
-        return self._bucket.run(
-            f"read {self.uri_of(key)}",
-            lambda s3: s3.get_object(**where, ChecksumMode="ENABLED")["Body"].read(),
-        )
+    def _call(self, operation: str, **parameters: Any) -> Any:
+        return self._bucket.call(self._action, operation, self._cancel, Key=self._key, **parameters)
 
-    def _open(self, key: str) -> Blob:
-        return _S3Blob(self.uri_of(key), self._bucket, self._prefix + key)
+    def _transfer(self, operation: str, piece: Piece, **more: Any) -> Transfer:
+        return Transfer.upload(self._action, operation, piece, self._md5, Key=self._key, **more)
 
-    def _write(self, key: str, source: Source, compress: bool, cancel: threading.Event) -> int:
-        action, key = source.action, self._prefix + key
-        part_bytes, window = plan_upload(len(source.data), compress)
-        pieces = container.compress(source, part_bytes) if compress else source.pieces(part_bytes)
-        if len(source.data) > part_bytes:
-            return self._write_parts(action, key, pieces, window, cancel)
-        piece = next(pieces, Piece(source.data, 0))  # There is one, or none if the blob is empty.
-        transfer = Transfer.upload("put_object", piece, Key=key)
-        run_transfers(self._bucket, action, iter([transfer]), 1, cancel)
+    def whole(self, piece: Piece) -> int:
+        transfers = iter([self._transfer("put_object", piece)])
+        run_transfers(self._bucket, self._action, transfers, 1, self._cancel)
         return len(piece.data)
 
-    def _write_parts(
-        self, action: str, key: str, pieces: Iterator[Piece], window: int, cancel: threading.Event
-    ) -> int:
-        upload_id = self._bucket.call(
-            action,
-            "create_multipart_upload",
-            cancel,
-            Key=key,
-            ChecksumAlgorithm="CRC32C",
-            ChecksumType="FULL_OBJECT",
+    def in_parts(self, pieces: Iterator[Piece], window: int) -> int:
+        nonce = secrets.token_hex(8)
+        algorithm = {} if self._md5 else {"ChecksumAlgorithm": "CRC32C"}
+        kind = {"ChecksumType": "FULL_OBJECT"} if self._full_object else {}
+        upload_id = self._call(
+            "create_multipart_upload", Metadata={"upload": nonce}, **algorithm, **kind
         )["UploadId"]
-        upload = {"Key": key, "UploadId": upload_id}
         parts: builtins.list[dict[str, Any]] = []
         size = crc = 0
 
@@ -135,58 +92,123 @@ class S3Store(Store):
             for number, piece in enumerate(pieces, 1):
                 size += len(piece.data)
                 crc = _copy.crc32c_combine(crc, piece.crc, len(piece.data))
-                parts.append({"PartNumber": number, "ChecksumCRC32C": checksum_text(piece.crc)})
-                yield Transfer.upload("upload_part", piece, **upload, PartNumber=number)
+                checksum = {} if self._md5 else {"ChecksumCRC32C": checksum_text(piece.crc)}
+                parts.append({"PartNumber": number, **checksum})
+                yield self._transfer("upload_part", piece, UploadId=upload_id, PartNumber=number)
 
         try:
-            etags = run_transfers(self._bucket, action, transfers(), window, cancel)
+            etags = run_transfers(self._bucket, self._action, transfers(), window, self._cancel)
             for part, etag in zip(parts, etags, strict=True):
                 part["ETag"] = etag
-            self._complete(action, upload, parts, size, checksum_text(crc), cancel)
+            total = kind and {**kind, "ChecksumCRC32C": checksum_text(crc), "MpuObjectSize": size}
+            self._complete(nonce, UploadId=upload_id, MultipartUpload={"Parts": parts}, **total)
         except BaseException:
             # One attempt, since storage may be what failed. abort_uploads gets what this misses.
             no_retry = threading.Event()
             no_retry.set()
             with contextlib.suppress(Error):
-                self._bucket.call(action, "abort_multipart_upload", no_retry, **upload)
+                where = {"Key": self._key, "UploadId": upload_id}
+                self._bucket.call(self._action, "abort_multipart_upload", no_retry, **where)
             raise
         return size
 
-    def _complete(
-        self,
-        action: str,
-        upload: dict[str, Any],
-        parts: builtins.list[dict[str, Any]],
-        size: int,
-        checksum: str,
-        cancel: threading.Event,
-    ) -> None:
+    def _complete(self, nonce: str, **parameters: Any) -> None:
         try:
-            self._bucket.call(
-                action,
-                "complete_multipart_upload",
-                cancel,
-                **upload,
-                MultipartUpload={"Parts": parts},
-                ChecksumCRC32C=checksum,
-                ChecksumType="FULL_OBJECT",
-                MpuObjectSize=size,
-            )
+            self._call("complete_multipart_upload", **parameters)
         except Failure as failure:
-            if failure.code != "NoSuchUpload":
-                raise
             # Either an attempt worked and its reply was lost, or somebody aborted the upload.
             with contextlib.suppress(Failure):
-                head = self._bucket.call(
-                    action, "head_object", cancel, Key=upload["Key"], ChecksumMode="ENABLED"
-                )
-                if (head["ContentLength"], head.get("ChecksumCRC32C")) == (size, checksum):
+                gone = failure.code == "NoSuchUpload"
+                if gone and _metadata(self._call("head_object"), "upload") == nonce:
                     return
             raise
 
+    def is_verified(self) -> bool:
+        """Whether both paths refuse wrong bytes. Raises if the server refuses good ones."""
+        good = Piece(memoryview(b"slurmft"), _copy.crc32c(b"slurmft"))
+        for write in (lambda piece: self.in_parts(iter([piece]), 1), self.whole):
+            write(good)
+            with contextlib.suppress(CorruptError):
+                write(Piece(good.data, good.crc ^ 1))
+                return False
+        return True
+
+
+class S3Store(RemoteStore):
+    """Owns a bucket's clients, and the knowledge of which checksums its server verifies."""
+
+    def __init__(self, location: str, compress: bool) -> None:
+        super().__init__("s3", location, compress)
+        self.checksums: Checksums | None = None
+        self._negotiating = threading.Lock()
+        self._bucket = Bucket(self._bucket_name, self._window)
+
+    def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
+        try:
+            self._bucket.call(
+                f"write {self.uri_of(key)}",
+                "put_object",
+                Key=self._prefix + key,
+                Body=data,
+                ContentMD5=md5_text(data),  # Every server takes this one.
+                Metadata={"crc32c": str(_copy.crc32c(data))},  # `get` verifies this one.
+                **({"IfNoneMatch": "*"} if exclusive else {}),
+            )
+        except Failure as failure:
+            if exclusive and failure.status == 501:
+                raise InputError(
+                    f"{self.uri} has no conditional writes (If-None-Match), so one job could "
+                    "replace another's checkpoint: upgrade the server, or use another"
+                ) from None
+            if failure.status != 412:
+                raise
+            return self.get(key) == data
+        return True
+
+    def get(self, key: str) -> bytes:
+        action = f"read {self.uri_of(key)}"
+
+        def attempt(s3: Any) -> bytes:
+            reply = s3.get_object(Bucket=self._bucket.name, Key=self._prefix + key)
+            data = reply["Body"].read()
+            if _metadata(reply, "crc32c") not in (None, str(_copy.crc32c(data))):
+                raise Failure(action, 0, "", "its bytes do not match its checksum")
+            return data
+
+        return self._bucket.run(action, attempt)
+
+    def _open(self, key: str) -> Blob:
+        return _S3Blob(self.uri_of(key), self._bucket, self._prefix + key)
+
+    def _write(self, key: str, source: Source, compress: bool, cancel: threading.Event) -> int:
+        with self._negotiating:
+            self.checksums = self.checksums or self._negotiate(source.action, key, cancel)
+        upload = _Upload(self._bucket, source.action, self._prefix + key, self.checksums, cancel)
+        part_bytes, window = plan_upload(len(source.data), compress)
+        cut = container.compress if compress else Source.pieces
+        if len(source.data) > part_bytes:
+            return upload.in_parts(cut(source, part_bytes), window)
+        # A container can be a little larger than its bytes. An empty blob has no piece.
+        return upload.whole(next(cut(source, 2 * part_bytes), Piece(source.data, 0)))
+
+    def _negotiate(self, action: str, key: str, cancel: threading.Event) -> Checksums:
+        # Beside the shard, this spreads over prefixes as shards do, and is swept if we die.
+        key = f"{key}.{secrets.token_hex(6)}.tmp"
+        for checksums in get_args(Checksums):
+            try:
+                if _Upload(
+                    self._bucket, action, self._prefix + key, checksums, cancel
+                ).is_verified():
+                    break
+            except Failure as failure:
+                if not failure.unsupported or checksums == "MD5":
+                    raise
+        with contextlib.suppress(Failure):
+            self._bucket.call(action, "delete_object", cancel, Key=self._prefix + key)
+        return checksums
+
     def list(self, prefix: str = "") -> builtins.list[Entry]:
-        folder = self._prefix + (prefix.rstrip("/") + "/" if prefix else "")
-        query = {"Prefix": folder}
+        query = {"Prefix": self._folder(prefix)}
         entries = []
         while True:
             page = self._bucket.call(f"list {self.uri_of(prefix)}", "list_objects_v2", **query)
@@ -202,9 +224,15 @@ class S3Store(Store):
         action = f"delete from {self.uri}"
         objects = ({"Key": self._prefix + key} for key in keys)
         while batch := [*itertools.islice(objects, _KEYS_PER_DELETE)]:
-            reply = self._bucket.call(
-                action, "delete_objects", Delete={"Objects": batch, "Quiet": True}
-            )
+            try:
+                request = {"Objects": batch, "Quiet": True}
+                reply = self._bucket.call(action, "delete_objects", Delete=request)
+            except Failure as failure:
+                if not failure.unsupported:
+                    raise
+                for where in batch:  # Some servers lack that request, or the checksum on it.
+                    self._bucket.call(action, "delete_object", **where)
+                continue
             if errors := reply.get("Errors"):
                 raise StoreError(f"cannot {action}: {errors[0]['Code']} for {errors[0]['Key']}")
 

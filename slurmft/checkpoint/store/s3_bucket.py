@@ -9,9 +9,10 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import botocore.session
 from botocore import exceptions
@@ -22,14 +23,13 @@ from botocore.utils import get_environ_proxies
 from urllib3.exceptions import HTTPError
 
 from slurmft.checkpoint import _transfer
-from slurmft.checkpoint.store.base import check_cancelled
-from slurmft.checkpoint.store.s3_retry import Failure, Retry
+from slurmft.checkpoint.store.retry import MAX_ATTEMPTS, REDIRECTS, Failure, Retry, Window
 from slurmft.errors import StoreError
 
 T = TypeVar("T")
 
 _STALL_SECONDS = 30.0
-_MAX_ATTEMPTS = 10
+_REDIRECT_SECONDS = 60.0
 _URL_LIFETIME_SECONDS = 900
 _BROKEN_EXCHANGE = (
     exceptions.ConnectionError,
@@ -69,17 +69,38 @@ def _make_clients(region: str | None) -> Clients:
         response_checksum_validation="when_required",
     )
     boto = session.create_client("s3", region, verify=ca_bundle, config=config)
+    # Left to itself, botocore presigns for the global endpoint, which newer regions do not serve.
+    boto.meta.events.register(
+        "provide-client-params.s3", lambda context, **_: context.update(use_global_endpoint=False)
+    )
     endpoint = boto.meta.endpoint_url
     proxy = get_environ_proxies(endpoint).get(urlsplit(endpoint).scheme, "")
     curl = _transfer.Client(ca_bundle, proxy, _STALL_SECONDS)
-    return Clients(boto, curl, session.get_config_variable("max_attempts") or _MAX_ATTEMPTS)
+    return Clients(boto, curl, session.get_config_variable("max_attempts") or MAX_ATTEMPTS)
+
+
+class _Redirected(Exception):
+    """Takes a redirect out of botocore's hands, which would not follow its Location."""
+
+    def __init__(self, reply: Any) -> None:
+        self.reply = reply
+
+
+def _raise_redirect(response: Any, **_: Any) -> None:
+    if response and response[0].status_code in REDIRECTS:
+        raise _Redirected(response[0])
 
 
 class Bucket:
-    """Thread-safe. `action` arguments finish the sentence "cannot ..."."""
+    """Owns the clients, and what is known of where the bucket is.
 
-    def __init__(self, name: str) -> None:
+    Thread-safe. `action` arguments finish the sentence "cannot ...".
+    """
+
+    def __init__(self, name: str, window: Window) -> None:
         self.name = name
+        self.window = window
+        self._detour = ("", 0.0)  # The host that a redirect named, and until when to use it.
         self._lock = threading.Lock()
         self._clients: Clients | None = None
         self._region: str | None = None
@@ -100,25 +121,48 @@ class Bucket:
         self, action: str, attempt: Callable[[Any], T], cancel: threading.Event | None = None
     ) -> T:
         """Calls `attempt` with botocore's client until it works or retrying is pointless."""
-        cancel = cancel or threading.Event()
-        retry = self.retry()
-        while True:
+
+        def once() -> T:
             try:
                 if not self._located:
                     self._locate()
                 return attempt(self.clients().boto)
+            except _Redirected as redirect:
+                reply, header = redirect.reply, redirect.reply.headers.get
+                self.follow(reply.url, header("location", ""), header("x-amz-bucket-region", ""))
+                raise Failure(action, reply.status_code, "") from None
             except exceptions.ClientError as error:
                 status = error.response["ResponseMetadata"]["HTTPStatusCode"]
                 fields = error.response.get("Error", {})
                 code, message = fields.get("Code", ""), fields.get("Message", "")
-                failure = Failure(action, status, code, message)
+                raise Failure(action, status, code, message) from None
             except _BROKEN_EXCHANGE as error:
-                failure = Failure(action, 0, "", str(error))
+                self._detour = ("", 0.0)
+                raise Failure(action, 0, "", str(error)) from None
             except exceptions.BotoCoreError as error:
                 self._renew()  # Credentials that are missing now may be there next time.
                 raise StoreError(f"cannot {action}: {error}") from None
-            cancel.wait(retry.delay_seconds(failure))
-            check_cancelled(cancel, action)
+
+        return self.retry().run(once, cancel)
+
+    def follow(self, url: str, location: str, region: str) -> None:
+        """Has the next requests signed for, and sent to, where a redirect of `url` points.
+
+        The signature covers the host, so the Location cannot be used as it is. Only its host is
+        taken, and only for a while, as S3 asks. A redirect never turns encryption off.
+        """
+        old, new = urlsplit(url), urlsplit(location)
+        if new.netloc and (new.scheme, unquote(new.path)) == (old.scheme, unquote(old.path)):
+            self._detour = (new.netloc, time.monotonic() + _REDIRECT_SECONDS)
+        elif not region:
+            self._located = False
+        if region:
+            self._move(region)
+
+    def _take_detour(self, request: Any, **_: Any) -> None:
+        host, until = self._detour
+        if time.monotonic() < until:
+            request.url = urlsplit(request.url)._replace(netloc=host).geturl()
 
     def presign(
         self, action: str, operation: str, parameters: dict[str, Any], cancel: threading.Event
@@ -133,7 +177,7 @@ class Bucket:
 
     def retry(self) -> Retry:
         used = self.clients()
-        return Retry(used.max_attempts, lambda: self._renew(used))
+        return Retry(used.max_attempts, lambda: self._renew(used), self.window)
 
     def clients(self) -> Clients:
         with self._lock:
@@ -142,6 +186,9 @@ class Bucket:
                     self._clients = _make_clients(self._region)
                 except (exceptions.BotoCoreError, RuntimeError, ValueError) as error:
                     raise StoreError(f"cannot use s3://{self.name}: {error}") from None
+                events = self._clients.boto.meta.events
+                events.register_first("needs-retry.s3", _raise_redirect)
+                events.register("before-sign.s3", self._take_detour)
             return self._clients
 
     def _renew(self, stale: Clients | None = None) -> None:
@@ -151,7 +198,7 @@ class Bucket:
                 self._clients = None
 
     def _locate(self) -> None:
-        """Finds the bucket's region. botocore follows a redirect to it; a presigned URL cannot."""
+        """Finds the bucket's region before any shard is sent to the wrong one."""
         s3 = self.clients().boto
         try:
             response = s3.head_bucket(Bucket=self.name)
@@ -165,8 +212,11 @@ class Bucket:
                 ) from None
             if status not in (400, 403):  # Access may be limited to a prefix.
                 raise
-        region = response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
-        if region and region != s3.meta.region_name:
+        if region := response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
+            self._move(region)
+        self._located = True
+
+    def _move(self, region: str) -> None:
+        if region != self.clients().boto.meta.region_name:
             self._region = region
             self._renew()
-        self._located = True

@@ -7,24 +7,28 @@ always has current credentials, and it sleeps without the GIL in between.
 from __future__ import annotations
 
 import base64
+import hashlib
 import re
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from slurmft.checkpoint import _transfer
-from slurmft.checkpoint.store.base import check_cancelled
 from slurmft.checkpoint.store.blob import Piece
+from slurmft.checkpoint.store.retry import BAD_CHECKSUM, REDIRECTS, Failure, Retry, check_cancelled
 from slurmft.checkpoint.store.s3_bucket import Bucket
-from slurmft.checkpoint.store.s3_retry import BAD_CHECKSUM, Failure, Retry
 
 _CANCEL_POLL_SECONDS = 0.25
 
 
 def checksum_text(crc: int) -> str:
     return base64.b64encode(crc.to_bytes(4, "big")).decode()
+
+
+def md5_text(data: bytes | memoryview) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 @dataclass
@@ -36,7 +40,11 @@ class Transfer:
     crc: int | None = None  # of an upload
 
     @staticmethod
-    def upload(operation: str, piece: Piece, **parameters: Any) -> Transfer:
+    def upload(action: str, operation: str, piece: Piece, md5: bool, **parameters: Any) -> Transfer:
+        if md5:
+            parameters["ContentMD5"] = digest = md5_text(piece.data)
+            piece.verify(action)  # Only now is it known that the digest is of good bytes.
+            return Transfer(operation, parameters, [f"Content-MD5: {digest}"], *piece)
         parameters["ChecksumCRC32C"] = checksum = checksum_text(piece.crc)
         return Transfer(operation, parameters, [f"x-amz-checksum-crc32c: {checksum}"], *piece)
 
@@ -62,22 +70,26 @@ def run_transfers(
     try:
         while True:
             check_cancelled(cancel, action)
-            room = len(running) + len(waiting) < window
+            limit = bucket.window.limit(window)
+            room = len(running) + len(waiting) < limit
             if taken := room and next(transfers, None):
                 waiting.append(_Job(taken, len(etags), bucket.retry()))
                 etags.append("")
             elif not running and not waiting:
                 return etags
             for job in [job for job in waiting if job.due <= time.monotonic()]:
-                waiting.remove(job)
-                running[job.start(batch, bucket, action, cancel)] = job
-            seconds = min([_CANCEL_POLL_SECONDS, *(job.due - time.monotonic() for job in waiting)])
+                if len(running) < limit:
+                    waiting.remove(job)
+                    running[job.start(batch, bucket, action, cancel)] = job
+            startable = waiting if len(running) < limit else []
+            seconds = min([_CANCEL_POLL_SECONDS, *(j.due - time.monotonic() for j in startable)])
             for response in batch.wait(0 if taken else seconds):
                 job = running.pop(response.id)
-                if failure := job.failure(response, action):
+                if failure := job.failure(response, bucket, action):
                     job.due = time.monotonic() + job.retry.delay_seconds(failure)
                     waiting.append(job)
                 else:
+                    bucket.window.widen()
                     etags[job.index] = response.etag.decode("latin-1")
     finally:
         batch.cancel()
@@ -85,26 +97,35 @@ def run_transfers(
 
 @dataclass(eq=False)
 class _Job:
+    """Owns one transfer, from its first attempt to its last."""
+
     transfer: Transfer
     index: int
     retry: Retry
     due: float = 0
+    url: str = field(default="", repr=False)
 
     def start(
         self, batch: _transfer.Batch, bucket: Bucket, action: str, cancel: threading.Event
     ) -> int:
         transfer, upload = self.transfer, self.transfer.crc is not None
-        url = bucket.presign(action, transfer.operation, transfer.parameters, cancel)
+        self.url = bucket.presign(action, transfer.operation, transfer.parameters, cancel)
         curl, ask_first = bucket.clients().curl, upload and self.retry.failures > 0
-        return batch.start(curl, url, transfer.headers, upload, transfer.data, ask_first)
+        return batch.start(curl, self.url, transfer.headers, upload, transfer.data, ask_first)
 
-    def failure(self, response: _transfer.Response, action: str) -> Failure | None:
+    def failure(self, response: _transfer.Response, bucket: Bucket, action: str) -> Failure | None:
         # The rest of an error's body can quote the signed URL.
         match = re.search(rb"<Code>(\w+)</Code>", response.body)
         code = match[1].decode() if match else ""
         data, crc = self.transfer.data, self.transfer.crc
         if crc is not None and code in BAD_CHECKSUM:
             Piece(data, crc).verify(action)  # If this passes, the network is to blame.
+        # S3 answers a signature for the wrong region with a 400 that names the right one.
+        named = re.search(r"<Region>([\w-]+)</Region>", response.body.decode("latin-1"))
+        region = named[1] if named and f"%2F{named[1]}%2F" not in self.url else ""
+        if response.status in REDIRECTS or (response.status == 400 and region):
+            bucket.follow(self.url, response.location.decode("latin-1"), region)
+            return Failure(action, 301 if response.status == 400 else response.status, code)
         if response.status >= 300:
             return Failure(action, response.status, code)
         if response.error or code:
