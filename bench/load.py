@@ -172,7 +172,7 @@ class Trial:
         agent = self.fleet.active()[self.fleet.step]
         summary, evidence = "was ended by signal 11", ("a line of its log " * 6 + "\n") * 20
         failure = Failure(agent.ranks[0], time.time(), summary, evidence, False, signalled=True)
-        agent.report(msg.Failed(agent.generation, failure))
+        agent.post(msg.Failed(agent.generation, failure))
 
     def lose_host(self) -> LightAgent:
         return self.fleet.agents.pop(self.fleet.active()[3 * self.fleet.step].host)

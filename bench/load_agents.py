@@ -1,4 +1,4 @@
-"""Thousands of agents in one process. Each has the real uplink, and no workers or slots."""
+"""Thousands of agents in one process. Each has the real machine and uplink, and no workers."""
 
 import asyncio
 import math
@@ -12,13 +12,18 @@ from pathlib import Path
 import msgspec
 from load_shards import Shards, stage_of
 
+from slurmft.agent import events as ev
+from slurmft.agent.machine import AgentMachine
+from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
 from slurmft.agent.uplink import Uplink
 from slurmft.checkpoint import keys
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.config.ranks import ranks_on_node
 from slurmft.history.rundir import RunDir
+from slurmft.protocol import local
 from slurmft.protocol import messages as msg
+from slurmft.simulation.hosts import NoMemory
 
 STEP_SECONDS = 5.0
 COPY_SECONDS, PEER_SECONDS, UPLOAD_SECONDS, AUDIT_SECONDS, FORK_SECONDS = 0.05, 0.3, 1.5, 2.0, 0.5
@@ -66,56 +71,60 @@ class Fleet:
 
 
 class LightAgent:
+    """A shell for the agent's machine, which makes up what workers and transfers would answer."""
+
     def __init__(self, fleet: Fleet, host: str, number: int) -> None:
-        self._fleet, self.host = fleet, host
-        self._address = msg.Address(f"127.1.{number // 250}.{number % 250 + 1}", 40000)  # unused
-        health = fleet.config.health
-        self._uplink = Uplink(fleet.run, fleet.run.launch().secret, health, self._introduce)
+        self._fleet, self.host, config = fleet, host, fleet.config
+        address = msg.Address(f"127.1.{number // 250}.{number % 250 + 1}", 40000)  # unused
+        self._cache = SnapshotCache(slots_per_rank(config), NoMemory)
+        join = msg.Join(host, os.getpid(), address)
+        self._machine = AgentMachine(join, config.cluster.ranks_per_host, self._cache)
+        secret = fleet.run.launch().secret
+        self._uplink = Uplink(fleet.run, secret, config.health, self._on_connection)
         self._later = asyncio.get_running_loop().call_later
         self._speed = random.gauss(1, 0.005)
-        self._warm = self.silent = False
-        self._standing: msg.Standing | None = None
-        self._mirrored: list[int] = []
-        self._held: dict[SnapshotId, set[int]] = defaultdict(set)
         self._audit_step: int | None = None
+        self.silent = False
         self.ranks: list[int] = []
         self.generation = 0
         self.task = asyncio.create_task(self._run())
 
-    def report(self, message: msg.AgentMessage) -> None:
-        if not self.silent:
-            self._uplink.send(message)
+    def post(self, event: ev.Event) -> None:
+        for action in self._machine.handle(event, time.monotonic()):
+            self._carry_out(action)
 
     def report_step(self, step: int, scalars: dict[str, float], checkpoint: bool) -> None:
-        config, ranks, generation = self._fleet.config, self.ranks, self.generation
-        stage, tp = stage_of(config, ranks[0]), config.parallel.tp
+        config, generation, noise = self._fleet.config, self.generation, random.random
+        stage, tp = stage_of(config, self.ranks[0]), config.parallel.tp
         audited = self._audit_step is not None and step >= self._audit_step
         compared = step % config.numerics.compare_every_steps == 0
-        work, noise = key_of(stage), random.random
-        timed = [(r, work, 4 * self._speed * (0.99 + noise() / 50)) for r in ranks]
-        groups = [(rank, key_of(stage, rank % tp)) for rank in ranks]
-        done = msg.StepDone(
-            generation,
-            step,
-            ranks[0],
-            scalars,
-            STEP_SECONDS + noise() / 100,
-            0.002 + noise() / 1000,
-            compute=[] if audited else timed,
-            data_seconds=scalars["data_wait_ms"] / 1e3,
-            audited=audited,
-            checksums=[(rank, key, key_of(key, step)) for rank, key in groups if compared],
-            grad_norms=[(rank, key, 0.3 + noise() / 10) for rank, key in groups],
-            total_steps=config.train.steps,
-        )
-        if audited:
-            self._audit_step = None
-            self.report(msg.Recorded(generation, step, False, CHIP, _products(step, ranks)))
-        self.report(done)
+        for rank in self.ranks:
+            key, seconds = key_of(stage, rank % tp), 4 * self._speed * (0.99 + noise() / 50)
+            done = msg.StepDone(
+                generation,
+                step,
+                rank,
+                scalars,
+                STEP_SECONDS + noise() / 100,
+                0.002 + noise() / 1000,
+                compute=[] if audited else [(rank, key_of(stage), seconds)],
+                data_seconds=scalars["data_wait_ms"] / 1e3,
+                audited=audited,
+                checksums=[(rank, key, key_of(key, step))] if compared else [],
+                grad_norms=[(rank, key, 0.3 + noise() / 10)],
+                total_steps=config.train.steps,
+            )
+            if audited:
+                self._audit_step = None
+                self.post(
+                    ev.FromWorker(rank, local.Claim(step, False, CHIP, _products(step, rank)))
+                )
+            self.post(ev.FromWorker(rank, done))
         if checkpoint:
-            self.report(msg.CheckpointWanted(generation, step))
-        self._held[SnapshotId(generation, step)].update(ranks)
-        self._later(COPY_SECONDS, self.report, msg.Snapshotted(generation, step, True))
+            self.post(ev.FromWorker(rank, msg.CheckpointWanted(generation, step)))
+        self._later(
+            COPY_SECONDS, self._from_all, generation, local.Sealed(step, 0), local.Reserve(0)
+        )
 
     def fall_silent(self) -> None:
         self.silent = True
@@ -127,74 +136,70 @@ class LightAgent:
             async with aclosing(self._uplink.orders()) as orders:
                 async for order in orders:
                     self._fleet.heard_at[type(order)].setdefault(self.host, time.monotonic())
-                    if isinstance(order, msg.Dismiss):
-                        break
-                    self._obey(order)
+                    if isinstance(order, msg.Start):
+                        await self._before_start(order)
+                    self.post(ev.FromController(order))
         finally:
             self._beat.cancel()
 
-    def _introduce(self) -> msg.Join:
-        return msg.Join(self.host, os.getpid(), self._address, self._warm, self._standing)
-
-    def _obey(self, order: msg.Order) -> None:
-        match order:
-            case msg.Preflight():
-                self._warm = True
-                self.report(msg.Checked())
-            case msg.Halt() if self._warm:
-                self._standing, self._audit_step = None, None
-                holdings = [(id, sorted(ranks)) for id, ranks in self._held.items()]
-                self.report(msg.Halted(order.generation, holdings, 40001))
-            case msg.Start():
-                self._start(order)
-            case msg.Retain():
-                self._retain(order)
-            case msg.Persist():
-                self._later(UPLOAD_SECONDS * random.uniform(0.9, 1), self._persist, order)
-            case msg.Record():
-                self._audit_step = order.step
-            case msg.Repeat():
-                products = _products(order.step, order.ranks)
-                opinion = msg.Repeated(order.generation, order.host, order.step, CHIP, products)
-                self._later(AUDIT_SECONDS, self.report, opinion)
-
-    def _start(self, order: msg.Start) -> None:
-        fleet, self.generation = self._fleet, order.generation
-        fleet.step = order.resume_step
+    async def _before_start(self, order: msg.Start) -> None:
+        """Waits before any work is done, which would delay the orders of the other agents."""
+        fleet, self.generation, self.ranks = self._fleet, order.generation, []
+        fleet.step, self._audit_step = order.resume_step, None
         nbytes = len(msgspec.msgpack.encode(order))
         fleet.largest_start_bytes = max(fleet.largest_start_bytes, nbytes)
-        self.ranks = [] if order.node_rank is None else ranks_on_node(fleet.config, order.node_rank)
-        self._mirrored = [rank for _, ranks in order.mirrors for rank in ranks]
-        self._standing = msg.Standing(order.node_rank, bool(order.mirrors), order.retain)
-        if self.ranks:
-            self._later(FORK_SECONDS, self._restore, order)
+        if order.node_rank is not None:
+            self.ranks = ranks_on_node(fleet.config, order.node_rank)
+        await asyncio.sleep(FORK_SECONDS)
 
-    def _restore(self, order: msg.Start) -> None:
-        tiers: list[msg.Tier] = []
-        if order.restore:
-            held = self._held[order.restore.id]
-            tiers = ["memory" if rank in held else "peer" for rank in self.ranks]
-            held.update(self.ranks)
-        self.report(msg.Spawned(order.generation, {rank: 3_000_000 + rank for rank in self.ranks}))
-        self.report(msg.Reached(order.generation, "rendezvous"))
-        self.report(msg.Reached(order.generation, "build"))
-        self.report(msg.Restored(order.generation, tiers))
+    def _on_connection(self, is_open: bool) -> None:
+        self.post(ev.Connection(is_open))
 
-    def _retain(self, order: msg.Retain) -> None:
-        self._standing = self._standing and msgspec.structs.replace(self._standing, retain=order)
-        # As with five slots a rank: the oldest snapshot goes when its slot is wanted.
-        while len(self._held) > 5:
-            del self._held[min(self._held.keys() - set(order.keep))]
-        if order.replicate and self._mirrored:
-            self._later(PEER_SECONDS * random.uniform(0.8, 1.2), self._replicate, order.replicate)
+    def _from_all(self, generation: int, *messages: local.FromWorker) -> None:
+        for message in messages if generation == self.generation else ():
+            for rank in self.ranks:
+                self.post(ev.FromWorker(rank, message))
 
-    def _replicate(self, id: SnapshotId) -> None:
-        self._held[id].update(self._mirrored)
-        self.report(msg.Replicated(id, True))
+    def _carry_out(self, action: ev.Action) -> None:
+        match action:
+            case ev.Send() if not self.silent:
+                self._uplink.send(action.message)
+            case ev.ToWorker(rank, local.Source()):
+                self.post(ev.FromWorker(rank, local.Loaded(b"")))
+                self.post(ev.FromWorker(rank, local.Reserve(0)))
+            case ev.ToWorker(_, msg.Record(step)):
+                self._audit_step = step
+            case ev.Fetch():
+                seconds = PEER_SECONDS * random.uniform(0.8, 1.2) * action.is_mirror
+                self._later(seconds, self._fetch, action)
+            case ev.StartWorkers():
+                for rank in action.ranks:
+                    self.post(ev.WorkerForked(rank, 3_000_000 + rank))
+                reached = (msg.Reached(self.generation, name) for name in ("rendezvous", "build"))
+                self._from_all(self.generation, *reached, local.Open())
+            case ev.Stop():
+                self.post(ev.Stopped(40001))
+            case msg.Preflight():
+                self.post(msg.Checked())
+            case msg.Persist():
+                self._later(UPLOAD_SECONDS * random.uniform(0.9, 1), self._persist, action)
+            case msg.Repeat(generation, host, _, step, ranks):
+                products = {rank: _products(step, rank) for rank in ranks}
+                opinion = msg.Repeated(generation, host, step, CHIP, products)
+                self._later(AUDIT_SECONDS, self.post, opinion)
+            case msg.Dismiss():
+                self.task.cancel()
+
+    def _fetch(self, fetch: ev.Fetch) -> None:
+        for _, rank in fetch.shards:
+            entry = self._cache.claim_always(rank, 0)
+            entry.id, entry.tier = fetch.id, "peer"
+            self._cache.release(entry)
+        self.post(ev.Fetched(fetch, ok=True))
 
     def _persist(self, order: msg.Persist) -> None:
         fleet, id = self._fleet, order.id
-        self.report(msg.Persisted(order.attempt, fleet.shards.part(id, order.ranks)))
+        self.post(msg.Persisted(order.attempt, fleet.shards.part(id, order.ranks)))
         fleet.persisted_at[id] = time.monotonic()
         fleet.persisted_count[id] += len(order.ranks)
         if fleet.persisted_count[id] == len(order.ranks):
@@ -203,5 +208,5 @@ class LightAgent:
             marker.touch()
 
 
-def _products(step: int, ranks: list[int]) -> msg.Checksums:
-    return {rank: [key_of(step, rank, n) % 2**32 for n in range(PRODUCTS)] for rank in ranks}
+def _products(step: int, rank: int) -> list[int]:
+    return [key_of(step, rank, n) % 2**32 for n in range(PRODUCTS)]

@@ -1,208 +1,206 @@
-"""Carries out the controller's orders on one host."""
+"""The asyncio shell that runs the agent's state machine on a real host. It decides nothing."""
 
 import asyncio
 import logging
 import os
-import signal
 import socket
+import time
 from contextlib import aclosing, suppress
 
-from msgspec.structs import replace
-
+from slurmft.agent import events as ev
 from slurmft.agent.auditor import repeat
 from slurmft.agent.compile_cache import CompileCache, local_folder
-from slurmft.agent.environment import zygote_environment
+from slurmft.agent.environment import worker_environment, zygote_environment
 from slurmft.agent.forker import Forker
+from slurmft.agent.machine import AgentMachine
 from slurmft.agent.peers import Peers
 from slurmft.agent.preflight import preflight
 from slurmft.agent.probes import Watch, wait_for_gpu_memory
 from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
 from slurmft.agent.uplink import Uplink
 from slurmft.agent.uploader import Uploader
-from slurmft.agent.worker_group import Services, WorkerGroup
-from slurmft.agent.zygote import SLURM_SIGNALS
-from slurmft.checkpoint.ids import SnapshotId
+from slurmft.agent.worker_process import WorkerProcess, explain_exit
+from slurmft.agent.zygote import SLURM_SIGNALS, Fork
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
-from slurmft.config.ranks import ranks_on_node
 from slurmft.health.findings import Finding
 from slurmft.history.rundir import RunDir
 from slurmft.protocol import messages as msg
 from slurmft.system.network import own_ip
 from slurmft.system.threads import in_thread
 
-CACHE_SECONDS = 20.0
-MISSES_TO_NOTE = 3
+COMPILE_CACHE_SECONDS = 20.0
 log = logging.getLogger(__name__)
 
 
 class Agent:
+    """Owns a host's processes, sockets and tasks. Carries out actions, and posts their results."""
+
     def __init__(self, run: RunDir, host: str, tasks: asyncio.TaskGroup) -> None:
-        os.environ["SLURMFT_HOST"] = self._host = host
+        os.environ["SLURMFT_HOST"] = host
         self._run = run
+        self._spawn = tasks.create_task
         self._launch = launch = run.launch()
         self._config = config = Config.load(launch.config_file)
-        self._ip = own_ip(config.cluster.interface, launch.controller_ip)
-        # On one machine all share torch's own cache, as they do one that the user has named.
+        self._ip = ip = own_ip(config.cluster.interface, launch.controller_ip)
+        # Agents on one machine share torch's own compile cache, or one that the user has named.
         shared = launch.one_machine or "TORCHINDUCTOR_CACHE_DIR" in os.environ
-        self._cache = None if shared else local_folder(run)
-        self._forker = Forker(launch.cwd, zygote_environment(config, launch, self._ip, self._cache))
-        self._shelf = SnapshotCache(slots_per_rank(config))
-        self._peers = Peers(
-            self._shelf, launch.secret, self._ip, config.health.host_silence_seconds
-        )
+        self._compiled = None if shared else local_folder(run)
+        self._forker = Forker(launch.cwd, zygote_environment(config, launch, ip, self._compiled))
+        cache = SnapshotCache(slots_per_rank(config))
+        cache.after_use = lambda: self._post(ev.SlotReleased())
+        self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
         uri = run.checkpoint_uri(config.checkpoint.uri)
-        self._uploader = Uploader(self._shelf, Repository(uri, config.checkpoint.compression))
-        self._uplink = Uplink(run, launch.secret, config.health, self._introduce)
-        self._report = self._uplink.send
-        self._spawn = tasks.create_task
-        self._services = Services(
-            run, config, launch, self._forker, self._shelf, self._peers, self._report, self._spawn
+        self._uploader = Uploader(cache, Repository(uri, config.checkpoint.compression))
+        self._uplink = Uplink(
+            run, launch.secret, config.health, lambda is_open: self._post(ev.Connection(is_open))
         )
-        self._crew: WorkerGroup | None = None
-        self._job: asyncio.Task[None] | None = None  # a preflight, or a crew that is to be forked
-        self._audit: asyncio.Task[None] | None = None
-        self._mirrors: list[tuple[msg.Address, list[int]]] = []
-        self._misses = 0
-        self._standing: msg.Standing | None = None
-        self._warm = False
+        join = msg.Join(host, os.getpid(), self._peers.address)
+        self._machine = AgentMachine(join, config.cluster.ranks_per_host, cache)
+        self._workers: dict[int, WorkerProcess] = {}
+        self._forking: dict[str, asyncio.Task[None]] = {}  # tasks that start child processes
         self._listener = socket.socket()
 
     async def run(self) -> None:
         """Returns when the agent is dismissed, or finds no controller for a long time."""
         for number in SLURM_SIGNALS if "SLURM_JOB_ID" in os.environ else ():
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            signalled = msg.Signalled(number.name)
+            asyncio.get_running_loop().add_signal_handler(number, self._post, signalled)
         self._spawn(self._uplink.beat())
         self._spawn(self._peers.serve(self._spawn))
-        self._spawn(Watch(self._config, self._run.path, self._report_finding).run())
-        if self._cache:
-            self._spawn(self._share(CompileCache(self._run.compile_cache, self._cache)))
+        self._spawn(Watch(self._config, self._run.path, self._post_finding).run())
+        if self._compiled:
+            self._spawn(self._share(CompileCache(self._run.compile_cache, self._compiled)))
+        self._listening = self._spawn(self._listen())
+        await asyncio.wait([self._listening])
+        self._forker.on_exited = lambda rank, status: None  # Nobody is left to hear of them.
+        await self._kill_children()
+        self._forker.close()
+        if self._compiled:
+            with suppress(OSError):
+                self._compiled.rmdir()  # This fails, and keeps it, if anything was compiled.
+
+    async def _listen(self) -> None:
         async with aclosing(self._uplink.orders()) as orders:
             async for order in orders:
-                if isinstance(order, msg.Dismiss):
-                    log.info("dismissed: %s", order.reason)
-                    break
-                await self._obey(order)
-        await self._end_children()
-        self._forker.close()
-        if self._cache:
-            with suppress(OSError):
-                self._cache.rmdir()  # unless something was compiled
+                self._post(ev.FromController(order))
 
-    def _on_signal(self, number: signal.Signals) -> None:
-        self._report(msg.Signalled(number.name))
-        if self._crew and number == signal.SIGTERM:  # which the workers have had too
-            self._crew.on_sigterm()
+    def _post(self, event: ev.Event) -> None:
+        for action in self._machine.handle(event, time.monotonic()):
+            self._carry_out(action)
 
-    def _introduce(self) -> msg.Join:
-        return msg.Join(self._host, os.getpid(), self._peers.address, self._warm, self._standing)
+    def _post_finding(self, finding: Finding) -> None:
+        log.warning("%s: %s\n%s", finding.action, finding.summary, finding.evidence)
+        self._post(msg.Found(finding))
 
-    async def _obey(self, order: msg.Order) -> None:
-        match order:
-            case msg.Preflight() if not self._crew and all(
-                t.done() for t in (self._job, self._audit) if t
-            ):
-                self._job = self._spawn(self._preflight(order))
-            case msg.Halt() if self._warm:
-                await self._halt(order)
-            case msg.Start():
-                self._start(order)
-            case msg.Retain():
-                self._shelf.retain(order)
-                self._standing = self._standing and replace(self._standing, retain=order)
-                if order.replicate and self._mirrors:
-                    self._spawn(self._replicate(order.replicate))
+    def _carry_out(self, action: ev.Action) -> None:
+        match action:
+            case ev.Send():
+                self._uplink.send(action.message)
+            case ev.ToWorker():
+                self._workers[action.rank].send(action.message, action.fd)
+            case ev.Fetch():
+                self._spawn(self._fetch(action))
+            case ev.StartWorkers():
+                self._workers = {rank: WorkerProcess(rank, self._post) for rank in action.ranks}
+                self._forking["workers"] = self._spawn(self._fork_workers(action.start))
+            case ev.Stop():
+                self._spawn(self._stop(action))
+            case ev.ExplainExit():
+                failure = explain_exit(action.rank, action.status, self._run.rank_log(action.rank))
+                self._post(msg.Failed(action.generation, failure))
+            case ev.OfferEvidence():
+                fds = {rank: worker.swap_evidence() for rank, worker in self._workers.items()}
+                files = {rank: fd for rank, fd in fds.items() if fd is not None}
+                self._peers.offer_evidence(action.id, files)
+            case msg.Preflight():
+                self._forking["preflight"] = self._spawn(self._preflight(action))
+            case msg.Repeat():
+                self._forking["audit"] = self._spawn(self._repeat(action))
             case msg.Persist():
-                self._spawn(self._persist(order))
-            case msg.Repeat() if self._warm:
-                self._audit = self._spawn(self._repeat(order))
-            case msg.Examine() if self._crew:
-                self._spawn(self._crew.examine())
-            case msg.ForWorkers() if self._crew:
-                self._crew.tell(order)
+                self._spawn(self._persist(action))
+            case msg.Examine():
+                self._spawn(self._examine(action.generation))
+            case msg.Dismiss():
+                log.info("dismissed: %s", action.reason)
+                self._listening.cancel()
 
-    async def _halt(self, order: msg.Halt) -> None:
-        self._standing = None
-        if self._crew and order.grace_seconds:
-            await self._crew.terminate(order.grace_seconds)
-        if order.kill and await self._end_children() and self._has_own_gpus():
+    async def _fork_workers(self, start: msg.Start) -> None:
+        run, forker, generation = self._run, self._forker, start.generation
+        log.info("generation %d, node %s, step %d", generation, start.node_rank, start.resume_step)
+        await forker.ready.wait()
+        forker.on_forked = self._on_forked
+        forker.on_exited = lambda rank, status: self._workers[rank].on_exited(status)
+        if start.node_rank == 0:
+            path = str(run.logs / "rendezvous.log")
+            forker.fork(Fork("rendezvous", None, generation, [], {}, path), self._listener)
+        for rank, worker in self._workers.items():
+            env = worker_environment(run, self._config, self._launch, start, rank)
+            env["SLURMFT_STACK_FILE"] = str(worker.stack_file)
+            script, path = self._launch.script, str(run.rank_log(rank))
+            forker.fork(Fork("worker", rank, generation, script, env, path), worker.child_socket)
+
+    def _on_forked(self, rank: int, pid: int) -> None:
+        self._workers[rank].pid = pid
+        self._post(ev.WorkerForked(rank, pid))
+
+    async def _stop(self, action: ev.Stop) -> None:
+        if action.grace_seconds:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(action.grace_seconds):
+                    for worker in self._workers.values():
+                        await worker.exited.wait()
+        own_gpus = self._config.train.device != "cpu" and not self._launch.one_machine
+        if action.kill and await self._kill_children() and own_gpus:
             patience_seconds = self._config.health.stop_seconds / 2
             if finding := await wait_for_gpu_memory(patience_seconds):
-                self._report_finding(finding)
-        # Listening from now, so no one else can take the port, and no worker is ever refused.
+                self._post_finding(finding)
+        # Listen from now on, so that nobody else can take the port and no worker is refused.
         self._listener.close()
         self._listener = socket.create_server((self._ip, 0), backlog=65535)
-        port = self._listener.getsockname()[1]
-        self._report(msg.Halted(order.generation, self._shelf.holdings(), port))
+        self._post(ev.Stopped(self._listener.getsockname()[1]))
 
-    async def _end_children(self) -> bool:
+    async def _kill_children(self) -> bool:
         """Returns whether there were any."""
-        busy = any([task.cancel() for task in (self._job, self._audit) if task] + [self._crew])
-        await (self._crew.kill() if self._crew else self._forker.kill_all())
-        self._crew = self._job = self._audit = None
+        busy = bool([task for task in self._forking.values() if task.cancel()] or self._workers)
+        await self._forker.kill_all()
+        for worker in self._workers.values():
+            worker.close()
+        self._workers = {}
         return busy
-
-    def _has_own_gpus(self) -> bool:
-        return self._config.train.device != "cpu" and not self._launch.one_machine
-
-    def _start(self, order: msg.Start) -> None:
-        log.info(
-            "generation %d, seat %s, step %d", order.generation, order.node_rank, order.resume_step
-        )
-        own = [] if order.node_rank is None else ranks_on_node(self._config, order.node_rank)
-        self._mirrors = order.mirrors
-        self._standing = msg.Standing(order.node_rank, bool(order.mirrors), order.retain)
-        self._shelf.begin(own, [rank for _, ranks in order.mirrors for rank in ranks], order.retain)
-        if self._crew and not order.fork:
-            self._crew.rewind(order)
-        elif own:
-            self._job = self._spawn(self._muster(order))
 
     async def _preflight(self, order: msg.Preflight) -> None:
         parts = (self._run, self._config, self._launch, self._forker, self._peers)
         for finding in await preflight(*parts, order.others):
-            self._report_finding(finding)
-        self._warm = True
-        self._report(msg.Checked())
+            self._post_finding(finding)
+        self._post(msg.Checked())
 
-    async def _muster(self, order: msg.Start) -> None:
-        await self._forker.ready.wait()
-        self._crew = WorkerGroup(self._services, order, self._listener)
-
-    async def _replicate(self, id: SnapshotId) -> None:
-        fetches = [
-            self._peers.fetch(source, id, rank)
-            for source, ranks in self._mirrors
-            for rank in ranks
-            if not self._shelf.find(rank, id)
-        ]
-        ok = all(await asyncio.gather(*fetches))
-        self._report(msg.Replicated(id, ok))
-        self._misses = 0 if ok else self._misses + 1
-        if self._misses == MISSES_TO_NOTE:
-            summary = "snapshots cannot be copied from a peer"
-            self._report_finding(Finding("peer", "note", summary, "see the agent's log"))
-
-    async def _repeat(self, order: msg.Repeat) -> None:
-        if self._job:
-            await asyncio.wait([self._job])  # a preflight wants the chips to itself
-        device = self._config.train.device
-        self._report(await repeat(order, self._forker, self._peers, device))
+    async def _fetch(self, fetch: ev.Fetch) -> None:
+        copies = [self._peers.fetch(source, fetch.id, rank) for source, rank in fetch.shards]
+        self._post(ev.Fetched(fetch, all(await asyncio.gather(*copies))))
 
     async def _persist(self, order: msg.Persist) -> None:
-        self._report(await self._uploader.persist(order))
+        self._post(await self._uploader.persist(order))
+
+    async def _repeat(self, order: msg.Repeat) -> None:
+        if checking := self._forking.get("preflight"):
+            await asyncio.wait([checking])  # A preflight needs the chips to itself.
+        self._post(await repeat(order, self._forker, self._peers, self._config.train.device))
+
+    async def _examine(self, generation: int) -> None:
+        folder = self._run.logs / f"hang-{generation}"
+        states = await asyncio.gather(*(w.examine(folder) for w in self._workers.values()))
+        self._post(msg.Examined(generation, states))
 
     async def _share(self, cache: CompileCache) -> None:
+        """Idle hosts fetch compiled graphs, and the hosts of the first pipeline publish theirs."""
         parallel = self._config.parallel
         pipeline_hosts = parallel.tp * parallel.pp / self._config.cluster.ranks_per_host
         while True:
-            seat = self._standing.node_rank if self._standing else None
-            if not self._crew:
+            group, standing = self._machine.group, self._machine.standing
+            node_rank = standing.node_rank if standing else None
+            if not group:
                 await in_thread(cache.fetch)
-            elif seat is not None and seat < pipeline_hosts and self._crew.steps_done > 1:
-                await in_thread(cache.publish, seat)
-            await asyncio.sleep(CACHE_SECONDS)
-
-    def _report_finding(self, finding: Finding) -> None:
-        log.warning("%s: %s\n%s", finding.action, finding.summary, finding.evidence)
-        self._report(msg.Found(finding))
+            elif node_rank is not None and node_rank < pipeline_hosts and group.steps_done > 1:
+                await in_thread(cache.publish, node_rank)
+            await asyncio.sleep(COMPILE_CACHE_SECONDS)

@@ -15,7 +15,7 @@ import socket
 import struct
 from collections.abc import Callable, Coroutine
 
-from slurmft.agent.snapshot_cache import Bay, SnapshotCache
+from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
 from slurmft.checkpoint import shard
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
@@ -34,9 +34,9 @@ log = logging.getLogger(__name__)
 
 
 class Peers:
-    def __init__(self, shelf: SnapshotCache, secret: str, ip: str, timeout_seconds: float) -> None:
-        self._shelf = shelf
-        self._evidence: dict[int, Bay] = {}
+    def __init__(self, cache: SnapshotCache, secret: str, ip: str, timeout_seconds: float) -> None:
+        self._cache = cache
+        self._evidence: dict[int, CacheEntry] = {}
         self._secret = secret
         self._timeout_seconds = timeout_seconds
         self._listener = socket.create_server((ip, 0), backlog=MAX_CONNECTIONS)
@@ -59,32 +59,34 @@ class Peers:
             connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
             spawn(answer(connection))
 
-    async def fetch(self, source: Address, id: SnapshotId, rank: int) -> Bay | None:
-        """Puts a verified copy on the shelf. None if `source` cannot supply one."""
+    async def fetch(self, source: Address, id: SnapshotId, rank: int) -> CacheEntry | None:
+        """Puts a verified copy in the cache. None if `source` cannot supply one."""
         try:
             connection, nbytes = await in_thread(self._ask, source, id, rank)
             with connection:
                 if not nbytes:
                     raise CorruptError("it holds no such shard")
-                bay = self._shelf.claim_always(rank, nbytes)
+                entry = self._cache.claim_always(rank, nbytes)
                 try:
-                    bay.nbytes = nbytes
-                    await in_thread(_receive_shard, connection, bay, id, rank)
-                    bay.id, bay.tier = id, "peer"
+                    entry.nbytes = nbytes
+                    await in_thread(_receive_shard, connection, entry, id, rank)
+                    entry.id, entry.tier = id, "peer"
                 finally:
-                    self._shelf.release(bay)
+                    self._cache.release(entry)
         except (OSError, Error) as error:
             log.warning("cannot fetch step %d of rank %d from %s: %r", id.step, rank, source, error)
             return None
-        return bay
+        return entry
 
     def offer_evidence(self, id: SnapshotId, files: dict[int, int]) -> None:
         """Takes over each rank's descriptor, in place of the last audit's."""
-        for bay in self._evidence.values():
-            if not bay.users:
-                bay.slot.close()
+        for entry in self._evidence.values():
+            if not entry.users:
+                entry.slot.close()
         slots = {rank: Slot(fd) for rank, fd in files.items()}
-        self._evidence = {rank: Bay(0, slot, id, slot.capacity) for rank, slot in slots.items()}
+        self._evidence = {
+            rank: CacheEntry(0, slot, id, slot.capacity) for rank, slot in slots.items()
+        }
 
     async def fetch_evidence(self, source: Address, id: SnapshotId, rank: int) -> Slot:
         connection, nbytes = await in_thread(self._ask, source, id, rank | _EVIDENCE)
@@ -128,15 +130,15 @@ class Peers:
         request = await in_thread(self._hear, connection)
         generation, step, rank, _ = _REQUEST.unpack(request)
         id = SnapshotId(generation, step)
-        bay = self._evidence.get(rank ^ _EVIDENCE) or self._shelf.find(rank, id)
-        bay = bay if bay and bay.id == id else None
-        length = _LENGTH.pack(bay.nbytes if bay else 0)
+        entry = self._evidence.get(rank ^ _EVIDENCE) or self._cache.find(rank, id)
+        entry = entry if entry and entry.id == id else None
+        length = _LENGTH.pack(entry.nbytes if entry else 0)
         connection.sendall(length + proof(self._secret, "holder", request + length))
-        if bay:
-            with self._shelf.using(bay):
-                await in_thread(_send_shard, connection, bay)
-            if rank & _EVIDENCE and not bay.users and bay not in self._evidence.values():
-                bay.slot.close()
+        if entry:
+            with self._cache.using(entry):
+                await in_thread(_send_shard, connection, entry)
+            if rank & _EVIDENCE and not entry.users and entry not in self._evidence.values():
+                entry.slot.close()
 
     def _hear(self, connection: socket.socket) -> bytes:
         nonce = secrets.token_bytes(NONCE_BYTES)
@@ -151,15 +153,15 @@ class Peers:
             raise PermissionError(f"the {role} does not know the run's secret")
 
 
-def _send_shard(connection: socket.socket, bay: Bay) -> None:
-    with open(bay.slot.fd, "rb", buffering=0, closefd=False) as file:
+def _send_shard(connection: socket.socket, entry: CacheEntry) -> None:
+    with open(entry.slot.fd, "rb", buffering=0, closefd=False) as file:
         file.seek(0)
-        connection.sendfile(file, 0, bay.nbytes)
+        connection.sendfile(file, 0, entry.nbytes)
     connection.recv(1)  # sendfile only lends the pages: they must not change until they are read
 
 
-def _receive_shard(connection: socket.socket, bay: Bay, id: SnapshotId, rank: int) -> None:
-    with bay.shard() as view:
+def _receive_shard(connection: socket.socket, entry: CacheEntry, id: SnapshotId, rank: int) -> None:
+    with entry.shard() as view:
         _read_into(connection, view)
         connection.shutdown(socket.SHUT_WR)
         shard.verify(view)

@@ -25,7 +25,7 @@ def slots_per_rank(config: Config) -> int:
 
 
 @dataclass(eq=False)
-class Bay:
+class CacheEntry:
     """A slot, and what is in it."""
 
     number: int
@@ -40,91 +40,103 @@ class Bay:
 
 
 class SnapshotCache:
-    def __init__(self, slots_per_rank: int) -> None:
+    """Owns each rank's slots, and the controller's latest word on which of them are pinned."""
+
+    def __init__(
+        self, slots_per_rank: int, allocate: Callable[[int, str], Slot] = Slot.create
+    ) -> None:
+        self._allocate = allocate
         self._slots_per_rank = slots_per_rank
-        self._bays: dict[int, list[Bay]] = defaultdict(list)
+        self._entries: dict[int, list[CacheEntry]] = defaultdict(list)
         self._numbers = itertools.count(1)
         self._own: Collection[int] = ()
         self._mirrored: Collection[int] = ()
         self._retain = Retain(0, 0, [], [], [])
-        self.on_free: Callable[[], None] = lambda: None
+        self.after_use: Callable[[], None] = lambda: None  # called when `using` ends
 
     def begin(self, own: Collection[int], mirrored: Collection[int], retain: Retain) -> None:
-        """A generation starts. Snapshots after its restore point are not of its history."""
+        """A generation starts. Snapshots after its restore point are forgotten."""
         self._own, self._mirrored = own, mirrored
-        for bay in itertools.chain(*self._bays.values()):
-            if bay.id and bay.id.step > retain.floor:
-                bay.id = None
+        for entry in itertools.chain(*self._entries.values()):
+            if entry.id and entry.id.step > retain.floor:
+                entry.id = None
         self.retain(retain)
 
     def retain(self, retain: Retain) -> None:
         self._retain = retain
-        for rank, bays in self._bays.items():
+        for rank, entries in self._entries.items():
             if rank not in self._own and rank not in self._mirrored:
-                for bay in [bay for bay in bays if not bay.users and bay.id not in retain.keep]:
-                    self._close(rank, bay)
-        self.on_free()
+                for entry in [
+                    entry for entry in entries if not entry.users and entry.id not in retain.keep
+                ]:
+                    self._close(rank, entry)
 
     def holdings(self) -> list[tuple[SnapshotId, list[int]]]:
         ranks = defaultdict(set)
-        for rank, bays in self._bays.items():
-            for bay in bays:
-                if bay.id:
-                    ranks[bay.id].add(rank)
+        for rank, entries in self._entries.items():
+            for entry in entries:
+                if entry.id:
+                    ranks[entry.id].add(rank)
         return [(id, sorted(held)) for id, held in ranks.items()]
 
-    def find(self, rank: int, id: SnapshotId) -> Bay | None:
-        return next((bay for bay in self._bays.get(rank, []) if bay.id == id), None)
+    def find(self, rank: int, id: SnapshotId) -> CacheEntry | None:
+        return next((entry for entry in self._entries.get(rank, ()) if entry.id == id), None)
 
     def numbers(self, rank: int) -> list[int]:
-        return [bay.number for bay in self._bays[rank]]
+        return [entry.number for entry in self._entries[rank]]
 
-    def claim(self, rank: int, nbytes: int) -> Bay | None:
-        """An empty bay for a worker's next snapshot, if the rank has or may add one."""
-        bays = self._bays[rank]
-        if len(bays) >= self._slots_per_rank and not any(self._is_free(rank, b) for b in bays):
+    def claim(self, rank: int, nbytes: int) -> CacheEntry | None:
+        """An empty entry for a worker's next snapshot, if the rank has or may add one."""
+        entry = self._oldest_free(rank)
+        if entry is None and len(self._entries[rank]) >= self._slots_per_rank:
             return None
-        return self.claim_always(rank, nbytes)
+        return self._empty(rank, entry, nbytes)
 
-    def claim_always(self, rank: int, nbytes: int) -> Bay:
-        """An empty bay, in use by the caller until it calls `release`."""
-        free = [bay for bay in self._bays[rank] if self._is_free(rank, bay)]
-        bay = min(free, key=lambda bay: bay.id.step if bay.id else -1, default=None)
-        if bay is None or bay.slot.capacity < nbytes:
-            if bay:
-                self._close(rank, bay)
-            slot = Slot.create(nbytes + nbytes // 256 + HEADROOM_BYTES, f"slurmft-rank-{rank}")
-            bay = Bay(next(self._numbers), slot)
-            self._bays[rank].append(bay)
-        bay.id, bay.users = None, 1
-        return bay
+    def claim_always(self, rank: int, nbytes: int) -> CacheEntry:
+        """An empty entry, in use by the caller until it calls `release`."""
+        return self._empty(rank, self._oldest_free(rank), nbytes)
 
-    def release(self, bay: Bay) -> None:
-        bay.users -= 1
-        self.on_free()
+    def _oldest_free(self, rank: int) -> CacheEntry | None:
+        free = [entry for entry in self._entries[rank] if self._is_free(rank, entry)]
+        return min(free, key=lambda entry: entry.id.step if entry.id else -1, default=None)
+
+    def _empty(self, rank: int, entry: CacheEntry | None, nbytes: int) -> CacheEntry:
+        if entry is None or entry.slot.capacity < nbytes:
+            if entry:
+                self._close(rank, entry)
+            slot = self._allocate(nbytes + nbytes // 256 + HEADROOM_BYTES, f"slurmft-rank-{rank}")
+            entry = CacheEntry(next(self._numbers), slot)
+            self._entries[rank].append(entry)
+        entry.id, entry.users = None, 1
+        return entry
+
+    def release(self, entry: CacheEntry) -> None:
+        entry.users -= 1
 
     @contextmanager
-    def using(self, bay: Bay) -> Iterator[None]:
-        bay.users += 1
+    def using(self, entry: CacheEntry) -> Iterator[None]:
+        """Keeps an entry from being reused while a transfer reads it."""
+        entry.users += 1
         try:
             yield
         finally:
-            self.release(bay)
+            self.release(entry)
+            self.after_use()
 
     def close(self) -> None:
-        for rank, bays in self._bays.items():
-            for bay in list(bays):
-                self._close(rank, bay)
+        for rank, entries in self._entries.items():
+            for entry in list(entries):
+                self._close(rank, entry)
 
-    def _is_free(self, rank: int, bay: Bay) -> bool:
-        id, retain = bay.id, self._retain
-        if bay.users or id is None:
-            return not bay.users
+    def _is_free(self, rank: int, entry: CacheEntry) -> bool:
+        id, retain = entry.id, self._retain
+        if entry.users or id is None:
+            return not entry.users
         if rank not in self._own:
             return id not in retain.replicas
         may_complete = id.step > retain.floor and id.step not in retain.void
         return id not in retain.keep and not may_complete
 
-    def _close(self, rank: int, bay: Bay) -> None:
-        self._bays[rank].remove(bay)
-        bay.slot.close()
+    def _close(self, rank: int, entry: CacheEntry) -> None:
+        self._entries[rank].remove(entry)
+        entry.slot.close()

@@ -1,7 +1,6 @@
 """An agent's connection to the controller, which outlasts any one controller.
 
-The lease says where the current one listens. Whatever was sent to one that died may be lost, so
-the generation's reports are kept, and sent again when its successor asks.
+The lease says where the current one listens. The agent's state machine replays what may be lost.
 """
 
 import asyncio
@@ -16,7 +15,6 @@ from contextlib import aclosing, suppress
 import aiohttp
 import msgspec
 
-from slurmft.agent.backlog import Backlog
 from slurmft.config.schema import Health
 from slurmft.errors import Error
 from slurmft.history.lease import Holder, holder, is_replaced
@@ -36,7 +34,7 @@ class Uplink:
     """Owns the connection to whichever controller holds the lease, and the reports to replay."""
 
     def __init__(
-        self, run: RunDir, secret: str, health: Health, introduce: Callable[[], msg.Join]
+        self, run: RunDir, secret: str, health: Health, on_connection: Callable[[bool], None]
     ) -> None:
         self._run = run
         self._secret = secret
@@ -44,12 +42,12 @@ class Uplink:
         # Heartbeats are most of what a controller of thousands of hosts has to handle.
         seconds = health.host_silence_seconds / HEARTBEATS_PER_SILENCE
         self._heartbeat_seconds = min(max(seconds, 0.5), 1.0)
-        self._introduce = introduce
+        self._on_connection = on_connection
         self._outbox: asyncio.Queue[msg.AgentMessage] | None = None
-        self._backlog = Backlog()
 
     def send(self, message: msg.AgentMessage) -> None:
-        self._post(self._backlog.on_message(message, self._outbox is not None))
+        if self._outbox is not None:
+            self._outbox.put_nowait(message)
 
     async def beat(self) -> None:
         while True:
@@ -82,14 +80,14 @@ class Uplink:
         async with aiohttp.ClientSession() as http:
             link = await self._connect(http, controller)
             self._outbox = asyncio.Queue()
-            self._post(self._backlog.on_connected(self._introduce()))
+            self._on_connection(True)
             writer = asyncio.create_task(_write(link, self._outbox))
             try:
                 while order := await self._receive(link, controller.epoch):
-                    self._post(self._backlog.on_order(order))
                     yield order
             finally:
                 self._outbox = None
+                self._on_connection(False)
                 writer.cancel()
 
     async def _connect(
@@ -137,11 +135,6 @@ class Uplink:
                 raise Error(f"a damaged order came: {error!s:.200}") from None
             return order
         return None
-
-    def _post(self, messages: list[msg.AgentMessage]) -> None:
-        if self._outbox is not None:
-            for message in messages:
-                self._outbox.put_nowait(message)
 
 
 async def _write(

@@ -1,294 +1,272 @@
-"""A host's workers: starts them, serves them slots and sources, and reports for them as one."""
+"""A host's workers, as the agent's state machine sees them. Nothing here does I/O."""
 
-import asyncio
-import signal
-import socket
-import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import get_args
+from signal import SIGKILL
+from typing import Any
 
-from slurmft.agent.auditor import Evidence
-from slurmft.agent.environment import worker_environment
-from slurmft.agent.examination import Patient
-from slurmft.agent.forker import Forker
-from slurmft.agent.peers import Peers
-from slurmft.agent.snapshot_cache import Bay, SnapshotCache
-from slurmft.agent.sources import Sources
-from slurmft.agent.zygote import Fork
+from slurmft.agent import events as ev
+from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.config import Config
-from slurmft.config.ranks import ranks_on_node
-from slurmft.health.blame import Failure, is_communication_error
-from slurmft.history.rundir import Launch, RunDir, tail
 from slurmft.protocol import local, unclaimed
 from slurmft.protocol import messages as msg
 from slurmft.protocol.barrier import Barrier, SnapshotBarrier
-from slurmft.system import packets
-
-_MILESTONES = get_args(msg.Milestone)
 
 
 @dataclass
-class Services:
-    """What lasts from one crew to the next."""
+class WorkerState:
+    """What is known of one worker process. It may last for several generations."""
 
-    run: RunDir
-    config: Config
-    launch: Launch
-    forker: Forker
-    shelf: SnapshotCache
-    peers: Peers
-    report: Callable[[msg.AgentMessage], None]
-    spawn: Callable[[Coroutine[None, None, None]], object]
-
-
-@dataclass
-class Member:
-    channel: packets.Packets[local.FromWorker]
-    patient: Patient
     wanted_bytes: int | None = None
-    granted: Bay | None = None
+    granted: CacheEntry | None = None
     stopping: bool = False
-    ended: bool = False
+    exited: bool = False
     raised: bool = False
-    sources: Sources = field(init=False)
+
+
+@dataclass
+class RestoreState:
+    """How far one rank has come through its copies: its own memory, each peer, then the store."""
+
+    holders: list[msg.Address]
+    store_untried: bool
+    waiting: bool  # whether the worker has asked for a copy
+    fetch: ev.Fetch | None = None
+    offered: CacheEntry | None = None
+    problems: list[str] = field(default_factory=list)
 
 
 class WorkerGroup:
-    def __init__(self, services: Services, start: msg.Start, listener: socket.socket) -> None:
-        """Forks the workers. `listener` becomes the rendezvous store if this host has seat 0."""
-        assert start.node_rank is not None
-        self._services = services
-        self._report = services.report
-        self._members: dict[int, Member] = {}
-        self._killing = self._pausing = self._uses_worker = self._terminated = False
-        self._all_ended = asyncio.Event()
-        self.steps_done = 0
-        self._evidence = Evidence(
-            services.peers, services.config.cluster.ranks_per_host, self._report
-        )
-        ranks = ranks_on_node(services.config, start.node_rank)
-        self._spawned: Barrier[int, int] = Barrier(ranks)
-        self._finished: Barrier[int, bool] = Barrier(ranks)
+    """Owns the state of each rank. Gives ranks their slots and copies, and merges their reports."""
+
+    def __init__(
+        self,
+        ranks: list[int],
+        cache: SnapshotCache,
+        act: Callable[[ev.Action], None],
+        report: Callable[[msg.AgentMessage], None],
+    ) -> None:
+        self._cache = cache
+        self._act = act
+        self._report = report
+        self._workers = {rank: WorkerState() for rank in ranks}
+        self._claims: dict[int, local.Claim] = {}
+        self._forked: Barrier[int, int] = Barrier(ranks)
         self._paused: Barrier[int, int] = Barrier(ranks)
-        forker, run, script = services.forker, services.run, services.launch.script
-        forker.on_forked, forker.on_exited = self._on_forked, self._on_exited
-        services.shelf.on_free = self._grant
-        if start.node_rank == 0:
-            log = str(run.logs / "rendezvous.log")
-            forker.fork(Fork("rendezvous", None, start.generation, [], {}, log), listener)
-        for rank in ranks:
-            ours, theirs = packets.pair()
-            ours.setblocking(False)
-            patient = Patient(rank, partial(self._send, rank))
-            self._members[rank] = Member(packets.Packets(ours, local.FromWorker), patient)
-            asyncio.get_running_loop().add_reader(ours, self._drain, rank)
-            env = worker_environment(run, services.config, services.launch, start, rank)
-            env["SLURMFT_STACK_FILE"] = str(patient.stack_file)
-            log = str(run.rank_log(rank))
-            forker.fork(Fork("worker", rank, start.generation, script, env, log), theirs)
-        self._begin(start)
+        self._finished: Barrier[int, bool] = Barrier(ranks)
+        self._killing = self._pausing = self._uses_worker = self._terminated = False
+        self.steps_done = 0
 
-    def rewind(self, start: msg.Start) -> None:
-        """The workers, waiting in Worker.restore, go on into a new generation."""
-        self._begin(start)
-        for rank in self._members:
-            self._on_message(rank, local.Open())
+    def begin(self, start: msg.Start, waiting: bool) -> None:
+        """Enters a generation. Workers that are `waiting` in Worker.restore need not ask again."""
+        self._start, self.generation, plan = start, start.generation, start.restore
+        self._barriers: dict[object, Barrier[int, Any]] = defaultdict(
+            lambda: Barrier(self._workers)
+        )
+        self._snapshots = SnapshotBarrier(self._workers, start.resume_step)
+        self._last_steps: dict[type, int] = {}  # of reports that one rank makes for all
+        self._section = (0, 0.0)  # the step, and until when the controller has been told to wait
+        self._restoring: dict[int, RestoreState] = {}
+        self.grant_slots()
+        for rank in self._workers:
+            holders = list(plan.sources[rank]) if plan else []
+            self._restoring[rank] = RestoreState(holders, bool(plan and plan.durable), waiting)
+            self._offer_copy(rank)  # A spare's fetch overlaps the start of its workers.
 
-    def tell(self, order: msg.ForWorkers) -> None:
+    def tell(self, order: local.ToWorker) -> None:
         self._pausing |= isinstance(order, msg.Pause)
-        for rank, member in self._members.items():
-            self._send(rank, order)
-            if member.ended and isinstance(order, msg.Pause):
-                self._on_message(rank, msg.Paused(self._generation, 0))
-
-    async def examine(self) -> None:
-        generation = self._generation
-        folder = self._services.run.logs / f"hang-{generation}"
-        patients = [member.patient for member in self._members.values()]
-        states = await asyncio.gather(*(patient.examine(folder) for patient in patients))
-        self._report(msg.Examined(generation, states))
+        for rank, worker in self._workers.items():
+            if not worker.exited:
+                self._act(ev.ToWorker(rank, order))
+            elif isinstance(order, msg.Pause):
+                self._on_paused(rank, 0)
 
     def on_sigterm(self) -> None:
         """A script with no Worker may now exit in any way: it has neither finished nor failed."""
         self._terminated = not self._uses_worker
 
-    async def terminate(self, seconds: float) -> None:
-        """Gives a script with no Worker time to save."""
+    def on_halt(self, halt: msg.Halt) -> float:
+        """Returns the seconds to wait before the kill. Only a script with no Worker needs any."""
+        self._killing = halt.kill
+        if not halt.grace_seconds or self._uses_worker:
+            return 0.0
         self.on_sigterm()
-        if self._terminated:
-            for rank in self._members:
-                self._send(rank, local.Terminate())
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._all_ended.wait(), seconds)
+        self.tell(local.Terminate())
+        return halt.grace_seconds
 
-    async def kill(self) -> None:
-        """Ends the workers. All that they sent before dying is handled, so no snapshot is lost."""
-        self._killing = True
-        await self._services.forker.kill_all()
-        self._services.shelf.on_free = lambda: None
-        self._evidence.close()
-        for member in self._members.values():
-            member.sources.close()
-            member.patient.close()
+    def close(self) -> None:
+        for worker in self._workers.values():
+            self._take_back(worker)
 
-    def _begin(self, start: msg.Start) -> None:
-        self._generation = start.generation
-        self._reached = {milestone: Barrier[int, None](self._members) for milestone in _MILESTONES}
-        self._loop_ended_at = self._wanted_step = -1
-        self._section = (0, 0.0)  # the step, and until when the controller has been told to wait
-        self._restored: Barrier[int, tuple[msg.Tier | None, bytes]] = Barrier(self._members)
-        self._steps: Barrier[int, msg.StepDone] = Barrier(self._members)
-        self._traced: Barrier[int, msg.Traced] = Barrier(self._members)
-        self._rewinding: Barrier[int, None] = Barrier(self._members)
-        self._snapshots = SnapshotBarrier(self._members, start.resume_step)
-        for rank, member in self._members.items():
-            member.sources = Sources(self._services.shelf, self._services.peers, start, rank)
+    def grant_slots(self) -> None:
+        for rank, worker in self._workers.items():
+            if worker.wanted_bytes is not None:
+                self._grant_slot(rank, worker.wanted_bytes)
 
-    def _drain(self, rank: int) -> None:
-        member = self._members[rank]
-        try:
-            while True:
-                message, fd = member.channel.receive()
-                if isinstance(message, local.Claim):
-                    self._evidence.add(self._generation, rank, message, fd)
-                else:
-                    self._on_message(rank, message)
-        except BlockingIOError:
-            pass
-        except EOFError:
-            asyncio.get_running_loop().remove_reader(member.channel.socket)
+    def on_event(
+        self, event: ev.WorkerForked | ev.WorkerExited | ev.Fetched | ev.SlotReleased
+    ) -> None:
+        match event:
+            case ev.WorkerForked():
+                if pids := self._forked.add(event.rank, event.pid):
+                    self._report(msg.Spawned(self.generation, pids))
+            case ev.WorkerExited():
+                self._on_exited(event.rank, event.status)
+            case ev.Fetched():
+                ((holder, rank),) = event.fetch.shards
+                if (state := self._restoring.get(rank)) and state.fetch is event.fetch:
+                    state.fetch = None
+                    if not event.ok:
+                        state.problems.append(f"peer: {holder.ip} supplied no sound copy")
+                    self._offer_copy(rank)
+        self.grant_slots()
 
-    def _on_message(self, rank: int, message: local.FromWorker) -> None:
-        member, generation = self._members[rank], self._generation
+    def on_message(self, rank: int, message: local.FromWorker, now: float) -> None:
+        worker, generation, barriers = self._workers[rank], self.generation, self._barriers
         match message:
             case msg.StepDone():
-                if reports := self._steps.add(rank, message, message.step):
+                if reports := barriers["step"].add(rank, message, message.step):
                     self.steps_done += 1
                     self._report(msg.merge_steps(list(reports.values())))
             case local.Reserve():
-                member.wanted_bytes = message.nbytes
-                self._take_back(member)
-                self._grant()
-            case local.Sealed() if bay := member.granted:
-                bay.id = SnapshotId(generation, message.step)
-                bay.nbytes, bay.tier = message.nbytes, "memory"
-                self._take_back(member)
+                self._take_back(worker)
+                self._grant_slot(rank, message.nbytes)
+            case local.Sealed() if entry := worker.granted:
+                entry.id = SnapshotId(generation, message.step)
+                entry.nbytes, entry.tier = message.nbytes, "memory"
+                self._take_back(worker)
                 self._on_snapshot(rank, message.step, taken=True)
             case local.Skipped():
                 self._on_snapshot(rank, message.step, taken=False)
+            case local.Claim():
+                self._on_claim(rank, message)
             case local.Open():
-                self._services.spawn(self._offer(rank, member.sources, message.corrupt))
+                self._on_open(rank, message.corrupt)
+            case local.Loaded():
+                self._on_loaded(rank, message.unclaimed)
             case msg.Reached():
                 self._uses_worker |= message.milestone == "build"
                 self._terminated &= not self._uses_worker
-                if self._reached[message.milestone].add(rank, None):
+                if barriers[message.milestone].add(rank, None):
                     self._report(message)
-            case local.Loaded():
-                if found := self._restored.add(rank, (member.sources.accept(), message.unclaimed)):
-                    tiers = [tier for tier, _ in found.values() if tier]
-                    left = unclaimed.common(packed for _, packed in found.values())
-                    self._report(msg.Restored(generation, tiers, unclaimed.pack(left)))
-            case msg.CheckpointWanted() if message.step > self._wanted_step:
-                self._wanted_step = message.step
-                self._report(message)
-            case msg.LoopEnded() if message.step > self._loop_ended_at:
-                self._loop_ended_at = message.step
-                self._report(message)
+            case msg.CheckpointWanted() | msg.LoopEnded():
+                if message.step > self._last_steps.get(type(message), -1):
+                    self._last_steps[type(message)] = message.step
+                    self._report(message)
             case msg.Paused():
-                if steps := self._paused.add(rank, message.step):
-                    self._report(msg.Paused(generation, max(steps.values())))
+                self._on_paused(rank, message.step)
             case msg.Rewind():
-                if self._rewinding.add(rank, None, message.step):
+                if barriers["rewind"].add(rank, None, message.step):
                     self._report(message)
             case msg.NotFinite() | msg.Found():
                 self._report(message)
             case msg.Traced():
-                if traces := self._traced.add(rank, message):
+                if traces := barriers["trace"].add(rank, message):
                     finite = all(trace.finite for trace in traces.values())
                     origins = {r: op for t in traces.values() for r, op in t.origins.items()}
                     self._report(msg.Traced(generation, finite, origins))
-            case msg.Section():
-                until = time.monotonic() + message.seconds
-                if (message.step, until - 1) > self._section:
-                    self._section = (message.step, until)
-                    self._report(message)
-            case local.Described():
-                member.patient.answer = message.state
-                if message.done:
-                    member.patient.done.set()
+            case msg.Section() if (message.step, now + message.seconds - 1) > self._section:
+                self._section = (message.step, now + message.seconds)
+                self._report(message)
             case local.Stopping():
-                member.stopping = True
+                worker.stopping = True
             case msg.Failed() if not self._terminated:
-                member.raised = True
+                worker.raised = True
                 self._report(msg.Failed(generation, message.failure))
 
-    async def _offer(self, rank: int, sources: Sources, corrupt: str) -> None:
-        generation = self._generation
-        if offer := await sources.next(corrupt):
-            self._send(rank, *offer)
+    # Restoring.
+
+    def _on_open(self, rank: int, corrupt: str) -> None:
+        state = self._restoring[rank]
+        state.waiting = True
+        if corrupt:
+            state.problems.append(corrupt)
+            if state.offered:
+                state.offered.id = None
+        self._offer_copy(rank)
+
+    def _offer_copy(self, rank: int) -> None:
+        """Fetches the next copy if none is here, and hands it over if the worker has asked."""
+        start, state, plan = self._start, self._restoring[rank], self._start.restore
+        if self._killing:
+            return
+        entry = self._cache.find(rank, plan.id) if plan else None
+        if plan and not entry and state.holders and not state.fetch:
+            state.fetch = ev.Fetch(plan.id, [(state.holders.pop(0), rank)], is_mirror=False)
+            self._act(state.fetch)
+        if state.fetch or not state.waiting:
+            return
+        state.waiting, state.offered = False, entry
+        common = (self.generation, start.snapshot_every_steps, start.overrides, start.trace_step)
+        if not plan:
+            self._act(ev.ToWorker(rank, local.Source(*common, "nothing", None)))
+        elif entry:
+            source = local.Source(*common, entry.tier, plan.id, entry.number, entry.nbytes)
+            self._act(ev.ToWorker(rank, source, entry.slot.fd))
+        elif state.store_untried:
+            state.store_untried = False
+            self._act(ev.ToWorker(rank, local.Source(*common, "store", plan.id)))
         else:
-            self._report(msg.Unrestorable(generation, rank, sources.why_not()))
+            reason = f"rank {rank} found no good copy ({'; '.join(state.problems)})"
+            self._report(msg.Unrestorable(self.generation, rank, reason))
+
+    def _on_loaded(self, rank: int, unclaimed_keys: bytes) -> None:
+        tier: msg.Tier | None = "store" if self._start.restore else None
+        if entry := self._restoring[rank].offered:
+            tier, entry.tier = entry.tier, "memory"
+        if loaded := self._barriers["restore"].add(rank, (tier, unclaimed_keys)):
+            tiers = [tier for tier, _ in loaded.values() if tier]
+            keys = unclaimed.common(packed for _, packed in loaded.values())
+            self._report(msg.Restored(self.generation, tiers, unclaimed.pack(keys)))
+
+    # Training.
+
+    def _grant_slot(self, rank: int, nbytes: int) -> None:
+        worker = self._workers[rank]
+        worker.wanted_bytes = nbytes
+        # While workers are being killed, a grant could only erase a snapshot that is still of use.
+        if not self._killing and (entry := self._cache.claim(rank, nbytes)):
+            worker.granted, worker.wanted_bytes = entry, None
+            grant = local.Grant(entry.number, self._cache.numbers(rank))
+            self._act(ev.ToWorker(rank, grant, entry.slot.fd))
+
+    def _take_back(self, worker: WorkerState) -> None:
+        if worker.granted:
+            self._cache.release(worker.granted)
+            worker.granted = None
 
     def _on_snapshot(self, rank: int, step: int, taken: bool) -> None:
         complete, voided = self._snapshots.add(rank, step, taken)
         for void in voided:
-            self._report(msg.Snapshotted(self._generation, void, taken=False))
+            self._report(msg.Snapshotted(self.generation, void, taken=False))
         if complete:
-            self._report(msg.Snapshotted(self._generation, step, taken=True))
+            self._report(msg.Snapshotted(self.generation, step, taken=True))
 
-    def _grant(self) -> None:
-        shelf = self._services.shelf
-        for rank, member in self._members.items():
-            # While workers die, a grant could only erase a snapshot that is still of use.
-            if member.wanted_bytes is None or self._killing:
-                continue
-            if bay := shelf.claim(rank, member.wanted_bytes):
-                member.granted, member.wanted_bytes = bay, None
-                self._send(rank, local.Grant(bay.number, shelf.numbers(rank)), bay.slot.fd)
+    def _on_claim(self, rank: int, claim: local.Claim) -> None:
+        self._claims[rank] = claim
+        claims = self._claims
+        if len(claims) == len(self._workers) and all(c.last == claim.last for c in claims.values()):
+            self._claims = {}
+            step, chip = min(c.step for c in claims.values()), max(c.chip for c in claims.values())
+            checksums = {rank: c.checksums for rank, c in claims.items() if c.checksums}
+            self._act(ev.OfferEvidence(SnapshotId(self.generation, step)))
+            self._report(msg.Recorded(self.generation, step, claim.last, chip, checksums))
 
-    def _take_back(self, member: Member) -> None:
-        if bay := member.granted:
-            member.granted = None
-            self._services.shelf.release(bay)
+    # Ending.
 
-    def _send(
-        self, rank: int, order: local.ToWorker | msg.ForWorkers, fd: int | None = None
-    ) -> None:
-        with suppress(OSError):  # it has died, which the zygote will report
-            self._members[rank].channel.send(order, fd)
-
-    def _on_forked(self, rank: int, pid: int) -> None:
-        self._members[rank].patient.pid = pid
-        if pids := self._spawned.add(rank, pid):
-            self._report(msg.Spawned(self._generation, pids))
+    def _on_paused(self, rank: int, step: int) -> None:
+        if steps := self._paused.add(rank, step):
+            self._report(msg.Paused(self.generation, max(steps.values())))
 
     def _on_exited(self, rank: int, status: int) -> None:
-        member = self._members[rank]
-        self._drain(rank)
-        asyncio.get_running_loop().remove_reader(member.channel.socket)
-        member.channel.socket.close()
-        member.ended, member.wanted_bytes, member.patient.pid = True, None, None
-        self._take_back(member)
-        if all(other.ended for other in self._members.values()):
-            self._all_ended.set()
+        worker = self._workers[rank]
+        worker.exited, worker.wanted_bytes = True, None
+        self._take_back(worker)
         if status == 0 or self._terminated:
             if self._pausing:
-                self._on_message(rank, msg.Paused(self._generation, 0))
-            if stopped := self._finished.add(rank, member.stopping or self._terminated):
-                self._report(msg.Finished(self._generation, any(stopped.values())))
-        elif not member.raised and not (self._killing and status == -signal.SIGKILL):
-            self._report(msg.Failed(self._generation, self._describe_exit(rank, status)))
-
-    def _describe_exit(self, rank: int, status: int) -> Failure:
-        evidence = tail(self._services.run.rank_log(rank)).rpartition("slurmft: generation")[2]
-        evidence = evidence.partition("\n")[2]
-        summary = f"exited with status {status}"
-        if status < 0:
-            summary = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        # NCCL's watchdog, and gloo's threads, abort the process when another rank is gone.
-        communication = status != -signal.SIGKILL and is_communication_error(evidence)
-        return Failure(rank, time.time(), summary, evidence, communication, signalled=status < 0)
+                self._on_paused(rank, 0)
+            if stopped := self._finished.add(rank, worker.stopping or self._terminated):
+                self._report(msg.Finished(self.generation, any(stopped.values())))
+        elif not worker.raised and not (self._killing and status == -SIGKILL):
+            self._act(ev.ExplainExit(self.generation, rank, status))

@@ -23,7 +23,7 @@ class Barrier(Generic[M, V]):
         """Returns the step's values, by sender, once every member is accounted for."""
         if member not in self.members:
             return None
-        values, arrived = self._pending.pop(step, None) or ({}, 0)
+        values, arrived = self._pending.pop(step, ({}, 0))
         arrived += 0 if member in values else count
         values[member] = value
         if arrived >= len(self.members):

@@ -221,6 +221,8 @@ AgentMessage = (
 
 def merge_steps(reports: list[StepDone]) -> StepDone:
     """One report for many: the slowest times, and each scalar from the lowest rank that has it."""
+    if len(reports) == 1:
+        return reports[0]
     reports = sorted(reports, key=lambda report: report.rank)
     scalars: dict[str, float] = {}
     for report in reports:
@@ -298,7 +300,7 @@ class Restore(Struct, frozen=True):
 
 class Start(Message, frozen=True):
     generation: int
-    node_rank: int | None  # which block of ranks the host runs; a spare has none
+    node_rank: int | None  # a spare has none
     fork: bool
     master: Address
     restore: Restore | None

@@ -1,7 +1,16 @@
-"""The real controller's state machine, in a made-up cluster on a virtual clock. Internal.
+"""The real state machines of the controller and the agents, on a virtual clock. Internal.
 
-Nothing here decides anything for the run. `world` joins the parts that surround the machine:
-its shell, the store, the scheduler, the workers and a fleet of agents. There are two fleets.
-`agents` plays each host by itself over a faulty network, for the fault search. `crowd` plays
-thousands of hosts that act alike, and lets `leaps` pass over healthy steps.
+Nothing here decides anything for the run. Each module imports only those above it:
+
+    clock, state, store, timings, faults    small models that stand alone
+    cluster      the truth that all parts share: hardware, network, store and time
+    training     the workers, and the collectives that join them
+    controller   the shell around the controller's machine
+    hosts        the shell around each agent's machine, and the fleet of all hosts
+    merged       a fleet of thousands, in which one agent speaks for all that act alike
+    supervisor   the supervisor and Slurm
+    world        joins the parts, passes the time, and causes faults
+    leaps        passes over healthy steps
+    study        `slurmft simulate`, with its `inputs` and `output`
+    search       the fault search, with its `invariants`
 """

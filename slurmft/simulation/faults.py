@@ -1,4 +1,4 @@
-"""When what goes wrong: a Poisson process with Llama 3's causes, or a recorded trace."""
+"""The schedule of faults: a Poisson process with Llama 3's causes, or a recorded trace."""
 
 import heapq
 import itertools
@@ -126,30 +126,30 @@ def schedule(config: Config, trace: Trace | None) -> Iterator[Fault]:
     return heapq.merge(*streams, *faults)
 
 
-def _poisson(chance: random.Random, mean_seconds: float) -> Iterator[float]:
-    return itertools.accumulate(chance.expovariate(1 / mean_seconds) for _ in itertools.count())
+def _poisson(rng: random.Random, mean_seconds: float) -> Iterator[float]:
+    return itertools.accumulate(rng.expovariate(1 / mean_seconds) for _ in itertools.count())
 
 
 def _mixed(config: Config, hosts: int, seed: int) -> Iterator[Fault]:
-    chance, simulate = random.Random(f"faults {seed}"), config.simulate
+    rng, simulate = random.Random(f"faults {seed}"), config.simulate
     mix: dict[Kind, int] = LLAMA3 if simulate.causes == "llama3" else {"crash": 1}
-    for seconds in _poisson(chance, formulas.job_mtbf_seconds(config)):
-        (kind,) = chance.choices(list(mix), list(mix.values()))
-        if chance.random() < simulate.peer_loss_fraction and kind == "dead":
+    for seconds in _poisson(rng, formulas.job_mtbf_seconds(config)):
+        (kind,) = rng.choices(list(mix), list(mix.values()))
+        if rng.random() < simulate.peer_loss_fraction and kind == "dead":
             kind = "dead_pair"
-        yield Fault(seconds, kind, chance.randrange(hosts))
+        yield Fault(seconds, kind, rng.randrange(hosts))
 
 
 def _tiled(trace: Trace, hosts: int, seed: int) -> Iterator[Iterator[Fault]]:
     """Each block of the cluster replays the whole trace from a day of its own, bursts and all."""
     for block in range(math.ceil(hosts / trace.hosts)):
-        chance = random.Random(f"block {block} {seed}")
-        places = chance.sample(range(block * trace.hosts, (block + 1) * trace.hosts), trace.hosts)
+        rng = random.Random(f"block {block} {seed}")
+        places = rng.sample(range(block * trace.hosts, (block + 1) * trace.hosts), trace.hosts)
         faults = [
             f._replace(place=places[f.place]) for f in trace.faults if places[f.place] < hosts
         ]
         if faults:
-            yield _repeated(faults, trace.seconds, chance.uniform(0, trace.seconds))
+            yield _repeated(faults, trace.seconds, rng.uniform(0, trace.seconds))
 
 
 def _repeated(faults: list[Fault], period_seconds: float, from_seconds: float) -> Iterator[Fault]:

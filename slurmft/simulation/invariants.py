@@ -5,13 +5,12 @@ import math
 import msgspec
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.config.ranks import node_count
 from slurmft.control import events as ev
 from slurmft.history import entries
 from slurmft.history.record import RunRecord
 from slurmft.protocol import messages as msg
-from slurmft.simulation.agents import Agents
 from slurmft.simulation.clock import EPOCH
+from slurmft.simulation.controller import decode_entry
 from slurmft.simulation.world import World
 
 
@@ -25,15 +24,16 @@ def require(holds: object, what: str) -> None:
 
 
 class Invariants:
-    def __init__(self, world: World, agents: Agents) -> None:
-        self._world = world
-        self._agents = agents.by_name
+    """Listens to the controller's actions. Owns a second fold of the journal, to check them by."""
+
+    def __init__(self, world: World) -> None:
+        self._cluster, self._controller = world.cluster, world.controller
+        self._hosts = world.fleet.hosts
         self._fold = RunRecord()
-        self._per_host = world.config.cluster.ranks_per_host
         self._started: tuple[object, ...] = (0,)
         self._measured = 0
         self._newest: SnapshotId | None = None
-        self._ranks: dict[int, set[int]] = {}  # each generation's, as hosts' first
+        self._ranks: dict[int, set[int]] = {}  # of each generation
         self._had_checkpoint = False
         self._afresh_in = 0  # the generation that last began at step 0
         self._launched_with: list[SnapshotId] = []
@@ -47,8 +47,7 @@ class Invariants:
         for action in actions:
             match action:
                 case ev.Journal():
-                    line = msgspec.json.encode(action.entry)
-                    self._fold.apply(msgspec.json.decode(line, type=entries.AnyEntry))
+                    self._fold.apply(decode_entry(msgspec.json.encode(action.entry)))
                     self._on_entry(action.entry)
                 case ev.Send(order=msg.Start() as start):
                     self._on_start(start)
@@ -64,19 +63,20 @@ class Invariants:
         self._check_store()
 
     def on_completed(self) -> None:
-        world, record = self._world, self._world.shell.record
-        last = max(world.store.committed_at)
-        state = world.states[last]
-        require(last.step == world.config.train.steps, "the last step has no checkpoint")
+        cluster, record = self._cluster, self._controller.record
+        last = max(cluster.store.committed_at)
+        state = cluster.states[last]
+        require(last.step == cluster.config.train.steps, "the last step has no checkpoint")
         require(state.follows(record.detours), "the run did not train on the batches it says")
         # A NaN's host cannot be named if it is the only one, or if crashes have ended the tracing.
         untraced = sum(i.kind in ("worker_exit", "hang", "host_lost") for i in record.incidents) > 1
-        alone = any(len(ranks) == 1 for ranks in self._ranks.values())
-        skips_explained = world.bad_batches or ((untraced or alone) and self.has_nan_host)
+        per_host = cluster.config.cluster.ranks_per_host
+        alone = any(len(ranks) == per_host for ranks in self._ranks.values())
+        skips_explained = cluster.bad_batches or ((untraced or alone) and self.has_nan_host)
         require(skips_explained or not record.detours.skips, "sound batches were skipped")
         last_hosts = {host.id for host in record.hosts.values() if host.seat is not None}
-        if len(last_hosts) >= 3 and world.config.numerics.audit:
-            require(not state.spoilt_by & last_hosts, "a wrong host trained to the end")
+        if len(last_hosts) >= 3 and cluster.config.numerics.audit:
+            require(not state.corrupted_by & last_hosts, "a wrong host trained to the end")
         for name in ("checkpoints", "incidents", "detours", "seconds", "step", "generation"):
             same = getattr(self._fold, name) == getattr(record, name)
             require(same, f"the journal does not fold to the controller's {name}")
@@ -94,16 +94,16 @@ class Invariants:
             case entries.Resumed(step=0):
                 self._afresh_in = self._fold.generation
             case entries.Began():
-                self._launched_with = list(self._world.store.committed_at)
+                self._launched_with = list(self._cluster.store.committed_at)
             case entries.CheckpointAdded():
                 members = {h.id for h in self._fold.hosts.values() if h.state != "cordoned"}
-                self._were_out |= self._world.hardware.wrong - members - self._convicted()
+                self._were_out |= self._cluster.hardware.wrong - members - self._convicted()
             case entries.IncidentChanged(incident=incident) if incident.kind in self.was_ever:
                 innocent = set(incident.hosts) - self.was_ever[incident.kind]
                 require(not innocent, f"a sound host was blamed: {incident.summary}")
 
     def _on_start(self, start: msg.Start) -> None:
-        world, record = self._world, self._fold
+        cluster, record = self._cluster, self._fold
         id = start.restore.id if start.restore else None
         same = (start.generation, id, start.resume_step, start.overrides)
         if start.generation == self._started[0]:
@@ -111,16 +111,16 @@ class Invariants:
             return
         require(start.generation not in self._ranks, "a generation was started twice")
         self._started, self._newest = same, None
-        ranks = {seat * self._per_host for seat in range(node_count(world.site.fitted))}
+        ranks = set(range(cluster.fitted.parallel.world_size))
         self._ranks[start.generation] = ranks
         members = [
-            h for h in record.hosts.values() if h.state != "cordoned" and h.id in self._agents
+            h for h in record.hosts.values() if h.state != "cordoned" and h.id in self._hosts
         ]
         going_back = record.rewind_step is not None
         if not going_back:
-            seated = self._whole([h.id for h in members if h.seat is not None], ranks)
+            active = self._whole([h.id for h in members if h.seat is not None], ranks)
             best = max(
-                (i.step for i in {*seated, *self._usable_checkpoints()} - self.rotten), default=0
+                (i.step for i in {*active, *self._usable_checkpoints()} - self.rotten), default=0
             )
             require(start.resume_step >= best, f"step {best} was passed over")
         if id is None:
@@ -129,12 +129,14 @@ class Invariants:
             history = [i for i in known if i.generation >= self._afresh_in and i not in abandoned]
             require(going_back or not history, "it started from scratch")
             return
-        exists = id in world.store.committed_at or id in self._whole([h.id for h in members], ranks)
-        require(exists or id in world.store.pruned, f"{id} was chosen, but a shard is nowhere")
-        state = world.states[id]
+        exists = id in cluster.store.committed_at or id in self._whole(
+            [h.id for h in members], ranks
+        )
+        require(exists or id in cluster.store.pruned, f"{id} was chosen, but a shard is nowhere")
+        state = cluster.states[id]
         require(state.follows(start.overrides), f"{id} is of an abandoned branch")
         convicted = self._convicted() - self._were_out
-        require(not state.spoilt_by & convicted, f"{id} holds the work of a convicted host")
+        require(not state.corrupted_by & convicted, f"{id} holds the work of a convicted host")
 
     def _convicted(self) -> set[str]:
         return {host for i in self._fold.incidents if i.kind == "sdc" for host in i.hosts}
@@ -145,24 +147,25 @@ class Invariants:
     def _whole(self, hosts: list[str], ranks: set[int]) -> list[SnapshotId]:
         held: dict[SnapshotId, set[int]] = {}
         for host in hosts:
-            for id, some in self._agents[host].shelf.holdings():
+            for id, some in self._hosts[host].cache.holdings():
                 held.setdefault(id, set()).update(some)
         return [id for id, some in held.items() if some == ranks]
 
     def _check_newest_is_held(self) -> None:
         id = self._newest
-        if id is None or id not in self._world.states or id in self.rotten:
+        if id is None or id not in self._cluster.states or id in self.rotten:
             return
-        for agent in self._agents.values():
-            start = agent.start
-            if start and start.generation == id.generation and start.node_rank is not None:
-                held = agent.shelf.find(start.node_rank * self._per_host, id)
-                require(held, f"{id}, the newest whole snapshot, was overwritten on {agent.name}")
+        for host in self._hosts.values():
+            for rank, worker in host.workers.items():
+                if worker.job.start.generation == id.generation and not host.cache.find(rank, id):
+                    raise ViolationError(
+                        f"{id}, the newest whole snapshot, was overwritten on {host.name}"
+                    )
 
     def _check_store(self) -> None:
-        store = self._world.store
+        store = self._cluster.store
         require(store.committed_at or not self._had_checkpoint, "the last checkpoint was deleted")
         self._had_checkpoint = bool(store.committed_at)
         for id in store.committed_at:
-            whole = store.shards.get(id) == self._ranks[id.generation]
-            require(whole, f"the checkpoint of {id} lacks a shard")
+            if store.shards.get(id) != self._ranks[id.generation]:
+                raise ViolationError(f"the checkpoint of {id} lacks a shard")

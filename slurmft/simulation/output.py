@@ -17,6 +17,8 @@ from slurmft.system.files import replace_file
 
 
 class Output:
+    """Owns the open journal and metrics files, and listens to the controller's actions."""
+
     def __init__(self, config: Config, world: World) -> None:
         """Replaces an earlier simulation, and nothing else."""
         self._run = run = RunDir(config.run.dir)
@@ -47,10 +49,10 @@ class Output:
             elif isinstance(action, ev.Journal):
                 self._journal.write(msgspec.json.encode(action.entry) + b"\n")
                 if isinstance(action.entry, Resumed):
-                    self._metrics.begin(self._world.shell.record.generation, action.entry.step)
+                    self._metrics.begin(self._world.controller.record.generation, action.entry.step)
 
     def close(self) -> None:
-        summary = Summary(1, self._journal.tell(), self._world.shell.record)
+        summary = Summary(1, self._journal.tell(), self._world.controller.record)
         self._journal.close()
         self._metrics.close()
         replace_file(self._run.summary_file, msgspec.json.encode(summary))

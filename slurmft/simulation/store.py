@@ -12,10 +12,12 @@ def uri(id: SnapshotId) -> str:
 
 
 class Store:
+    """Owns the checkpoints and shards that really exist, and the store's faults."""
+
     def __init__(self, config: Checkpoint) -> None:
         self._config = config
         self.committed_at: dict[SnapshotId, float] = {}
-        self.shards: dict[SnapshotId, set[int]] = {}  # each host's, by its first rank
+        self.shards: dict[SnapshotId, set[int]] = {}  # the ranks that have been written
         self.rotten: set[SnapshotId] = set()
         self.pruned: set[SnapshotId] = set()
         self.is_up = True
@@ -28,13 +30,22 @@ class Store:
     def has_sound(self, id: SnapshotId) -> bool:
         return id in self.committed_at and id not in self.rotten
 
-    def commit(self, action: ev.Commit, now: float) -> ev.Committed | ev.CommitFailed:
-        if not self.is_up:
-            return ev.CommitFailed(action.attempt, "the store does not answer")
-        self.committed_at.setdefault(action.id, now)
-        return ev.Committed(action.attempt, action.id, uri(action.id))
+    def do(self, action: ev.Commit | ev.Prune | ev.Discard, now: float) -> ev.Event | None:
+        """Returns what the controller is told afterwards, if anything."""
+        match action:
+            case ev.Commit() if not self.is_up:
+                return ev.CommitFailed(action.attempt, "the store does not answer")
+            case ev.Commit():
+                self.committed_at.setdefault(action.id, now)
+                return ev.Committed(action.attempt, action.id, uri(action.id))
+            case ev.Discard():
+                if action.id not in self.committed_at:
+                    self.shards.pop(action.id, None)
+                return ev.Discarded(action.id)
+            case ev.Prune():
+                return self._prune(action) if self.is_up else None
 
-    def prune(self, action: ev.Prune) -> list[SnapshotId]:
+    def _prune(self, action: ev.Prune) -> ev.Pruned | None:
         keep = self._config
         gone = expired(
             self.committed_at, keep.keep_last, keep.keep_daily, action.protect, action.unusable
@@ -43,8 +54,4 @@ class Store:
             del self.committed_at[id]
             self.shards.pop(id, None)
         self.pruned.update(gone)
-        return gone
-
-    def discard(self, id: SnapshotId) -> None:
-        if id not in self.committed_at:
-            self.shards.pop(id, None)
+        return ev.Pruned(gone) if gone else None

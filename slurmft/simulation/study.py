@@ -16,9 +16,10 @@ from slurmft.launcher.shrink import smaller_layouts
 from slurmft.plan import formulas
 from slurmft.report.status import status
 from slurmft.simulation.clock import EPOCH
-from slurmft.simulation.crowd import Crowd
 from slurmft.simulation.faults import DAY_SECONDS, Trace, schedule
 from slurmft.simulation.inputs import mtbf_seconds
+from slurmft.simulation.leaps import Leaps
+from slurmft.simulation.merged import MergedFleet
 from slurmft.simulation.output import Output
 from slurmft.simulation.timings import Timings
 from slurmft.simulation.world import World
@@ -61,21 +62,22 @@ def simulate(
     config: Config, trace: Trace | None, write: bool = False, store_only: bool = False
 ) -> dict[str, Any]:
     """With `write`, it also makes `run.dir`."""
-    world = World(config, partial(Crowd, store_only=store_only), schedule(config, trace))
+    world = World(config, partial(MergedFleet, store_only=store_only), schedule(config, trace))
+    Leaps(world)
     output = Output(config, world) if write else None
-    world.shell.witnesses += [output] if output else []
+    world.controller.listeners += [output] if output else []
     limit_seconds = PATIENCE * unbroken_seconds(config) + DAY_SECONDS
     too_long = ev.StopRequested(f"it was taking over {PATIENCE} times as long as with no faults")
-    world.clock.at(EPOCH + limit_seconds, world.site.stop, too_long)
+    world.clock.at(EPOCH + limit_seconds, world.supervisor.stop, too_long)
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)  # or each wave of thousands of messages sets off collections
+    gc.set_threshold(200_000)  # Otherwise each wave of messages sets off collections.
     try:
         world.run(limit_seconds + DAY_SECONDS)
     finally:
         gc.set_threshold(*thresholds)
         if output:
             output.close()
-    found, stored = status(world.shell.record), world.store.committed_at
+    found, stored = status(world.controller.record), world.cluster.store.committed_at
     return {
         "simulated": True,
         **{
@@ -83,9 +85,9 @@ def simulate(
             for key in ("state", "reason", "step", "total_steps", "goodput", "incidents")
         },
         "faults": world.faults_made,
-        "requeues": world.site.requeues,
+        "requeues": world.supervisor.requeues,
         "unbroken_seconds": unbroken_seconds(config),
-        "undetected_corruption": bool(stored and world.states[max(stored)].spoilt_by),
+        "undetected_corruption": bool(stored and world.cluster.states[max(stored)].corrupted_by),
     }
 
 

@@ -1,32 +1,21 @@
-"""Joins the parts, keeps the machine's time, and makes faults happen."""
+"""Joins the parts of a simulation, passes the time, and causes faults."""
 
-import random
 from collections.abc import Callable, Iterable
-from typing import Literal
 
-import numpy as np
-
-from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control.course import Phase
 from slurmft.control.machine import STALL_SECONDS
-from slurmft.health.blame import Failure
 from slurmft.health.findings import Finding
-from slurmft.plan import formulas
 from slurmft.protocol import messages as msg
-from slurmft.simulation.clock import EPOCH, Clock
+from slurmft.simulation.clock import EPOCH
+from slurmft.simulation.cluster import Cluster
+from slurmft.simulation.controller import Controller
 from slurmft.simulation.faults import Fault, Kind
-from slurmft.simulation.fleet import Fleet
-from slurmft.simulation.hardware import Hardware
-from slurmft.simulation.job import Job
-from slurmft.simulation.shell import Shell
-from slurmft.simulation.site import Site
-from slurmft.simulation.state import State
-from slurmft.simulation.store import Store
+from slurmft.simulation.hosts import Fleet
+from slurmft.simulation.supervisor import Supervisor
 
-TICK_SECONDS = 0.5  # five of the real shell's, so detection is that much later here
-COUNTER_POLLS = 15  # a link's state is read once in so many looks for Xids
+TICK_SECONDS = 0.5  # five of the real shell's ticks, so detection is that much later here
+COUNTER_POLLS = 15  # A link's state is read once in this many polls for Xids.
 _FINDINGS = {
     "gpu": Finding("xid", "drain", "a GPU has failed"),
     "link": Finding("infiniband", "drain", "a port is down"),
@@ -35,145 +24,92 @@ _FINDINGS = {
 
 
 class World:
+    """Owns the parts, the controller's ticks, and the faults that are still to come."""
+
     def __init__(
-        self, config: Config, fleet: Callable[["World"], Fleet], faults: Iterable[Fault] = ()
+        self,
+        config: Config,
+        fleet: Callable[[Cluster, Controller], Fleet] = Fleet,
+        faults: Iterable[Fault] = (),
     ) -> None:
         self.config = config
-        self.chance = random.Random(config.run.seed)
-        self.noise = np.random.default_rng(config.run.seed)
-        self.clock = Clock()
-        self.hardware = Hardware()
-        self.store = Store(config.checkpoint)
-        self.states: dict[SnapshotId, State] = {}  # what each snapshot holds
-        self.bad_batches: dict[int, Literal["spike", "nan"]] = {}
-        self.site = Site(self)
-        self.shell = Shell(self)
-        self.fleet = fleet(self)
-        self.job: Job | None = None
-        self.work = {
-            "tokens": float(formulas.step_tokens(config)),
-            "flops": formulas.step_flops(config),
-            "peak_flops": config.assume.chip_flops * config.parallel.world_size,
-        }
-        self.leaps = True
-        self.kills_controllers = False  # then time passes tick by tick, each with a summary
-        self.jitter: Callable[[], float] = lambda: 0.0
-        self.on_ended: Callable[[], None] = self.end
-        self.faults_made = self.played_in_launch = 0
+        self.cluster = Cluster(config)
+        self.cluster.start_ticking = self._start_ticking
+        self.clock = self.cluster.clock
+        self.controller = Controller(self.cluster)
+        self.fleet = fleet(self.cluster, self.controller)
+        self.supervisor = Supervisor(self.fleet, self.end)
+        self.faults_made = 0
         self.has_ended = self._ticking = False
         self._faults = iter(faults)
         self._next_fault: Fault | None = None
-        self._sequels: list[float] = []  # when earlier faults have more in store
-        self._silent: set[str] = set()
-        self._uneasy_until = self._unheard_seconds = 0.0
+        self._follow_ups: list[float] = []  # when the later effects of earlier faults are due
+        self._silent: set[str] = set()  # dead hosts that the controller has yet to notice
+        self._tick_until = 0.0
 
     def run(self, limit_seconds: float) -> bool:
         """Returns whether the run ended in time."""
         self._draw_fault()
-        self.site.begin_job()
-        try:
-            self._pass_time(limit_seconds)
-        finally:
-            self.fleet.close()
+        self.supervisor.begin_job()
+        while not self.has_ended and self.clock.now < EPOCH + limit_seconds and self.advance():
+            pass
         return self.has_ended
 
-    def _pass_time(self, limit_seconds: float) -> None:
-        while not self.has_ended and self.clock.now < EPOCH + limit_seconds:
-            before = self.clock.now
-            if not self.clock.advance():
-                break
-            if self.clock.now - before <= STALL_SECONDS:
-                self._unheard_seconds += self.clock.now - before
+    def advance(self) -> bool:
+        """Does the next thing that is due. Returns False if nothing ever will be."""
+        before = self.clock.now
+        advanced = self.clock.advance()
+        if (gap := self.clock.now - before) <= STALL_SECONDS:
+            self.fleet.unheard_seconds += gap
+        return advanced
 
     def end(self) -> None:
         self.has_ended = True
 
-    def end_launch(self) -> None:
-        self.fleet.close()
-        self.job, self.played_in_launch = None, 0
+    # The controller takes a long gap between events for a stall of its own, and blames nobody for
+    # it. So while all is well, time can pass with neither ticks nor heartbeats.
 
-    def job_for(self, start: msg.Start) -> Job:
-        if self.job is None or self.job.start.generation < start.generation:
-            self.job = Job(self, start)
-        # A host that was cut off may only now hear of a generation that is long over.
-        return self.job if self.job.start.generation == start.generation else Job(self, start)
-
-    # Time. The machine takes a long gap between events for a stall of its own, and holds nothing
-    # that happened in it against anybody. So quiet time needs neither ticks nor heartbeats.
-
-    def is_uneasy(self) -> bool:
-        machine, record = self.shell.machine, self.shell.record
-        if not machine or machine.phase is Phase.DONE:
+    def needs_ticks(self) -> bool:
+        controller, job, hosts = self.controller, self.fleet.job, self.controller.record.hosts
+        if not controller.is_running:
             return False
-        self._silent = {
-            h for h in self._silent if h in record.hosts and record.hosts[h].state != "cordoned"
-        }
+        self._silent = {h for h in self._silent if h in hosts and hosts[h].state != "cordoned"}
         return (
-            self.kills_controllers
-            or machine.phase in (Phase.HALTING, Phase.SAVING)
-            or bool(self._silent or record.ending or (self.job and self.job.is_blocked))
-            or self.clock.now < self._uneasy_until
+            controller.may_die
+            or controller.is_between_generations
+            or bool(self._silent or controller.record.ending or (job and job.is_blocked))
+            or self.clock.now < self._tick_until
         )
 
-    def watch(self) -> None:
-        """Lets time pass tick by tick for as long as anything is amiss."""
+    def _start_ticking(self, at_least_seconds: float = 0.0) -> None:
+        self._tick_until = max(self._tick_until, self.clock.now + at_least_seconds)
         if not self._ticking:
             self._ticking = True
             self.clock.after(0, self._tick)
 
-    def keep_hearing(self) -> None:
-        if self._unheard_seconds > self.config.health.host_silence_seconds / 3:
-            self._hear()
-
-    def _hear(self) -> None:
-        self._unheard_seconds = 0.0
-        if hosts := self.fleet.beating():
-            self.shell.post(ev.Received(next(iter(hosts)), msg.Heartbeat(), hosts))
-
     def _tick(self) -> None:
-        self._hear() if self.kills_controllers else self.keep_hearing()
-        self.shell.post(ev.Tick())
-        if self.kills_controllers and self.shell.machine:
-            self.shell.summarise()
-        self._ticking = self.is_uneasy()
+        controller = self.controller
+        self.fleet.beat(only_if_due=not controller.may_die)
+        controller.post(ev.Tick())
+        if controller.may_die and controller.machine:
+            controller.summarise()
+        self._ticking = self.needs_ticks()
         if self._ticking:
             self.clock.after(TICK_SECONDS, self._tick)
 
     # Faults.
 
     def next_trouble(self) -> tuple[float, Kind | None]:
-        self._sequels = [at for at in self._sequels if at >= self.clock.now]
-        other = min([self.site.limit_at, *self._sequels])
+        """When the next fault, effect of a fault or time limit is due, and a fault's kind."""
+        self._follow_ups = [at for at in self._follow_ups if at >= self.clock.now]
+        other = min([self.supervisor.limit_at, *self._follow_ups])
         fault = self._next_fault
         if fault and EPOCH + fault.seconds < other:
             return EPOCH + fault.seconds, fault.kind
         return other, None
 
-    def _draw_fault(self) -> None:
-        self._next_fault = fault = next(self._faults, None)
-        if fault:
-            self.clock.at(EPOCH + fault.seconds, self._on_fault, fault)
-            if fault.kind in ("hang", "link"):  # the step's deadline runs from the step before
-                lead_seconds = 2 * self.site.timings.step_seconds
-                self.clock.at(EPOCH + fault.seconds - lead_seconds, self._worry, lead_seconds)
-
-    def _worry(self, seconds: float) -> None:
-        self._uneasy_until = max(self._uneasy_until, self.clock.now + seconds)
-        self.watch()
-
-    def _on_fault(self, fault: Fault) -> None:
-        self._draw_fault()
-        if not self.site.in_job:
-            return
-        # A host that is out of the run cannot fail it again, so another does: no fault is spared.
-        hosts = list(self.site.allocation.domains)
-        host = hosts[fault.place % len(hosts)]
-        if not self.fleet.is_up(host) and (up := list(self.fleet.beating())):
-            host = self.chance.choice(up)
-        self.cause(fault.kind, host)
-
     def cause(self, kind: Kind, host: str) -> None:
-        job, hardware = self.job, self.hardware
+        cluster, hardware, job = self.cluster, self.cluster.hardware, self.fleet.job
         job = job if job and not job.is_over else None
         if not self.fleet.is_up(host):
             return
@@ -181,15 +117,13 @@ class World:
         if kind in _FINDINGS:
             hardware.broken[host] = finding = _FINDINGS[kind]
             polls = 1 if kind == "gpu" else COUNTER_POLLS
-            seconds = self.chance.uniform(0, polls * self.config.hardware.poll_seconds)
-            self._later(seconds, self._report, host, finding)
+            seconds = cluster.rng.uniform(0, polls * self.config.hardware.poll_seconds)
+            self._follow_up(seconds, self._report, host, finding)
         match kind:
-            case "crash" | "gpu" if job and host in job.seats:
+            case "crash" | "gpu" if job and host in job.node_ranks:
                 job.block(host)
-                rank = job.seats[host] * job.config.cluster.ranks_per_host
-                failure = Failure(rank, self.clock.now, "was ended by signal 6", "", signalled=True)
-                self.fleet.crash(host, msg.Failed(job.start.generation, failure))
-            case "hang" | "link" if job and host in job.seats:
+                job.crash(host, "was ended by signal 6", signalled=True)
+            case "hang" | "link" if job and host in job.node_ranks:
                 job.hung.update([host] * (kind == "hang"))
                 job.block(host)
             case "dead" | "dead_pair":
@@ -201,28 +135,50 @@ class World:
             case "wrong":
                 hardware.wrong.add(host)
             case "spike" if job:
-                self.bad_batches[job.start.overrides.batch_of(job.state.step + 2)] = "spike"
+                cluster.bad_batches[job.start.overrides.batch_of(job.state.step + 2)] = "spike"
         if job and kind in ("slow", "wrong"):
-            job.ailing_since = job.played_steps
-        self.watch()
+            job.degraded_since = job.played_steps
+        self._start_ticking()
+
+    def _draw_fault(self) -> None:
+        self._next_fault = fault = next(self._faults, None)
+        if fault:
+            at = EPOCH + fault.seconds
+            self.clock.at(at, self._on_fault, fault)
+            if fault.kind in ("hang", "link"):  # A step's deadline runs from the step before.
+                lead_seconds = 2 * self.cluster.timings.step_seconds
+                self.clock.at(at - lead_seconds, self._start_ticking, lead_seconds)
+
+    def _on_fault(self, fault: Fault) -> None:
+        self._draw_fault()
+        if not self.supervisor.in_job:
+            return
+        hosts = list(self.supervisor.allocation.domains)
+        host = hosts[fault.place % len(hosts)]
+        # If that host is out of the run, another fails instead, so that the rate stays the same.
+        if not self.fleet.is_up(host) and (up := list(self.fleet.beating())):
+            host = self.cluster.rng.choice(up)
+        self.cause(fault.kind, host)
 
     def _kill(self, host: str) -> None:
-        self._hear()
-        self.hardware.dead.add(host)
-        self.hardware.take_for_repair(host, self.clock.now + self.config.assume.repair_hours * 3600)
+        cluster, hardware = self.cluster, self.cluster.hardware
+        self.fleet.beat()
+        hardware.dead.add(host)
+        hardware.take_for_repair(host, self.clock.now + self.config.assume.repair_hours * 3600)
         self._silent.add(host)
         self.fleet.kill(host, silently=True)
-        if self.chance.random() < self.config.simulate.reboot_fraction:
-            self._later(self.site.timings.reboot_seconds, self._reboot, host, self.site.launches)
+        if cluster.rng.random() < self.config.simulate.reboot_fraction:
+            seconds = cluster.timings.reboot_seconds
+            self._follow_up(seconds, self._reboot, host, self.supervisor.launches)
 
     def _reboot(self, host: str, launch: int) -> None:
-        self.site.end_step_of(host, launch)
-        self._worry(2)
+        self.supervisor.end_step_of(host, launch)
+        self._start_ticking(at_least_seconds=2)
 
     def _report(self, host: str, finding: Finding) -> None:
-        self.fleet.say(host, msg.Found(finding))
-        self.watch()
+        self.fleet.report(host, msg.Found(finding))
+        self._start_ticking()
 
-    def _later(self, seconds: float, call: Callable[..., None], *arguments: object) -> None:
-        self._sequels.append(self.clock.now + seconds)
+    def _follow_up(self, seconds: float, call: Callable[..., None], *arguments: object) -> None:
+        self._follow_ups.append(self.clock.now + seconds)
         self.clock.after(seconds, call, *arguments)

@@ -10,27 +10,27 @@ from slurmft.checkpoint.snapshotter import Snapshotter
 ID = SnapshotId(1, 7)
 
 
-def shelf_with_a_shard():
-    shelf = SnapshotCache(3)
+def cache_with_a_shard():
+    cache = SnapshotCache(3)
     snapshotter = Snapshotter({"weights": torch.randn(5_000_000)}, 0, 1)
-    bay = shelf.claim(0, snapshotter.nbytes())
-    bay.nbytes = snapshotter.take(ID, lambda _: bay.slot, lazy=False).wait()
-    bay.id = ID
-    shelf.release(bay)
-    return shelf, bay
+    entry = cache.claim(0, snapshotter.nbytes())
+    entry.nbytes = snapshotter.take(ID, lambda _: entry.slot, lazy=False).wait()
+    entry.id = ID
+    cache.release(entry)
+    return cache, entry
 
 
 def test_only_a_sound_shard_between_holders_of_the_secret_arrives():
     async def scenario():
-        shelf, original = shelf_with_a_shard()
-        holder = Peers(shelf, "secret", "127.0.0.1", 30)
+        cache, original = cache_with_a_shard()
+        holder = Peers(cache, "secret", "127.0.0.1", 30)
         serving = asyncio.create_task(holder.serve(asyncio.create_task))
 
         async def fetch(secret="secret", id=ID):
             mine = SnapshotCache(3)
-            bay = await Peers(mine, secret, "127.0.0.1", 30).fetch(holder.address, id, 0)
-            assert mine.holdings() == ([(id, [0])] if bay else [])
-            return bay
+            entry = await Peers(mine, secret, "127.0.0.1", 30).fetch(holder.address, id, 0)
+            assert mine.holdings() == ([(id, [0])] if entry else [])
+            return entry
 
         for copy in await asyncio.gather(fetch(), fetch()):
             assert (copy.shard() == original.shard(), copy.tier) == (True, "peer")

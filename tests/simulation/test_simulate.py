@@ -12,21 +12,23 @@ from slurmft.cli import main
 from slurmft.errors import InputError
 from slurmft.plan import formulas
 from slurmft.simulation import study
-from slurmft.simulation.agents import Agents
-from slurmft.simulation.crowd import Crowd
 from slurmft.simulation.faults import DAY_SECONDS, Fault, read_trace, schedule
+from slurmft.simulation.hosts import Fleet
+from slurmft.simulation.leaps import Leaps
+from slurmft.simulation.merged import MergedFleet
 from slurmft.simulation.world import World
 from tests.support import public_data
 
 SMALL = ("llama3-405b", "parallel.dp=2", "assume.step_seconds=6", "cluster.spares=3")
 
 
-def play(faults, *overrides, fleet=Crowd, leaps=True):
+def play(faults, *overrides, fleet=MergedFleet, leaps=True):
     world = World(Config.load(*SMALL, *overrides), fleet, faults)
-    world.leaps = leaps
-    assert world.run(1e7) and world.shell.record.state == "completed"
-    assert not world.states[max(world.store.committed_at)].spoilt_by
-    return world.shell.record
+    if leaps:
+        Leaps(world)
+    assert world.run(1e7) and world.controller.record.state == "completed"
+    assert not world.cluster.states[max(world.cluster.store.committed_at)].corrupted_by
+    return world.controller.record
 
 
 def story(record):
@@ -70,7 +72,9 @@ def test_hosts_played_as_one_do_what_hosts_played_singly_do():
     kinds = ["crash", "gpu", "dead", "hang", "dead_pair"]
     faults = [Fault(403.0 + 301 * n, kind, 3 * n) for n, kind in enumerate(kinds)]
     settings = ("train.steps=300", "cluster.spares=4", "simulate.reboot_fraction=0")
-    alike, singly = (play(faults, *settings, fleet=fleet, leaps=False) for fleet in (Crowd, Agents))
+    alike, singly = (
+        play(faults, *settings, fleet=fleet, leaps=False) for fleet in (MergedFleet, Fleet)
+    )
     assert story(alike) == story(singly) and len(story(alike)) == 5
     for ours, theirs in zip(alike.incidents, singly.incidents, strict=True):
         assert ours.resumed_step == theirs.resumed_step

@@ -1,0 +1,120 @@
+"""The agent's handle on one worker process: its socket, its stacks, and how it died."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from slurmft.agent import events as ev
+from slurmft.agent import stacks
+from slurmft.health.blame import Failure, is_communication_error
+from slurmft.health.hangs import RankState
+from slurmft.history.rundir import tail
+from slurmft.protocol import local
+from slurmft.system import packets
+from slurmft.system.threads import in_thread
+
+ANSWER_SECONDS = 1.0
+
+
+class WorkerProcess:
+    """Owns the descriptors that belong to one worker, and turns its packets into events."""
+
+    def __init__(self, rank: int, post: Callable[[ev.Event], None]) -> None:
+        self._rank = rank
+        self._post = post
+        ours, self.child_socket = packets.pair()
+        ours.setblocking(False)
+        self._channel = packets.Packets[local.FromWorker](ours, local.FromWorker)
+        asyncio.get_running_loop().add_reader(ours, self._drain)
+        # Stacks come through memory, since it may be the file system that hangs.
+        self._stack_fd = os.memfd_create("slurmft-stacks")
+        self.stack_file = Path(f"/proc/{os.getpid()}/fd/{self._stack_fd}")
+        self.pid: int | None = None
+        self.exited = asyncio.Event()
+        self._evidence_fd: int | None = None
+        self._answer: RankState | None = None
+        self._described = asyncio.Event()
+
+    def send(self, message: local.ToWorker, fd: int | None = None) -> None:
+        with suppress(OSError):  # The worker has died, which the zygote will report.
+            self._channel.send(message, fd)
+
+    def on_exited(self, status: int) -> None:
+        """Handles all that the worker sent before it died, so that no snapshot is lost."""
+        self._drain()
+        self._hang_up()
+        self.pid = None
+        self.exited.set()
+        self._post(ev.WorkerExited(self._rank, status))
+
+    def swap_evidence(self, fd: int | None = None) -> int | None:
+        """Returns the file that came with the latest claim, which the caller must close."""
+        old, self._evidence_fd = self._evidence_fd, fd
+        return old
+
+    async def examine(self, folder: Path) -> RankState:
+        """Asks the worker where it is, and saves its stacks and flight record in `folder`."""
+        self._answer = None
+        self._described.clear()
+        self.send(local.Describe(str(folder / f"rank-{self._rank:05}.flight.json")))
+        # Wait for the answer first: stacks are read without the GIL, and are safest at rest.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._described.wait(), ANSWER_SECONDS)
+        sighting = stacks.Sighting("X", "")
+        if self.pid is not None:
+            sighting = await stacks.examine(self.pid, self.stack_file)
+            saving = in_thread(_save, folder / f"rank-{self._rank:05}.stacks.txt", sighting.stacks)
+            await asyncio.wait([saving], timeout=ANSWER_SECONDS)
+        return stacks.rank_state(self._rank, sighting, self._answer)
+
+    def close(self) -> None:
+        self._hang_up()
+        self.child_socket.close()
+        _close(self._stack_fd)
+        _close(self.swap_evidence())
+
+    def _drain(self) -> None:
+        try:
+            while True:
+                message, fd = self._channel.receive()
+                if isinstance(message, local.Claim):
+                    _close(self.swap_evidence(fd))
+                elif isinstance(message, local.Described):
+                    self._answer = message.state
+                    if message.done:
+                        self._described.set()
+                self._post(ev.FromWorker(self._rank, message))
+        except BlockingIOError:
+            pass
+        except EOFError:
+            asyncio.get_running_loop().remove_reader(self._channel.socket)
+
+    def _hang_up(self) -> None:
+        if self._channel.socket.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._channel.socket)
+            self._channel.socket.close()
+
+
+def explain_exit(rank: int, status: int, log: Path) -> Failure:
+    evidence = tail(log).rpartition("slurmft: generation")[2].partition("\n")[2]
+    summary = f"exited with status {status}"
+    if status < 0:
+        summary = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    # NCCL's watchdog and gloo's threads abort the process when another rank is gone.
+    communication = status != -signal.SIGKILL and is_communication_error(evidence)
+    return Failure(rank, time.time(), summary, evidence, communication, signalled=status < 0)
+
+
+def _close(fd: int | None) -> None:
+    if fd is not None:
+        os.close(fd)
+
+
+def _save(path: Path, text: str) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)

@@ -1,0 +1,119 @@
+"""The shell around the controller's state machine, in virtual time."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from slurmft.control import events as ev
+from slurmft.control.course import Phase
+from slurmft.control.curves import Point, point
+from slurmft.control.machine import Machine
+from slurmft.control.placement import Allocation
+from slurmft.health.spikes import HISTORY_STEPS
+from slurmft.history.entries import AnyEntry, Resumed
+from slurmft.history.record import RunRecord
+from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.simulation.cluster import Cluster
+
+decode_entry: Callable[[bytes], AnyEntry] = msgspec.json.Decoder(AnyEntry).decode
+
+
+class Controller:
+    """Owns the current machine, if there is one, and what outlives it in the run directory."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._clock = cluster.clock
+        self.record = RunRecord()
+        self.machine: Machine | None = None
+        self.builtin = True  # False for a script, which may have no Worker
+        # Each listener gets the machine's actions, in runs of one kind.
+        self.listeners: list[Callable[[list[ev.Action]], None]] = []
+        self.may_die = False  # If so, time passes tick by tick, and each tick writes a summary.
+        self.dies_after_actions: int | None = None  # in the next batch that has more than these
+        self.on_crash: Callable[[], None] = self.die
+        self._summary = msgspec.json.encode(self.record)
+        self._unsummarised: list[bytes] = []
+        self._history: deque[Point] = deque(maxlen=HISTORY_STEPS)
+        self._measured = (0, 0)  # the generation and step at which the metrics end
+
+    @property
+    def is_running(self) -> bool:
+        return self.machine is not None and self.machine.phase is not Phase.DONE
+
+    @property
+    def is_between_generations(self) -> bool:
+        return self.machine is not None and self.machine.phase in (Phase.HALTING, Phase.SAVING)
+
+    def launch(self, allocation: Allocation) -> None:
+        stored = self._cluster.store.checkpoints()
+        generation = max((checkpoint.id.generation for checkpoint in stored), default=0)
+        machine = self._new_machine(allocation)
+        self._carry_out(machine.launch(stored, generation, ScheduleOverrides()))
+
+    def adopt(self, allocation: Allocation, lost_batch_host: str) -> None:
+        machine = self._new_machine(allocation)
+        generation, step = self._measured
+        step = step if generation == self.record.generation else self.record.resume_step
+        self._carry_out(
+            machine.rescue(step, lost_batch_host) if lost_batch_host else machine.adopt(step)
+        )
+
+    def die(self) -> None:
+        """Leaves only the last summary, and the journal since."""
+        self.machine, self.dies_after_actions = None, None
+        self.record = msgspec.json.decode(self._summary, type=RunRecord)
+        for line in self._unsummarised:
+            self.record.apply(decode_entry(line))
+
+    def summarise(self) -> None:
+        self._summary, self._unsummarised = msgspec.json.encode(self.record), []
+
+    def post(self, event: ev.Event) -> None:
+        if self.machine and (actions := self.machine.handle(event, self._clock.now)):
+            self._carry_out(actions)
+
+    def _new_machine(self, allocation: Allocation) -> Machine:
+        config, now, history = self._cluster.fitted, self._clock.now, list(self._history)
+        self.machine = Machine(config, self.record, allocation, self.builtin, now, history)
+        return self.machine
+
+    def _carry_out(self, actions: list[ev.Action]) -> None:
+        dies = (count := self.dies_after_actions) is not None and count < len(actions)
+        if dies:  # The whole batch is in the journal before any of it is carried out.
+            done = [action for action in actions[:count] if not isinstance(action, ev.Exit)]
+            actions = [*done, *(a for a in actions[count:] if isinstance(a, ev.Journal))]
+        for kind, group in itertools.groupby(actions, type):
+            alike = list(group)
+            for listener in self.listeners:
+                listener(alike)
+            for action in alike if kind is not ev.Send else ():
+                self._carry_out_one(action)
+        if dies:
+            self.on_crash()
+
+    def _carry_out_one(self, action: ev.Action) -> None:
+        match action:
+            case ev.Measure():
+                self._measured = (action.step.generation, action.step.step)
+                self._history.append(point(action.step.step, action.step.scalars))
+            case ev.Journal():
+                if self.may_die:
+                    self._unsummarised.append(msgspec.json.encode(action.entry))
+                if isinstance(action.entry, Resumed):
+                    self._measured = (self.record.generation, action.entry.step)
+                    while self._history and self._history[-1][0] > action.entry.step:
+                        self._history.pop()
+            case ev.Commit() | ev.Prune() | ev.Discard():
+                self._clock.after(self._cluster.jitter(), self._use_store, self.machine, action)
+
+    def _use_store(self, machine: Machine, action: ev.Commit | ev.Prune | ev.Discard) -> None:
+        """The store does its part some time before the controller hears so, if it ever does."""
+        if machine is self.machine and (event := self._cluster.store.do(action, self._clock.now)):
+            self._clock.after(self._cluster.jitter(), self._post_to, machine, event)
+
+    def _post_to(self, machine: Machine, event: ev.Event) -> None:
+        if machine is self.machine:
+            self.post(event)

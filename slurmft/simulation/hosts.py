@@ -1,0 +1,307 @@
+"""Hosts that each run the agent's real state machine, over a network that may be faulty."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import cast
+
+from slurmft.agent import events as agent
+from slurmft.agent.machine import AgentMachine
+from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache, slots_per_rank
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.manifest import merge
+from slurmft.checkpoint.slot import Slot
+from slurmft.control import events as ev
+from slurmft.protocol import local
+from slurmft.protocol import messages as msg
+from slurmft.simulation.clock import Pipe
+from slurmft.simulation.cluster import Cluster
+from slurmft.simulation.controller import Controller
+from slurmft.simulation.training import Job, Worker
+
+
+class NoMemory(Slot):
+    """A slot that holds no bytes."""
+
+    def __init__(self, capacity: int, name: str) -> None:
+        self.fd, self.capacity = -1, capacity
+
+
+class Host:
+    """What `agent/agent.py` is on a real host. Owns an agent's machine, connection and workers."""
+
+    def __init__(self, fleet: "Fleet", name: str, ranks_per_host: int) -> None:
+        self._fleet = fleet
+        self._cluster = cluster = fleet.cluster
+        self._clock = cluster.clock
+        self.name = name
+        self.cache = SnapshotCache(slots_per_rank(cluster.config), NoMemory)
+        join = msg.Join(name, 1, msg.Address(name, 0))
+        self.machine = AgentMachine(join, ranks_per_host, self.cache)
+        self.workers: dict[int, Worker] = {}  # the latest, whether or not they are alive
+        self.rotten: set[tuple[int, SnapshotId]] = set()  # shards here that fail verification
+        self.alive = True
+        self.connected = self.joined = False
+        self._sent: deque[msg.AgentMessage] = deque(maxlen=6)  # any of which may be duplicated
+        self._attempt = 0
+        self._inbox = Pipe[agent.Event](cluster.clock, self.open_at, self.post)
+        self.outbox = Pipe(cluster.clock, self.open_at, self._deliver)
+
+    def post(self, event: agent.Event) -> None:
+        for action in self.machine.handle(event, self._clock.now) if self.alive else ():
+            self._carry_out(action)
+
+    def _carry_out(self, action: agent.Action) -> None:
+        cluster, after = self._cluster, self._clock.after
+        match action:
+            case agent.Send():
+                self.send(action.message)
+            case agent.ToWorker(rank, local.Source(id=id)) if id and (rank, id) in self.rotten:
+                self.rotten.remove((rank, id))
+                self.workers[rank].send(local.Open(corrupt="memory: a flipped byte"))
+            case agent.ToWorker():
+                self.workers[action.rank].receive(action.message)
+            case agent.Fetch():
+                # A restart's assumed time includes the copy from a peer.
+                seconds = cluster.timings.peer_seconds
+                if not action.is_mirror:
+                    seconds = min(seconds, cluster.timings.start_seconds)
+                after(seconds + self._delay(), self.fetch, action)
+            case msg.Persist():
+                self._persist(action)
+            case agent.StartWorkers():
+                self.start_workers(action)
+            case agent.Stop():
+                self.stop()
+            case msg.Preflight():
+                after(cluster.config.simulate.agent_start_seconds, self._check)
+            case msg.Repeat():
+                after(cluster.timings.audit_seconds, self.post, repeat(cluster, self.name, action))
+            case msg.Examine():
+                self.post(next(iter(self.workers.values())).job.examine(self.name))
+            case msg.Dismiss():
+                self._fleet.kill(self.name, silently=False)
+
+    # The connection.
+
+    def open_at(self) -> float:
+        network = self._cluster.network
+        return max(network.cut_until.get(self.name, 0.0), network.controller_cut_until)
+
+    def connect(self) -> None:
+        if self.alive and not self.connected and self._fleet.controller.machine:
+            self.connected = True
+            self.post(agent.Connection(True))
+
+    def disconnect(self) -> None:
+        self.connected = self.joined = False
+        for queue in (self._sent, self._inbox, self.outbox):
+            queue.clear()
+        self.post(agent.Connection(False))
+
+    def hear(self, order: msg.Order) -> None:
+        if self.joined:
+            self._inbox.put(agent.FromController(order), self._delay())
+
+    def send(self, message: msg.AgentMessage) -> None:
+        rng, chance = self._cluster.rng, self._cluster.network.duplicate_chance
+        self.outbox.put(message, self._delay())
+        if not isinstance(message, msg.Join):
+            self._sent.append(message)
+        if chance and self._sent and rng.random() < chance:
+            self.outbox.put(rng.choice(self._sent), self._delay())
+
+    def _delay(self) -> float:
+        cluster = self._cluster
+        lag_seconds = cluster.network.lag_seconds.get(self.name)
+        return cluster.jitter() + (cluster.rng.random() * lag_seconds if lag_seconds else 0.0)
+
+    def _deliver(self, message: msg.AgentMessage) -> None:
+        self.joined = True
+        self._fleet.controller.post(ev.Received(self.name, message))
+
+    # Processes.
+
+    def start_workers(self, action: agent.StartWorkers) -> None:
+        fleet, node_rank = self._fleet, action.start.node_rank
+        assert node_rank is not None
+        job = fleet.job_for(action.start)
+        self.workers = {r: fleet.new_worker(job, self.name, r, self.post) for r in action.ranks}
+        job.join(list(self.workers.values()), {self.name: node_rank})
+        for rank in action.ranks:
+            self.post(agent.WorkerForked(rank, 1))
+
+    def stop(self) -> None:
+        seconds = 0.0
+        if self.machine.group:
+            seconds = self._cluster.timings.stop_seconds
+            self._kill_workers()
+        self._clock.after(seconds, self.post, agent.Stopped(0))
+
+    def die(self) -> None:
+        self.alive = False
+        self.disconnect()
+        if self.machine.group:
+            self._kill_workers()
+
+    def _kill_workers(self) -> None:
+        for worker in self.workers.values():
+            worker.alive = False
+        worker.job.block(self.name)
+
+    def _check(self) -> None:
+        for message in preflight(self._cluster, self.name):
+            self.post(message)
+
+    # Transfers.
+
+    def fetch(self, fetch: agent.Fetch) -> None:
+        cut_until, ok = self._cluster.network.cut_until, self.alive
+        for source, rank in fetch.shards:
+            holder = self._fleet.hosts.get(source.ip)
+            healed_at = max(cut_until.get(source.ip, 0.0), cut_until.get(self.name, 0.0))
+            reachable = self.alive and holder and holder.alive and healed_at <= self._clock.now
+            if holder and reachable and holder.sound_copy(rank, fetch.id):
+                self.put(rank, fetch.id)
+            else:
+                ok = False
+        self.post(agent.Fetched(fetch, ok))
+
+    def sound_copy(self, rank: int, id: SnapshotId) -> CacheEntry | None:
+        return None if (rank, id) in self.rotten else self.cache.find(rank, id)
+
+    def put(self, rank: int, id: SnapshotId) -> None:
+        entry = self.cache.claim_always(rank, 0)
+        entry.id, entry.tier = id, "peer"
+        self.cache.release(entry)
+
+    def _persist(self, order: msg.Persist) -> None:
+        cluster, self._attempt = self._cluster, order.attempt
+        entries = [entry for rank in order.ranks if (entry := self.sound_copy(rank, order.id))]
+        if len(entries) < len(order.ranks):
+            for rank in order.ranks:  # A copy that fails verification is forgotten.
+                if (rank, order.id) in self.rotten and (bad := self.cache.find(rank, order.id)):
+                    self.rotten.remove((rank, order.id))
+                    bad.id = None
+            self.post(msg.Persisted(order.attempt, None, "a shard is not in memory", corrupt=True))
+            return
+        for entry in entries:
+            entry.users += 1
+        self._clock.after(cluster.timings.store_seconds, self._write, order, entries)
+
+    def _write(self, order: msg.Persist, entries: list[CacheEntry]) -> None:
+        store = self._cluster.store
+        if not self.alive:
+            return
+        if store.stuck_until > self._clock.now:
+            self._clock.at(store.stuck_until, self._write, order, entries)
+            return
+        for entry in entries:
+            self.cache.release(entry)
+        self.post(agent.SlotReleased())
+        if store.is_up and order.attempt == self._attempt:
+            store.shards.setdefault(order.id, set()).update(order.ranks)
+            self.post(msg.Persisted(order.attempt, merge([])))
+        else:
+            self.post(msg.Persisted(order.attempt, None, "the store does not answer"))
+
+
+class Fleet:
+    """Owns the hosts whose agents have been started, and the newest job."""
+
+    def __init__(self, cluster: Cluster, controller: Controller) -> None:
+        self.cluster = cluster
+        self.controller = controller
+        self.hosts: dict[str, Host] = {}
+        self.job: Job | None = None
+        self.new_worker = Worker  # Tests put in a subclass that behaves as their scenario says.
+        self.unheard_seconds = 0.0  # of the time that the controller counts, since the heartbeats
+        controller.listeners.append(self._on_actions)
+
+    def start(self, names: list[str]) -> None:
+        for name in names:
+            if old := self.hosts.pop(name, None):
+                old.die()
+            self.hosts[name] = host = Host(self, name, self.cluster.config.cluster.ranks_per_host)
+            self.cluster.clock.after(self.cluster.jitter(), host.connect)
+
+    def job_for(self, start: msg.Start) -> Job:
+        if self.job and self.job.start.generation == start.generation:
+            return self.job
+        job = Job(self.cluster, start)
+        if self.job and self.job.start.generation > start.generation:
+            job.is_over = True  # A host that was cut off has only now heard of an old generation.
+        else:
+            self._end_job()
+            self.job = job
+        return job
+
+    def deliver(self, sends: list[ev.Send]) -> None:
+        for send in sends:
+            if host := self.hosts.get(send.host):
+                host.hear(send.order)
+
+    def broadcast(self, order: msg.Order) -> None:
+        for host in self.hosts.values():
+            host.hear(order)
+
+    def report(self, name: str, message: msg.AgentMessage) -> None:
+        if host := self.hosts.get(name):
+            host.post(message)
+
+    def kill(self, name: str, silently: bool) -> None:
+        if self.is_up(name):
+            host = self.hosts[name]
+            noticed = host.joined and not silently and host.open_at() <= self.cluster.clock.now
+            host.die()
+            if noticed:
+                self.controller.post(ev.Disconnected(name))
+
+    def close(self) -> None:
+        self._end_job()
+        while self.hosts:
+            self.hosts.popitem()[1].die()
+
+    def is_up(self, name: str) -> bool:
+        return name in self.hosts and self.hosts[name].alive
+
+    def beating(self) -> Collection[str]:
+        now = self.cluster.clock.now
+        return [name for name, host in self.hosts.items() if host.joined and host.open_at() <= now]
+
+    def beat(self, only_if_due: bool = False) -> None:
+        """Sends every host's heartbeat in one message."""
+        due = self.unheard_seconds > self.cluster.config.health.host_silence_seconds / 3
+        if due or not only_if_due:
+            self.unheard_seconds = 0.0
+            if names := self.beating():
+                self.controller.post(ev.Received(next(iter(names)), msg.Heartbeat(), names))
+
+    def mirrors_of(self, name: str) -> list[str]:
+        return [
+            host.name
+            for host in self.hosts.values()
+            if any(address.ip == name for address, _ in host.machine.mirrors)
+        ]
+
+    def _end_job(self) -> None:
+        if self.job:
+            self.job.is_over, self.job = True, None
+
+    def _on_actions(self, actions: list[ev.Action]) -> None:
+        if isinstance(actions[0], ev.Send):
+            self.deliver(cast(list[ev.Send], actions))
+        elif isinstance(actions[0], ev.Broadcast):
+            for action in cast(list[ev.Broadcast], actions):
+                self.broadcast(action.order)
+                if isinstance(action.order, msg.Halt):
+                    self.cluster.start_ticking()
+
+
+def preflight(cluster: Cluster, host: str) -> list[msg.AgentMessage]:
+    finding = cluster.hardware.broken.get(host)
+    return [msg.Found(finding), msg.Checked()] if finding else [msg.Checked()]
+
+
+def repeat(cluster: Cluster, host: str, order: msg.Repeat) -> msg.Repeated:
+    checksums = {rank: [cluster.hardware.checksum(host)] for rank in order.ranks}
+    return msg.Repeated(order.generation, order.host, order.step, "", checksums)
