@@ -122,7 +122,7 @@ class Supervisor:
 
     def _start_agents(self, hosts: list[str]) -> None:
         hosts = sorted(hosts, key=self.allocation.positions.__getitem__)
-        size = self.allocation.hosts_per_step
+        size = self.allocation.hosts_per_step or 1
         for step in (hosts[index : index + size] for index in range(0, len(hosts), size)):
             self._steps |= dict.fromkeys(step, step)
         self._fleet.start([host for host in hosts if host not in self._cluster.hardware.dead])

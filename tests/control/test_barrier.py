@@ -13,11 +13,11 @@ def test_a_step_completes_exactly_when_all_took_it_whatever_the_interleaving(mem
         member: [(step, taken) for step, taken in enumerate([*steps, True], 1) if taken is not None]
         for member, steps in enumerate(members)
     }
-    tally, complete, void = SnapshotBarrier(queues, 0), [], []
+    barrier, complete, void = SnapshotBarrier(queues, 0), [], []
     while waiting := [member for member, queue in queues.items() if queue]:
         member = random.choice(waiting)
         step, taken = queues[member].pop(0)
-        done, voided = tally.add(member, step, taken)
+        done, voided = barrier.add(member, step, taken)
         complete += [step] * done
         void += voided
     outcomes = list(zip(*members, strict=True))

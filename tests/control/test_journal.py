@@ -16,14 +16,14 @@ from slurmft.history.metrics import MetricsWriter
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import RunDir
 from slurmft.system.files import Appender
-from tests.control.world import World
+from tests.control.scenario import Scenario
 
 
 @pytest.fixture(scope="module")
 def entries():
-    world = World("train.steps=25")
+    world = Scenario("train.steps=25")
     world.run_to(12)
-    world.kill(world.holder(1))
+    world.kill(world.host_of(1))
     world.run()
     return [msgspec.json.decode(line, type=AnyEntry) for line in world.entries]
 

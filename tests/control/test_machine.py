@@ -4,14 +4,15 @@ import pytest
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control import events as ev
-from slurmft.control.course import Phase
 from slurmft.history.requests import Restart
 from slurmft.protocol import messages as msg
-from tests.control.world import STEP_SECONDS, World
+from tests.control.scenario import STEP_SECONDS, Scenario
+
+STALL = "assume.stall_seconds=0.002"
 
 
 def test_a_healthy_run_checkpoints_on_schedule_and_at_its_end():
-    world = World("train.steps=25")
+    world = Scenario("train.steps=25")
     world.run()
     assert (world.record.state, world.record.generation, world.kinds()) == ("completed", 1, [])
     assert world.stored_steps() == [10, 20, 25]
@@ -19,12 +20,12 @@ def test_a_healthy_run_checkpoints_on_schedule_and_at_its_end():
 
 
 def test_a_dead_worker_restarts_everyone_from_memory_and_its_victims_are_not_blamed():
-    world = World()
+    world = Scenario()
     world.run_to(14)
-    world.holder(0).crash(communication=True)
-    world.run(lambda: not world.holder(0).outbox)
+    world.crash(0, communication=True)
+    world.run_for(1)
     assert world.record.state == "running", "a victim's word alone should wait for the culprit's"
-    world.holder(2).crash()
+    world.crash(2)
     world.run()
     (incident,) = world.record.incidents
     assert (incident.kind, incident.ranks, incident.hosts) == ("worker_exit", [2], ["h2"])
@@ -34,11 +35,11 @@ def test_a_dead_worker_restarts_everyone_from_memory_and_its_victims_are_not_bla
 
 
 @pytest.mark.parametrize("silently", [False, True])
-def test_a_spare_takes_a_lost_hosts_seat_from_peer_memory(silently):
-    world = World()
+def test_a_spare_takes_a_lost_hosts_ranks_from_peer_memory(silently):
+    world = Scenario()
     world.run_to(14)
     killed_at = world.now
-    world.kill(world.holder(1), silently)
+    world.kill(world.host_of(1), silently)
     world.run()
     (incident,) = world.record.incidents
     assert (incident.kind, incident.ranks, incident.hosts) == ("host_lost", [1], ["h1"])
@@ -50,10 +51,10 @@ def test_a_spare_takes_a_lost_hosts_seat_from_peer_memory(silently):
 
 
 def test_losing_a_host_with_its_peer_sends_everyone_to_the_store():
-    world = World("cluster.spares=2")
+    world = Scenario("cluster.spares=2")
     world.run_to(17)
-    world.kill(world.hosts["h1"])
-    world.kill(world.hosts["h2"])
+    world.kill("h1")
+    world.kill("h2")
     world.run()
     (incident,) = world.record.incidents
     assert (incident.hosts, incident.resumed_step) == (["h1", "h2"], 10)
@@ -62,78 +63,75 @@ def test_losing_a_host_with_its_peer_sends_everyone_to_the_store():
 
 
 def test_two_replicas_survive_losing_a_host_with_its_first_peer():
-    world = World("cluster.spares=2", "checkpoint.peer_replicas=2")
+    world = Scenario("cluster.spares=2", "checkpoint.peer_replicas=2")
     world.run_to(17)
-    world.kill(world.hosts["h1"])
-    world.kill(world.hosts["h2"])
+    world.kill("h1")
+    world.kill("h2")
     world.run()
     assert world.record.incidents[0].resumed_step >= 16
 
 
 def test_a_lone_host_is_mirrored_by_its_spare():
-    world = World("parallel.dp=1")
+    world = Scenario("parallel.dp=1")
     world.run_to(17)
-    world.kill(world.holder(0))
+    world.kill(world.host_of(0))
     world.run()
     assert world.record.incidents[0].restored_from == ["peer"]
 
 
 def test_with_no_spare_left_the_peers_copy_is_made_durable_and_a_rerun_resumes_it():
-    world = World("cluster.spares=0")
+    world = Scenario("cluster.spares=0")
     world.run_to(17)
-    world.kill(world.holder(3))
+    world.kill(world.host_of(3))
     world.run()
     assert world.record.state == "failed"
     assert "no spare" in world.record.reason
     assert world.stored_steps()[-1] in (16, 17)
-    again = World("cluster.spares=0", after=world)
+    again = Scenario("cluster.spares=0", after=world)
     again.run()
     assert (again.record.state, again.rows[0].step) == ("completed", world.stored_steps()[-1] + 1)
 
 
 def test_an_idle_spare_is_lost_without_a_restart():
-    world = World()
+    world = Scenario()
     world.run_to(5)
-    world.kill(world.hosts["h4"])
+    world.kill("h4")
     world.run()
     assert (world.record.state, world.record.generation) == ("completed", 1)
     assert world.kinds() == ["host_lost"]
 
 
 def test_a_host_that_never_joins_is_replaced_at_the_deadline():
-    world = World()
-    world.kill(world.hosts["h2"], silently=True)
+    world = Scenario()
+    world.kill("h2", silently=True)
     world.run()
     assert world.record.state == "completed"
     assert "did not join" in world.record.incidents[0].summary
 
 
 def test_a_host_that_cannot_end_its_workers_is_replaced():
-    world = World()
+    world = Scenario()
     world.run_to(5)
-    world.hosts["h3"].obey = world.hosts["h3"].inbox.clear
-    world.holder(0).crash()
+    world.hosts["h3"].stop = lambda: None
+    world.crash(0)
     world.run()
     assert world.record.state == "completed"
     assert "could not end its workers" in world.record.hosts["h3"].reason
 
 
 def test_fifty_kills_in_a_row_are_survived_while_the_run_moves_on():
-    world = World("train.steps=110")
+    world = Scenario("train.steps=110")
     for kill in range(1, 51):
-        world.run(
-            lambda kill=kill: world.record.step >= 2 * kill and world.record.generation == kill
-        )
-        world.holder(kill % 4).crash()
+        world.run(lambda kill=kill: world.record.generation == kill)
+        world.run_to(2 * kill)
+        world.crash(kill % 4)
     world.run()
     assert (world.record.state, len(world.record.incidents)) == ("completed", 50)
 
 
 def test_crashes_without_progress_end_the_run_with_its_work_saved():
-    world = World("health.max_restarts=3", "cluster.spares=0")
-    host = world.hosts["h1"]
-    train = host.train
-    host.train = lambda: host.crash() if host.step == 14 else train()
+    world = Scenario("health.max_restarts=3", "cluster.spares=0")
+    world.crashes = lambda worker: (worker.host, worker.state.step) == ("h1", 14)
     world.run()
     assert (world.record.state, world.stored_steps()[-1]) == ("failed", 14)
     assert world.kinds() == ["worker_exit"] * 5  # the first came after progress
@@ -141,17 +139,17 @@ def test_crashes_without_progress_end_the_run_with_its_work_saved():
 
 
 def test_bad_input_is_not_retried():
-    world = World()
+    world = Scenario()
     world.run_to(3)
-    world.holder(1).crash(fatal=True)
+    world.crash(1, fatal=True)
     world.run()
     assert (world.record.state, world.record.generation) == ("failed", 1)
 
 
 def test_a_hang_is_restarted_without_cordoning():
-    world = World("health.hang_seconds=20")
+    world = Scenario("health.hang_seconds=20")
     world.run_to(5)
-    world.holder(2).running = False
+    world.freeze(2)
     hung_at = world.now
     world.run()
     (incident,) = world.record.incidents
@@ -161,19 +159,24 @@ def test_a_hang_is_restarted_without_cordoning():
 
 
 def test_a_controller_that_stood_still_blames_nobody():
-    world = World()
+    world = Scenario()
     world.run_to(5)
-    world.now += 600
+    machine, world.controller.machine = world.controller.machine, None
+    world.cluster.network.controller_cut_until = world.now + 600.1
+    world.run_for(600)
+    world.controller.machine = machine
     world.post(ev.Tick())
+    world.cluster.start_ticking()
     world.run()
     assert (world.record.state, world.kinds()) == ("completed", [])
 
 
 def test_a_corrupt_snapshot_falls_back_to_an_older_step_for_all():
-    world = World("health.max_restarts=0")
+    world = Scenario("health.max_restarts=0")
     world.run_to(15)
-    world.corrupt = {(SnapshotId(1, step), 2) for step in range(11, 20)}
-    world.holder(0).crash()
+    for host in world.hosts.values():
+        host.rotten.update((2, SnapshotId(1, step)) for step in range(11, 20))
+    world.crash(0)
     world.run()
     assert world.record.state == "completed"
     assert {incident.resumed_step for incident in world.record.incidents} == {10}
@@ -181,10 +184,10 @@ def test_a_corrupt_snapshot_falls_back_to_an_older_step_for_all():
 
 
 def test_with_every_checkpoint_corrupt_the_run_refuses_to_start():
-    first = World("train.steps=20")
+    first = Scenario("train.steps=20")
     first.run()
-    world = World(after=first)
-    world.corrupt = {(id, 0) for id in first.store}
+    world = Scenario(after=first)
+    world.store.rotten.update(world.store.committed_at)
     world.run()
     assert (world.record.state, world.rows) == ("failed", [])
     assert "will not start from scratch" in world.record.reason
@@ -192,24 +195,24 @@ def test_with_every_checkpoint_corrupt_the_run_refuses_to_start():
 
 
 def test_a_checkpoint_beyond_the_restored_step_is_never_resumed_from():
-    first = World("train.steps=20")
+    first = Scenario("train.steps=20")
     first.run()
-    second = World(after=first)
-    second.corrupt = {(SnapshotId(1, 20), 0)}
+    second = Scenario(after=first)
+    second.store.rotten.add(SnapshotId(1, 20))
     second.run(lambda: second.rows)
-    third = World(after=second)
+    third = Scenario(after=second)
     third.run()
     assert third.rows[0].step == 11
     assert third.kinds() == ["storage", "run_killed"]
 
 
 def test_a_store_outage_is_one_incident_and_training_goes_on():
-    world = World("train.steps=400")
+    world = Scenario("train.steps=400")
     world.run_to(12)
-    world.store_up = False
+    world.store.is_up = False
     world.run_to(200)
     assert (world.stored_steps(), world.kinds()) == ([10], ["storage"])
-    world.store_up = True
+    world.store.is_up = True
     world.run()
     assert (world.record.state, world.record.generation) == ("completed", 1)
     assert world.record.incidents[0].recovered_at is not None
@@ -217,73 +220,70 @@ def test_a_store_outage_is_one_incident_and_training_goes_on():
 
 
 def test_a_stuck_upload_never_costs_a_snapshot():
-    world = World()
-    world.store_stuck = True
+    world = Scenario()
+    world.store.stuck_until = math.inf
     world.run_to(55)
     assert world.restorable() >= 54
     assert sum(isinstance(order, msg.Persist) for order in world.sent) == 4
 
 
 def test_a_run_whose_last_step_cannot_be_saved_says_so():
-    world = World("train.steps=15")
+    world = Scenario("train.steps=15")
     world.run_to(12)
-    world.store_up = False
+    world.store.is_up = False
     world.run()
     assert world.record.state == "failed"
-    assert "no space left" in world.record.reason
+    assert "the store does not answer" in world.record.reason
 
 
 @pytest.mark.parametrize("moves", range(0, 600, 23))
 def test_a_stop_at_any_moment_saves_the_last_step_trained(moves):
-    world = World(seed=moves)
-    for _ in range(moves):
-        world.move(eager=False)
+    world = Scenario(seed=moves)
+    world.move(moves)
     world.post(ev.StopRequested("asked"))
-    world.move(eager=False)
+    world.move()
     world.post(ev.StopRequested("asked again"))
-    world.run(eager=False)
+    world.run()
     assert (world.record.state, world.record.reason, world.kinds()) == ("stopped", "asked", [])
     assert max(world.stored_steps(), default=0) == world.record.step
 
 
 def test_a_stop_ends_the_run_even_if_a_rank_never_answers():
-    world = World()
+    world = Scenario()
     world.run_to(14)
-    world.holder(1).running = False
+    world.freeze(1)
     world.post(ev.StopRequested("asked"))
     world.run()
     assert (world.record.state, world.stored_steps()[-1]) == ("stopped", 14)
 
 
 def test_a_cordoned_host_and_an_old_generation_are_not_heard():
-    world = World()
+    world = Scenario()
     world.run_to(14)
-    world.kill(world.hosts["h1"])
+    world.kill("h1")
     world.run(lambda: world.record.generation == 2 and world.record.state == "running")
-    before = len(world.rows)
+    before, world.dismissed = len(world.rows), []
     for host in world.hosts:
         world.post(ev.Received(host, msg.StepDone(1, 99, 0, {}, 1.0, 0.0)))
         world.post(ev.Received(host, msg.Finished(1, False)))
-    assert (len(world.rows), world.machine.phase) == (before, Phase.TRAINING)
-    assert isinstance(world.hosts["h1"].inbox[-1], msg.Dismiss)
+    assert (len(world.rows), world.record.state) == (before, "running")
+    assert not world.controller.is_between_generations and world.dismissed[-1] == "h1"
 
 
 def test_the_snapshot_interval_follows_young_and_daly():
-    world = World("checkpoint.snapshot_every_steps=0", "checkpoint.mtbf_hours=0.1")
-    world.stall_seconds = 0.002
+    world = Scenario("checkpoint.snapshot_every_steps=0", "checkpoint.mtbf_hours=0.1", STALL)
     world.run()
     (cadence,) = [order for order in world.sent if isinstance(order, msg.Cadence)]
     assert cadence.snapshot_every_steps == round(math.sqrt(2 * 0.002 * 360) / STEP_SECONDS)
 
 
 def test_failures_shorten_the_snapshot_interval():
-    world = World(
-        "checkpoint.snapshot_every_steps=0", "checkpoint.mtbf_hours=0.1", "train.steps=400"
+    world = Scenario(
+        "checkpoint.snapshot_every_steps=0", "checkpoint.mtbf_hours=0.1", "train.steps=400", STALL
     )
-    world.stall_seconds = 0.002
     for step in (50, 100, 150):
         world.run_to(step)
-        world.holder(0).crash()
+        world.crash(0)
     world.run()
     intervals = [o.snapshot_every_steps for o in world.sent if isinstance(o, msg.Cadence)]
     assert intervals[0] == 12 and intervals[-1] <= 8
@@ -291,28 +291,25 @@ def test_failures_shorten_the_snapshot_interval():
 
 def test_the_durable_interval_grows_with_the_upload_time():
     def checkpoints(upload_steps):
-        world = World(
-            "checkpoint.durable_every_steps=0", "checkpoint.mtbf_hours=0.002", "train.steps=300"
+        world = Scenario(
+            "checkpoint.durable_every_steps=0",
+            "checkpoint.mtbf_hours=0.002",
+            "train.steps=300",
+            timings={"store_seconds": 0.01 + upload_steps * STEP_SECONDS},
         )
-
-        def slow_store():
-            persists = [order for order in world.sent[-400:] if isinstance(order, msg.Persist)]
-            done = min(persists[-1].id.step + upload_steps, 300) if persists else 0
-            world.store_stuck = world.record.step < done
-
-        world.run(each_move=slow_store)
-        return len(world.store)
+        world.run()
+        return len(world.stored_steps())
 
     assert checkpoints(0) > 2 * checkpoints(30) >= 4
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_under_random_delays_a_restorable_snapshot_is_never_overwritten(seed):
-    world = World("train.steps=30", seed=seed)
+    world = Scenario("train.steps=30", seed=seed)
     best = {}
 
     def check():
-        if world.machine.phase is Phase.DONE:
+        if world.is_over:
             return
         for lost in (None, *world.hosts.values()):
             if lost is None:
@@ -324,23 +321,24 @@ def test_under_random_delays_a_restorable_snapshot_is_never_overwritten(seed):
                 for promised in retains[0].replicas[:-1]:
                     assert world.restorable(without=lost) >= promised.step
 
-    world.run(eager=False, each_move=check)
+    world.run(each_move=check)
     assert (world.record.state, world.stored_steps()[-1]) == ("completed", 30)
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_random_faults_end_in_a_whole_history_that_the_journal_reproduces(seed):
-    world = World("train.steps=30", "cluster.spares=3", "health.max_restarts=9", seed=seed)
-    began_at, chance = world.now, world.random
+    world = Scenario("train.steps=30", "cluster.spares=3", "health.max_restarts=9", seed=seed)
+    began_at, rng = world.began_at, world.rng
     for _ in range(3):
-        for _ in range(chance.choice([0, 3, 30, 300])):
-            world.move(eager=False)
-        host = chance.choice([host for host in world.hosts.values() if host.alive] or [None])
-        if host and host.running and chance.random() < 0.5:
-            host.crash(communication=chance.random() < 0.3)
-        elif host and world.record.step < 25:
-            world.kill(host, silently=chance.random() < 0.5)
-    world.run(eager=False)
+        world.move(rng.choice([0, 3, 30, 300]))
+        if world.is_over:
+            break
+        name = rng.choice([name for name in world.hosts if world.fleet.is_up(name)])
+        if (rank := world.running_rank(name)) is not None and rng.random() < 0.5:
+            world.crash(rank, communication=rng.random() < 0.3)
+        elif world.record.step < 25:
+            world.kill(name, silently=rng.random() < 0.5)
+    world.run()
     record, replayed = world.record, world.replay()
     assert (record.state, world.stored_steps()[-1]) == ("completed", 30), record.reason
     assert world.history() == list(range(1, 31))
@@ -354,29 +352,29 @@ def test_random_faults_end_in_a_whole_history_that_the_journal_reproduces(seed):
 
 
 def test_a_run_that_went_back_to_step_0_survives_a_kill_before_its_next_checkpoint():
-    world = World("checkpoint.durable_every_steps=20")
+    world = Scenario("checkpoint.durable_every_steps=20")
     world.run(lambda: world.record.checkpoints)
     assert world.ask(Restart(0))[0]
-    world.store_stuck = True
+    world.store.stuck_until = math.inf
     world.run(lambda: world.record.generation == 2 and world.record.resumed)
-    world = World("checkpoint.durable_every_steps=20", after=world)
+    world = Scenario("checkpoint.durable_every_steps=20", after=world)
     world.run()
     assert world.record.state == "completed" and world.history()[0] == 1
 
 
 def test_ranks_that_time_out_are_not_blamed_for_one_that_is_stuck():
-    world = World()
+    world = Scenario()
     world.run_to(1)
-    world.holder(2).hung = True
-    world.holder(0).crash("timed out", communication=True)
+    world.hang(2)
+    world.crash(0, "timed out", communication=True)
     world.run()
     assert [(i.kind, i.ranks) for i in world.record.incidents] == [("hang", [2])]
 
 
 def test_a_checkpoint_that_the_journal_never_heard_of_still_forbids_a_start_from_scratch():
-    world = World()
-    world.store_stuck = True
+    world = Scenario()
+    world.store.stuck_until = math.inf
     world.run_to(2)
     assert world.record.may_start_afresh()
-    world.store.add(SnapshotId(1, 1))
-    assert not World(after=world).record.may_start_afresh()
+    world.store.committed_at[SnapshotId(1, 1)] = world.now
+    assert not Scenario(after=world).record.may_start_afresh()

@@ -1,4 +1,4 @@
-"""NaNs, spikes and silent corruption, on the seeded world."""
+"""NaNs, spikes and silent corruption, in the simulator."""
 
 import random
 
@@ -8,19 +8,19 @@ from hypothesis import strategies as st
 
 from slurmft.history import requests
 from slurmft.protocol.overrides import ScheduleOverrides
-from tests.control.world import World
+from tests.control.scenario import Scenario
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6)), max_size=6))
 def test_steps_take_the_batches_that_are_not_skipped_in_order(spans):
-    detours = ScheduleOverrides().skipping(spans[:2]).skipping(spans[2:])
+    overrides = ScheduleOverrides().skipping(spans[:2]).skipping(spans[2:])
     left = [batch for batch in range(200) if not any(0 <= batch - f < n for f, n in spans)]
-    assert [detours.batch_of(step) for step in range(1, 61)] == left[:60]
+    assert [overrides.batch_of(step) for step in range(1, 61)] == left[:60]
 
 
 def test_a_nan_that_does_not_repeat_skips_nothing():
-    world = World()
-    world.makes_nan = lambda host, batch: (host.start.generation, host.rank, batch) == (1, 2, 14)
+    world = Scenario()
+    world.makes_nan = lambda worker, batch: (worker.generation, worker.rank, batch) == (1, 2, 14)
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, incident.kind, incident.resumed_step) == ("completed", "nan", 14)
@@ -29,8 +29,8 @@ def test_a_nan_that_does_not_repeat_skips_nothing():
 
 @pytest.mark.parametrize("spares", [0, 1])
 def test_a_nan_that_repeats_on_other_hardware_is_the_batchs(spares):
-    world = World(f"cluster.spares={spares}")
-    world.makes_nan = lambda host, batch: (host.rank, batch) == (2, 14)
+    world = Scenario(f"cluster.spares={spares}")
+    world.makes_nan = lambda worker, batch: (worker.rank, batch) == (2, 14)
     world.run()
     (incident,) = world.record.incidents
     assert "also on other hardware; batch 14 is skipped" in incident.summary
@@ -40,8 +40,8 @@ def test_a_nan_that_repeats_on_other_hardware_is_the_batchs(spares):
 
 @pytest.mark.parametrize(("spares", "state"), [(1, "completed"), (0, "requeued")])
 def test_a_nan_that_follows_a_host_is_the_hosts(spares, state):
-    world = World(f"cluster.spares={spares}", can_requeue=True)
-    world.makes_nan = lambda host, batch: host.name == "h2" and batch >= 14
+    world = Scenario(f"cluster.spares={spares}", can_requeue=True)
+    world.makes_nan = lambda worker, batch: worker.host == "h2" and batch >= 14
     world.run()
     assert (world.record.state, world.cordoned(), world.record.detours) == (
         state,
@@ -52,8 +52,8 @@ def test_a_nan_that_follows_a_host_is_the_hosts(spares, state):
 
 
 def test_nans_that_no_skip_gets_around_stop_the_run_before_them():
-    world = World()
-    world.makes_nan = lambda host, batch: batch >= 24
+    world = Scenario()
+    world.makes_nan = lambda worker, batch: batch >= 24
     world.run()
     assert (world.record.state, "needs a person" in world.record.reason) == ("failed", True)
     assert max(c.id.step for c in world.record.usable_checkpoints()) < 25
@@ -62,9 +62,9 @@ def test_nans_that_no_skip_gets_around_stop_the_run_before_them():
 def spiky(bad_batch, heals_at_a_low_rate=False):
     """The loss is ruined from the step that trains on the batch."""
 
-    def loss_of(step, detours):
-        hits = [s for s in range(1, step + 1) if detours.batch_of(s) == bad_batch]
-        ruined = hits and not (heals_at_a_low_rate and detours.lr_factor(hits[0]) < 1)
+    def loss_of(step, overrides):
+        hits = [s for s in range(1, step + 1) if overrides.batch_of(s) == bad_batch]
+        ruined = hits and not (heals_at_a_low_rate and overrides.lr_factor(hits[0]) < 1)
         return random.Random(step).gauss(30 if ruined else 3, 0.05)
 
     return loss_of
@@ -72,15 +72,14 @@ def spiky(bad_batch, heals_at_a_low_rate=False):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_spike_is_skipped_however_the_rollback_is_cut_short(seed):
-    world = World(seed=seed)
+    world = Scenario(seed=seed)
     world.loss_of = spiky(33)
     world.run(lambda: world.record.incidents)
-    for _ in range(seed * 4):
-        world.move(eager=False)
+    world.move(seed * 4)
     if seed % 2:
         world.replace_controller()
     elif seed:
-        world = World(after=world)
+        world = Scenario(after=world)
         world.loss_of = spiky(33)
     world.run()
     spike = world.record.incidents[0]
@@ -91,13 +90,13 @@ def test_a_spike_is_skipped_however_the_rollback_is_cut_short(seed):
 
 
 def test_a_spike_may_get_a_lower_rate_instead_and_one_that_recurs_stops_the_run():
-    world = World("numerics.on_spike=lower-lr")
+    world = Scenario("numerics.on_spike=lower-lr")
     world.loss_of = spiky(33, heals_at_a_low_rate=True)
     world.run()
     assert (world.record.state, world.record.detours.skips) == ("completed", ())
     assert [world.record.detours.lr_factor(step) for step in (20, 34, 500)] == [1, 0.1, 1]
 
-    world = World("numerics.on_spike=lower-lr")
+    world = Scenario("numerics.on_spike=lower-lr")
     world.loss_of = spiky(33)
     world.run()
     assert (world.record.state, world.kinds()) == ("failed", ["loss_spike"] * 3)
@@ -105,7 +104,7 @@ def test_a_spike_may_get_a_lower_rate_instead_and_one_that_recurs_stops_the_run(
 
 
 def test_a_blip_is_noted_and_not_rolled_back():
-    world = World()
+    world = Scenario()
     world.loss_of = lambda step, _: random.Random(step).gauss(30 if step == 40 else 3, 0.05)
     world.run()
     assert (world.kinds(), [note[:17] for note in world.record.notes]) == (
@@ -115,20 +114,20 @@ def test_a_blip_is_noted_and_not_rolled_back():
 
 
 def test_an_operator_may_skip_batches_that_are_still_to_come():
-    world = World()
+    world = Scenario()
     world.run_to(25)
     assert "the next is batch 20" in world.ask(requests.Restart(20, ((19, 3),)))[1]
     assert world.ask(requests.Restart(20, ((22, 3),)))[0]
     world.run()
-    assert world.hosts["h0"].start.overrides.batch_of(23) == 25
+    assert world.fleet.job.start.overrides.batch_of(23) == 25
 
 
 @pytest.mark.parametrize("onset", [5, 75, 149])
 @pytest.mark.parametrize("name", ["h0", "h3"])
 def test_a_wrong_host_is_cordoned_for_good_and_its_work_undone(name, onset):
-    world = World("train.steps=150", "checkpoint.keep_last=1")
-    world.hosts[name].wrong_from = onset
-    world.prunes = True
+    world = Scenario("train.steps=150", "checkpoint.keep_last=1")
+    world.run_to(onset - 1)
+    world.cause("wrong", name)
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, incident.kind, incident.hosts) == ("completed", "sdc", [name])
@@ -137,8 +136,8 @@ def test_a_wrong_host_is_cordoned_for_good_and_its_work_undone(name, onset):
 
 
 def test_a_wrong_spare_is_the_one_cordoned_and_training_never_stops():
-    world = World()
-    world.hosts["h4"].wrong_from = 0
+    world = Scenario()
+    world.cause("wrong", "h4")
     world.run()
     assert (world.record.state, world.record.generation, world.cordoned()) == (
         "completed",
@@ -148,31 +147,33 @@ def test_a_wrong_spare_is_the_one_cordoned_and_training_never_stops():
 
 
 def test_with_no_spare_active_hosts_audit_each_other():
-    world = World("cluster.spares=0", can_requeue=True)
-    world.hosts["h2"].wrong_from = 15
+    world = Scenario("cluster.spares=0", can_requeue=True)
+    world.run_to(14)
+    world.cause("wrong", "h2")
     world.run()
     assert (world.record.state, world.cordoned()) == ("requeued", ["h2"])
-    again = World("cluster.spares=1", after=world, excluded={"h2": ""})
+    again = Scenario("cluster.spares=1", after=world, excluded={"h2": ""})
     again.run()
     assert again.rows[0].step <= 15
 
 
 def test_two_hosts_that_disagree_convict_neither():
-    world = World("cluster.spares=0", "parallel.dp=2")
-    world.hosts["h1"].wrong_from = 15
+    world = Scenario("cluster.spares=0", "parallel.dp=2")
+    world.run_to(14)
+    world.cause("wrong", "h1")
     world.run()
     assert (set(world.kinds()), world.cordoned()) == ({"sdc"}, [])
 
 
 @pytest.mark.parametrize(("replicas", "cordoned"), [(4, ["h1"]), (2, [])])
 def test_a_replica_whose_parameters_differ_is_outvoted(replicas, cordoned):
-    world = World(
+    world = Scenario(
         "numerics.audit=false", "numerics.compare_every_steps=20", f"parallel.dp={replicas}"
     )
 
-    def checksums(host):
-        flipped = host.name == "h1" and host.step > 25 and host.start.generation == 1
-        return {"checksums": [(host.rank, 7, int(flipped))] * (host.step % 20 == 0)}
+    def checksums(worker):
+        flipped = worker.host == "h1" and worker.state.step > 25 and worker.generation == 1
+        return {"checksums": [(worker.rank, 7, int(flipped))] * (worker.state.step % 20 == 0)}
 
     world.more_of = checksums
     world.run()
@@ -185,37 +186,37 @@ def test_a_replica_whose_parameters_differ_is_outvoted(replicas, cordoned):
 
 
 def test_each_kind_of_second_goes_to_its_own_cause():
-    world = World(
+    world = Scenario(
         "train.steps=100", "cluster.spares=0", seconds_of=lambda step: 9 if step == 50 else 6
     )
-    world.hosts["h2"].speed = 1.2
-    world.more_of = lambda host: {
+    world.hardware.slow["h2"] = 0.2
+    world.more_of = lambda worker: {
         "data_seconds": 0.1,
-        "validation_seconds": 2.0 * (host.step == 30),
-        "audited": host.step == 50,
+        "validation_seconds": 2.0 * (worker.state.step == 30),
+        "audited": worker.state.step == 50,
     }
     world.run()
     seconds = world.record.seconds
     assert (seconds["data_wait"], seconds["validation"]) == pytest.approx((10, 2))
     assert seconds["audits"] == pytest.approx(3, abs=0.6)
     assert seconds["straggler_drag"] > 30
-    assert sum(seconds.values()) == pytest.approx(world.record.accounted_until - 1000)
+    assert sum(seconds.values()) == pytest.approx(world.record.accounted_until - world.began_at)
 
 
 def test_products_that_never_replay_as_they_trained_convict_nobody():
-    world = World("train.steps=100")
-    world.claim_of = lambda host: [host.rank == 3]
+    world = Scenario("train.steps=100")
+    world.claim_of = lambda worker: [worker.rank == 3]
     world.run()
     assert (world.record.state, world.kinds(), world.cordoned()) == ("completed", [], [])
     assert world.record.notes["an audit could not be completed"].hosts == ["h3"]
 
 
 def test_a_cold_first_step_and_the_wait_after_a_failure_are_not_useful():
-    world = World("train.steps=20", seconds_of=lambda step: 106 if step == 1 else 6)
+    world = Scenario("train.steps=20", seconds_of=lambda step: 106 if step == 1 else 6)
     world.run_to(10)
-    world.holder(0).crash(fatal=True)
+    world.crash(0, fatal=True)
     world.run()
-    again = World("train.steps=20", after=world)
+    again = Scenario("train.steps=20", after=world)
     seconds = again.record.seconds
     assert (seconds["useful"], seconds["startup"], seconds["downtime"]) == pytest.approx(
         (60, 100, 100), abs=3
@@ -224,24 +225,24 @@ def test_a_cold_first_step_and_the_wait_after_a_failure_are_not_useful():
 
 def test_retention_keeps_what_a_patient_rollback_needs():
     unguarded = ("numerics.audit=false", "numerics.compare_every_steps=0", "checkpoint.keep_last=1")
-    world = World(*unguarded, "numerics.spike_patience_steps=50", "train.steps=260")
-    world.prunes, world.loss_of = True, spiky(180)
-    world.run(each_move=lambda: len(world.store) <= 7 or pytest.fail("too many are kept"))
+    world = Scenario(*unguarded, "numerics.spike_patience_steps=50", "train.steps=260")
+    world.loss_of = spiky(180)
+    world.run(each_move=lambda: len(world.stored_steps()) <= 7 or pytest.fail("too many are kept"))
     (incident,) = world.record.incidents
     assert (world.record.state, 60 < incident.resumed_step < 180) == ("completed", True)
 
 
 @pytest.mark.parametrize("fault", ["controller", "spare", "worker"])
 def test_an_inquiry_outlasts_other_faults(fault):
-    world = World()
-    world.makes_nan = lambda host, batch: (host.rank, batch) == (2, 14)
+    world = Scenario()
+    world.makes_nan = lambda worker, batch: (worker.rank, batch) == (2, 14)
     world.run(lambda: world.record.generation == 3 and world.record.resumed)
     if fault == "controller":
         world.replace_controller()
     elif fault == "spare":
-        world.kill(world.hosts["h4"])
+        world.kill("h4")
     else:
-        world.holder(0).crash()
+        world.crash(0)
     world.run()
     assert (world.record.state, world.record.detours.skips) == ("completed", ((14, 1),))
     assert "hang" not in world.kinds() and world.cordoned() == ["h4"] * (fault == "spare")

@@ -1,10 +1,10 @@
-"""Who is blamed for hangs, slowness, repeats and findings, on the seeded world."""
+"""Who is blamed for hangs, slowness, repeats and findings, in the simulator."""
 
 import pytest
 
 from slurmft.health.findings import Finding
 from slurmft.protocol import messages as msg
-from tests.control.world import World
+from tests.control.scenario import Scenario
 
 
 def six_seconds(step):
@@ -12,13 +12,14 @@ def six_seconds(step):
 
 
 def test_by_default_a_silent_host_is_lost_within_15_s_and_a_hang_within_a_minute():
-    world = World("train.steps=25", seconds_of=six_seconds)
+    world = Scenario("train.steps=25", seconds_of=six_seconds)
     world.run_to(5)
-    world.kill(world.holder(0), silently=True)
+    world.kill(world.host_of(0), silently=True)
     silent_at = world.now
     for step in (12, 18):  # twice, as detection must still be on after a recovery
         world.run_to(step)
-        world.holder(step % 4).hung, hung_at = True, world.now
+        world.hang(step % 4)
+        hung_at = world.now
         world.run(lambda: world.record.state == "recovering")
         incident = world.record.incidents[-1]
         assert (incident.kind, incident.ranks) == ("hang", [step % 4])
@@ -31,10 +32,10 @@ def test_by_default_a_silent_host_is_lost_within_15_s_and_a_hang_within_a_minute
 
 
 def test_a_hang_with_no_culprit_cordons_nobody():
-    world = World()
+    world = Scenario()
     for step in (5, 10, 15):
         world.run_to(step)
-        world.holder(2).running = False
+        world.freeze(2)
         world.run(lambda: world.record.state == "recovering")
     world.run()
     assert (world.kinds(), world.cordoned()) == (["hang"] * 3, [])
@@ -42,29 +43,32 @@ def test_a_hang_with_no_culprit_cordons_nobody():
 
 
 def test_cold_steps_and_declared_sections_are_no_hang_and_do_not_blunt_the_deadline():
-    world = World("train.steps=20", seconds_of=lambda step: {1: 250, 2: 100, 9: 900}.get(step, 6))
+    world = Scenario(
+        "train.steps=20", seconds_of=lambda step: {1: 250, 2: 100, 9: 900}.get(step, 6)
+    )
     world.run_to(8)
-    world.holder(0).report(msg.Section, 9, 1000)
+    world.worker(0).send(msg.Section(generation=1, step=9, seconds=1000))
     world.run_to(12)
-    world.holder(1).hung, hung_at = True, world.now
+    world.hang(1)
+    hung_at = world.now
     world.run()
     (incident,) = world.record.incidents
     assert (incident.step, incident.detected_at - hung_at < 60) == (12, True)
 
 
 def test_a_long_step_that_nobody_declared_costs_one_restart_and_is_then_learnt():
-    world = World("train.steps=35", seconds_of=lambda step: 200 if step % 10 == 0 else 6)
+    world = Scenario("train.steps=35", seconds_of=lambda step: 200 if step % 10 == 0 else 6)
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, "only lasts 200 s" in incident.summary) == ("completed", True)
 
 
 def test_a_straggler_is_drained_with_no_step_lost_and_the_next_kept_for_want_of_a_spare():
-    world = World("train.steps=400", seconds_of=six_seconds)
+    world = Scenario("train.steps=400", seconds_of=six_seconds)
     world.run_to(5)
-    world.hosts["h2"].speed = 1.06
+    world.hardware.slow["h2"] = 0.06
     world.run(world.cordoned)
-    world.hosts["h0"].speed = 1.3
+    world.hardware.slow["h0"] = 0.3
     world.run()
     drained, kept = world.record.incidents
     assert (drained.kind, drained.hosts, drained.step < 105) == ("straggler", ["h2"], True)
@@ -86,64 +90,55 @@ def test_a_straggler_is_drained_with_no_step_lost_and_the_next_kept_for_want_of_
 def test_with_short_steps_a_host_is_not_drained_for_a_brief_dip(
     speed, steps, times, setting, drained
 ):
-    world = World(
+    world = Scenario(
         "train.steps=2000", f"health.straggler_seconds={setting}", seconds_of=lambda step: 0.1
     )
     for began in range(100, 100 + 300 * times, 300):
         world.run_to(began)
-        world.hosts["h2"].speed = speed
+        world.hardware.slow["h2"] = speed - 1
         world.run_to(began + steps)
-        world.hosts["h2"].speed = 1
+        world.hardware.slow["h2"] = 0.0
     world.run()
     assert (world.kinds(), world.cordoned()) == (["straggler"] * drained, ["h2"] * drained)
 
 
 @pytest.mark.parametrize(("steps", "state"), [(100, "completed"), (5000, "requeued")])
 def test_with_no_spare_a_straggler_is_left_only_if_the_requeue_pays(steps, state):
-    world = World(
+    world = Scenario(
         "cluster.spares=0", f"train.steps={steps}", seconds_of=six_seconds, can_requeue=True
     )
-    world.hosts["h2"].speed = 1.5
+    world.hardware.slow["h2"] = 0.5
     world.run()
     assert (world.record.state, world.cordoned()) == (state, ["h2"] * (state == "requeued"))
 
 
-def crash_at(world, step, where):
-    for host in world.hosts.values():
-
-        def train(host=host, train=host.train):
-            return host.crash() if host.step == step and where(host) else train()
-
-        host.train = train
-
-
 def test_a_host_that_crashes_twice_is_cordoned_once_its_rank_runs_well_elsewhere():
-    world = World()
-    crash_at(world, 14, lambda host: host.name == "h1")
+    world = Scenario()
+    world.crashes = lambda worker: (worker.host, worker.state.step) == ("h1", 14)
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", ["h1"])
     assert world.kinds() == ["worker_exit"] * 2
 
 
 def test_an_error_that_follows_its_rank_is_the_users_bug():
-    world = World()
-    crash_at(world, 14, lambda host: host.rank == 1)
+    world = Scenario()
+    world.crashes = lambda worker: (worker.rank, worker.state.step) == (1, 14)
     world.run()
     assert (world.record.state, world.cordoned(), world.stored_steps()[-1]) == ("failed", [], 14)
     assert "it did the same on h1" in world.record.reason and len(world.kinds()) == 3
 
 
 def test_findings_are_noted_restarted_for_or_drained():
-    world = World("train.steps=20", seconds_of=six_seconds)
+    world = Scenario("train.steps=20", seconds_of=six_seconds)
     world.run_to(3)
-    for host in world.hosts.values():
-        host.find("note", "Xid 45")
+    for name in world.hosts:
+        world.find(name, "note", "Xid 45")
     world.run_to(5)
-    world.hosts["h0"].find("restart")
+    world.find("h0", "restart")
     world.run(lambda: world.record.generation == 2)
-    world.hosts["h0"].find("restart", "the same fault, reported late")
+    world.find("h0", "restart", "the same fault, reported late")
     world.run_to(9)
-    world.hosts["h3"].find("drain")
+    world.find("h3", "drain")
     world.run()
     assert [(i.kind, i.hosts) for i in world.record.incidents] == [
         ("hardware", ["h0"]),
@@ -153,56 +148,56 @@ def test_findings_are_noted_restarted_for_or_drained():
 
 
 def test_a_fault_on_every_host_cannot_empty_the_cluster():
-    world = World("cluster.spares=8")
+    world = Scenario("cluster.spares=8")
     world.run_to(5)
-    for host in world.hosts.values():
-        host.find("drain", "the site's check fails")
+    for name in world.hosts:
+        world.find(name, "drain", "the site's check fails")
     world.run()
     assert (world.record.state, len(world.cordoned())) == ("completed", 3)
 
 
 def test_hosts_lost_together_past_the_cap_are_not_held_against_later_launches():
-    world = World("cluster.spares=8", "parallel.dp=8")
+    world = Scenario("cluster.spares=8", "parallel.dp=8")
     world.run_to(5)
     for index in range(6):
-        world.kill(world.hosts[f"h{index}"], silently=True)
+        world.kill(f"h{index}", silently=True)
     world.run()
     (incident,) = world.record.incidents
     excluded = [host for host in world.record.hosts.values() if host.exclusion != "none"]
     assert (len(incident.hosts), len(excluded), world.record.generation) == (6, 4, 2)
 
 
-def test_a_failed_preflight_keeps_a_host_from_its_seat_but_on_all_hosts_it_is_the_config():
-    world = World()
-    world.hosts["h1"].findings = [Finding("preflight", "drain", "a wrong answer")]
+def test_a_failed_preflight_keeps_a_host_from_training_but_on_all_hosts_it_is_the_config():
+    world = Scenario()
+    world.hardware.broken["h1"] = Finding("preflight", "drain", "a wrong answer")
     world.run()
     assert (world.record.state, world.record.generation, world.cordoned()) == (
         "completed",
         1,
         ["h1"],
     )
-    world = World(can_requeue=True)
-    for host in world.hosts.values():
-        host.findings = [Finding("preflight", "drain", "the host shows 0 GPUs")]
+    world = Scenario(can_requeue=True)
+    for name in world.hosts:
+        world.hardware.broken[name] = Finding("preflight", "drain", "the host shows 0 GPUs")
     world.run()
     assert (world.record.state, world.cordoned()) == ("failed", [])
     assert "0 GPUs" in world.record.reason
 
 
 def test_an_idle_spare_is_checked_again():
-    world = World("health.preflight_every_seconds=60", "train.steps=20", seconds_of=six_seconds)
+    world = Scenario("health.preflight_every_seconds=60", "train.steps=20", seconds_of=six_seconds)
     world.run_to(2)
-    world.hosts["h4"].findings = [Finding("preflight", "drain", "a wrong answer")]
+    world.hardware.broken["h4"] = Finding("preflight", "drain", "a wrong answer")
     world.run()
     assert (world.record.generation, world.cordoned()) == (1, ["h4"])
 
 
 def test_a_host_is_pardoned_when_a_slow_error_turns_out_to_follow_the_rank():
-    world = World()
+    world = Scenario()
     for generation, step in enumerate((10, 20, 30), 1):
         world.run(
             lambda g=generation, s=step: (world.record.generation, world.record.step) >= (g, s)
         )
-        world.holder(0).crash("raised MemoryError")
+        world.crash(0, "raised MemoryError")
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", [])

@@ -1,17 +1,16 @@
-"""Requeues, lost steps, restarted controllers and operators, on the seeded world."""
+"""Requeues, lost steps, restarted controllers and operators, in the simulator."""
 
 import pytest
 
 from slurmft.control import events as ev
-from slurmft.control.course import Phase
 from slurmft.history import requests
-from tests.control.world import World
+from tests.control.scenario import Scenario
 
 JOB = {"job_id": "7", "can_requeue": True, "hosts_per_step": 2}
 
 
 def test_a_restarted_controller_adopts_the_workers_and_misses_no_step():
-    world = World()
+    world = Scenario("assume.step_seconds=1")
     world.run_to(14)
     world.replace_controller()
     world.run()
@@ -21,9 +20,9 @@ def test_a_restarted_controller_adopts_the_workers_and_misses_no_step():
 
 
 def test_a_worker_that_dies_with_no_controller_is_still_blamed():
-    world = World()
+    world = Scenario()
     world.run_to(14)
-    world.holder(2).crash()
+    world.crash(2)
     world.replace_controller()
     world.run()
     assert (world.record.state, world.record.incidents[-1].ranks) == ("completed", [2])
@@ -31,38 +30,41 @@ def test_a_worker_that_dies_with_no_controller_is_still_blamed():
 
 @pytest.mark.parametrize("seed", range(120))
 def test_a_controller_may_die_at_any_moment_among_other_faults(seed):
-    world = World("train.steps=30", "cluster.spares=2", "health.max_restarts=9", seed=seed, **JOB)
-    chance = world.random
-    for fault in chance.sample(["controller"] * 3 + ["worker", "host", "cordon"], 6):
-        for _ in range(chance.choice([0, 3, 30, 200])):
-            world.move(eager=False)
-        host = chance.choice(list(world.hosts.values()))
-        if world.machine.phase is Phase.DONE:
+    world = Scenario(
+        "train.steps=30", "cluster.spares=2", "health.max_restarts=9", seed=seed, **JOB
+    )
+    rng = world.rng
+    for fault in rng.sample(["controller"] * 3 + ["worker", "host", "cordon"], 6):
+        world.move(rng.choice([0, 3, 30, 200]))
+        name = rng.choice(list(world.hosts))
+        if world.is_over:
             break
         if fault == "controller":
             world.replace_controller()
-        elif fault == "worker" and host.running:
-            host.crash(signalled=True)
+        elif fault == "worker" and (rank := world.running_rank(name)) is not None:
+            world.crash(rank, signalled=True)
         elif fault == "host" and world.record.step < 20:
-            world.kill(host, silently=chance.random() < 0.5)
+            world.kill(name, silently=rng.random() < 0.5)
         elif fault == "cordon":
-            world.ask(requests.Cordon(host.name))
-    world.run(eager=False)
+            world.ask(requests.Cordon(name))
+    world.run()
     assert (world.record.state, world.stored_steps()[-1]) == ("completed", 30), world.record.reason
     assert world.history() == list(range(1, 31))
-    assert sum(world.record.seconds.values()) == pytest.approx(world.record.accounted_until - 1000)
+    assert sum(world.record.seconds.values()) == pytest.approx(
+        world.record.accounted_until - world.began_at
+    )
 
 
 def test_out_of_spares_a_job_saves_requeues_and_accounts_for_its_wait():
-    world = World(**JOB)
+    world = Scenario(**JOB)
     for step, rank in ((14, 0), (27, 2)):
         world.run_to(step)
-        world.kill(world.holder(rank))
+        world.kill(world.host_of(rank))
     world.run()
     assert (world.record.state, world.stored_steps()[-1] >= 26) == ("requeued", True)
     bad = [told.host.id for told in world.told if isinstance(told, ev.Cordoned)]
     assert bad == ["h0", "h2"]
-    again = World(
+    again = Scenario(
         "cluster.spares=2", after=world, requeued=True, excluded=dict.fromkeys(bad, "bad")
     )
     again.run()
@@ -76,9 +78,9 @@ def test_out_of_spares_a_job_saves_requeues_and_accounts_for_its_wait():
 
 
 def test_with_no_spare_a_run_that_may_shrink_saves_in_order_to():
-    world = World("cluster.spares=0", min_hosts=2, **JOB)
+    world = Scenario("cluster.spares=0", min_hosts=2, **JOB)
     world.run_to(17)
-    world.kill(world.holder(1))
+    world.kill(world.host_of(1))
     world.run()
     assert (world.record.state, world.stored_steps()[-1] >= 16) == ("recovering", True)
 
@@ -86,7 +88,7 @@ def test_with_no_spare_a_run_that_may_shrink_saves_in_order_to():
 def test_requeues_without_progress_end_the_run_with_the_reason():
     world, states = None, []
     for _ in range(4):
-        world = World("slurm.max_requeues=2", after=world, requeued=bool(world), **JOB)
+        world = Scenario("slurm.max_requeues=2", after=world, requeued=bool(world), **JOB)
         world.post(ev.StopRequested("the job was preempted", "requeued"))
         world.run()
         states.append(world.record.state)
@@ -95,7 +97,7 @@ def test_requeues_without_progress_end_the_run_with_the_reason():
 
 
 def test_a_stop_or_the_end_outranks_a_requeue():
-    world = World(**JOB)
+    world = Scenario(**JOB)
     world.run_to(14)
     world.post(ev.StopRequested("time limit", "requeued"))
     world.ask(requests.Stop())
@@ -104,11 +106,11 @@ def test_a_stop_or_the_end_outranks_a_requeue():
 
 
 def test_the_hosts_of_a_lost_step_come_back_though_the_spares_are_too_few():
-    world = World("cluster.spares=0", **JOB)
+    world = Scenario("cluster.spares=0", **JOB)
     world.run_to(17)
     for name in ("h0", "h1"):
-        world.kill(world.hosts[name])
-    world.run(lambda lost_at=world.now: world.now > lost_at + 2)
+        world.kill(name)
+    world.run_for(2)
     world.post(ev.StepLost(["h0", "h1"]))
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", [])
@@ -117,9 +119,9 @@ def test_the_hosts_of_a_lost_step_come_back_though_the_spares_are_too_few():
 
 
 def test_a_host_that_was_already_lost_does_not_come_back_with_its_step():
-    world = World(**JOB)
+    world = Scenario(**JOB)
     world.run_to(14)
-    world.kill(world.hosts["h0"], silently=True)
+    world.kill("h0", silently=True)
     world.run(lambda: world.record.generation == 2 and world.record.step > 20)
     world.post(ev.StepLost(["h0", "h1"]))
     world.run()
@@ -127,19 +129,17 @@ def test_a_host_that_was_already_lost_does_not_come_back_with_its_step():
 
 
 def test_a_controller_that_is_itself_cut_off_blames_nobody():
-    world = World(**JOB)
+    world = Scenario(**JOB)
     world.run_to(14)
-    world.network_up = False
-    world.run(lambda until=world.now + 600: world.now > until)
-    world.network_up = True
+    world.cluster.network.controller_cut_until = world.now + 600
     world.run()
     assert (world.record.state, world.kinds()) == ("completed", [])
 
 
 def test_a_deputy_saves_the_lost_batch_hosts_shards_from_its_peer():
-    world = World(**JOB)
+    world = Scenario(**JOB)
     world.run_to(17)
-    world.kill(world.hosts["h0"], silently=True)
+    world.kill("h0", silently=True)
     world.replace_controller(lost_batch_host="h0")
     world.run()
     assert (world.record.state, world.cordoned()) == ("requeued", ["h0"])
@@ -147,7 +147,7 @@ def test_a_deputy_saves_the_lost_batch_hosts_shards_from_its_peer():
 
 
 def test_an_operator_moves_a_host_out_and_back_with_no_step_redone():
-    world = World("checkpoint.peer_replicas=0")
+    world = Scenario("checkpoint.peer_replicas=0")
     world.run_to(14)
     assert world.ask(requests.Cordon("h1"))[0]
     assert "no spare" in world.ask(requests.Cordon("h2"))[1]
@@ -164,7 +164,7 @@ def test_an_operator_moves_a_host_out_and_back_with_no_step_redone():
 
 @pytest.mark.parametrize("step", [0, 10])
 def test_going_back_to_a_step_survives_the_controllers_death(step):
-    world = World()
+    world = Scenario()
     world.run_to(25)
     assert world.ask(requests.Restart(15)) == (
         False,
@@ -179,15 +179,15 @@ def test_going_back_to_a_step_survives_the_controllers_death(step):
 
 
 def test_a_drill_is_refused_unless_the_config_allows_it():
-    world = World()
+    world = Scenario()
     world.run_to(2)
     assert "run.allow_inject" in world.ask(requests.Inject("hang:rank=0,step=1"))[1]
 
 
 def test_when_no_agent_can_start_the_run_fails_and_no_host_is_held_to_blame():
-    world = World(**JOB)
-    for name, host in world.hosts.items():
-        host.alive = False
+    world = Scenario(**JOB)
+    for name in world.hosts:
+        world.kill(name, silently=True)
         world.post(ev.HostGone(name, "lost its agent", "srun: unrecognized option"))
     world.run()
     assert (world.record.state, "no agent could be started" in world.record.reason) == (
@@ -198,7 +198,10 @@ def test_when_no_agent_can_start_the_run_fails_and_no_host_is_held_to_blame():
 
 
 def test_warm_spares_do_not_wait_long_for_a_host_that_never_joins():
-    world = World("health.start_seconds=1800", **JOB)
-    world.hosts["h2"].alive = False
+    world = Scenario("health.start_seconds=1800", **JOB)
+    world.kill("h2", silently=True)
     world.run_to(1)
-    assert (world.now < 1100, world.record.hosts["h2"].exclusion) == (True, "expiring")
+    assert (world.now - world.began_at < 100, world.record.hosts["h2"].exclusion) == (
+        True,
+        "expiring",
+    )
