@@ -55,4 +55,4 @@ class Output:
         summary = Summary(1, self._journal.tell(), self._world.controller.record)
         self._journal.close()
         self._metrics.close()
-        replace_file(self._run.summary_file, msgspec.json.encode(summary))
+        replace_file(self._run.summary_file, summary.encode())
