@@ -50,8 +50,9 @@ class Agent:
         cache = SnapshotCache(slots_per_rank(config))
         cache.after_use = lambda: self._post(ev.SlotReleased())
         self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
-        uri = run.checkpoint_uri(config.checkpoint.uri)
-        self._uploader = Uploader(cache, Repository(uri, config.checkpoint.compression))
+        store, uri = config.checkpoint, run.checkpoint_uri(config.checkpoint.uri)
+        repository = Repository(uri, store.compression, store.upload_timeout_seconds)
+        self._uploader = Uploader(cache, repository)
         self._uplink = Uplink(
             run, launch.secret, config.health, lambda is_open: self._post(ev.Connection(is_open))
         )
