@@ -34,6 +34,9 @@ def zygote_environment(
     ours = {"SLURMFT_CONFIG": launch.config_file, "SLURMFT_AGENT_PID": str(os.getpid())}
     if interface := config.cluster.interface:
         ours |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if network_ids := os.environ.get("SLINGSHOT_VNIS"):
+        # libfabric uses the first, which is this Slurm step's own. The last is the whole job's.
+        ours["SLINGSHOT_VNIS"] = network_ids.rpartition(",")[2]
     if launch.warm_start:
         uri, id = launch.warm_start
         ours["SLURMFT_WARM_START_URI"] = uri

@@ -17,6 +17,10 @@ class JobEntry(msgspec.Struct, kw_only=True):
     error: str = ""  # why it ended, if its run cannot say
     user_excluded: list[str] = []  # the job's own --exclude, to which bad hosts are added
     options: list[str] = []  # sbatch options that would ask for the same again
+    id: str = ""  # 123_4 for a task of an array, which also has an entry under its own number
+    totals: dict[str, str] = {}  # job-wide counts, which a requeue scales with its nodes
+    requeued_at: int = 0  # when the requeue that is under way began
+    cleanup_seconds: int | None = None  # how long Slurm took to clean up after the last requeue
 
 
 def _file(job_id: str) -> Path:
@@ -25,7 +29,10 @@ def _file(job_id: str) -> Path:
 
 
 def read_entry(job_id: str) -> JobEntry | None:
-    return read_json(_file(job_id), JobEntry) if files.exists(_file(job_id)) else None
+    entry = read_json(_file(job_id), JobEntry) if files.exists(_file(job_id)) else None
+    if entry and not entry.id:  # Older entries say "none" also for a job that asked with --gpus.
+        entry.options = [option for option in entry.options if option != "--gres=none"]
+    return entry
 
 
 def write_entry(job_id: str, entry: JobEntry) -> None:

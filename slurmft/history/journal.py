@@ -140,7 +140,7 @@ def _begins_a_line(run: RunDir, summary: Summary) -> bool:
 def _check_entry(entry: AnyEntry, record: RunRecord) -> None:
     """Checks what types cannot express. Lines have no checksums, so a lost line shows here."""
     match entry:
-        case Began() if not re.fullmatch("[0-9]{0,20}", entry.job_id):
+        case Began() if not re.fullmatch("([0-9]{1,20}(_[0-9]{1,20})?)?", entry.job_id):
             raise ValueError(f"{entry.job_id!r} is not a job id")
         case Progress() if not all(abs(value) < 1e100 for value in entry.seconds.values()):
             raise ValueError("no run lasts so many seconds")

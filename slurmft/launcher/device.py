@@ -4,7 +4,6 @@ If each host chose for itself, one whose GPUs had vanished would go on to train 
 choice is kept in the run's config.toml, so every later launch and resubmission has it too.
 """
 
-import re
 import subprocess
 import sys
 
@@ -43,11 +42,7 @@ def settle_device(config: Config, job: Job | None) -> Config:
 
 
 def _has_gpus(job: Job | None) -> bool:
-    if job and any(
-        re.search(r"\bgpu\b(?!(:[\w.-]+)?[:=]0\b)", value)
-        for name, value in job.at_start.items()
-        if "tres" in name.lower()
-    ):
+    if job and job.has_gpus:
         return True
     try:
         if not gpus.visible():

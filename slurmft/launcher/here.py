@@ -129,7 +129,7 @@ def _launch(
     agents: Agents = LocalAgents(run)
     ip = "127.0.0.1"
     if job and allocation.hosts_per_step:
-        agents = SlurmAgents(run, config.slurm, allocation)
+        agents = SlurmAgents(run, config.slurm, allocation, job)
         ip = own_ip(config.cluster.interface, job.other_address())
     plan.write(fitted, allocation, ip)
     worth_starting = not allocation.requeue_reason and node_count(fitted) <= len(usable)

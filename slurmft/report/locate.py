@@ -12,6 +12,7 @@ from slurmft.system import files, scheduler
 from slurmft.system.scheduler import SlurmError
 
 ASK_SECONDS = 3.0
+JOB_ID = "[1-9][0-9]*(_[0-9]+)?"
 
 
 class Target(NamedTuple):
@@ -31,10 +32,10 @@ def find(name: str) -> Target:
         return Target(run, submitted)
     if submitted:
         return Target(None, submitted)
-    if not re.fullmatch("[1-9][0-9]*", name):  # to scontrol, job 0 is every job
+    if not re.fullmatch(JOB_ID, name):  # to scontrol, job 0 is every job
         raise InputError(f"{name} is not a run directory: it has no {run.info_file.name}")
     if entry := read_entry(name):
-        path = entry.run_dir
+        path, name = entry.run_dir, entry.id or name
     else:
         job = None
         with suppress(SlurmError):
@@ -43,7 +44,7 @@ def find(name: str) -> Target:
             raise InputError(
                 f"{name} is neither a run directory nor a job that Slurm or this account knows of"
             )
-        comment = job.get("Comment", "")
+        comment, name = job.get("Comment", ""), scheduler.job_id(job)
         path = comment.removeprefix(COMMENT_PREFIX) if comment.startswith(COMMENT_PREFIX) else ""
     return Target(find(path).run if path and RunDir(path).exists() else None, name)
 
@@ -61,7 +62,7 @@ def checkpoint_uri(run_or_uri: str) -> str:
     run = RunDir(Path(run_or_uri).expanduser())
     if not run.exists() and run.path.is_dir():
         return str(run.path)
-    if not run.exists() and not run_or_uri.isdecimal():
+    if not run.exists() and not re.fullmatch(JOB_ID, run_or_uri):
         raise InputError(f"{run_or_uri} is neither a run directory nor a place with checkpoints")
     run = find_run(run_or_uri)
     return run.checkpoint_uri(run.info().checkpoint_uri)

@@ -33,7 +33,7 @@ def _read_status(target: Target) -> dict[str, Any]:
     record = read_record(run) if run else RunRecord()
     if alive or (alive is None and age < FRESH_SECONDS):
         return status(record, lease)
-    job_id = max(target.job_id, record.job_id, key=lambda id: int(id or 0))
+    job_id = max(target.job_id, record.job_id, key=lambda id: [int(n or 0) for n in id.split("_")])
     job, answered = None, True
     try:
         job = scheduler.show_job(job_id, 1, ASK_SECONDS) if job_id else None

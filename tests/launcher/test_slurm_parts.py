@@ -4,14 +4,18 @@ import shlex
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from slurmft import Config
+from slurmft.agent.environment import zygote_environment
 from slurmft.history.entries import HostRecord
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.shrink import smaller_layouts
+from slurmft.launcher.slurm.requeue import node_count, segments, start_delay
 from slurmft.launcher.slurm.site import fate
+from slurmft.launcher.slurm.steps import network_options
 from slurmft.system import scheduler
 from tests.e2e.harness import cli
 
@@ -69,6 +73,58 @@ def test_a_shrink_keeps_the_global_batch_and_whole_hosts():
     config = Config.load("llama3-405b", "cluster.min_dp=32", "data.paths=x")
     assert [layout.parallel.dp for layout in smaller_layouts(config, builtin=True)] == [64, 32]
     assert list(smaller_layouts(Config.load("demo"), builtin=True)) == []
+
+
+def test_a_requeue_asks_for_whole_segments_that_fit_inside_blocks():
+    blocks = {f"n{index}": f"rack{index // 18}" for index in range(72)}
+    left = {host: host not in ("n0", "n1", "n2", "n18") for host in blocks}  # 15, 17, 18 and 18
+    assert node_count(left, {}, [1], 32, 72) == 68
+    assert node_count(left, blocks, [16], 32, 64) == 48
+    assert node_count(left, blocks, [16], 20, 32) == 32
+    assert node_count(left, blocks, [16], 50, 64) == 64, "it waits for nodes to come back"
+    assert node_count(left, blocks, [16], 65, 80) == 0
+    given = [f"n{index}" for index in (*range(12), *range(18, 36))]
+    assert (segments(given, blocks), segments(given, {})) == ([6, 3, 2, 1], [1])
+    assert node_count(left, blocks, [6, 3, 2, 1], 32, 72) == 60
+    assert node_count(left, blocks, [6, 3, 2, 1], 64, 72) == 66
+
+
+def test_a_start_time_outlasts_the_last_cleanup_and_is_never_worse_than_slurms_own():
+    assert all(n < start_delay(n) <= n + 120 for n in range(1000))
+    assert start_delay(-300) == start_delay(0) < start_delay(None)
+
+
+@pytest.mark.parametrize(
+    ("switch", "parameters", "expected"),
+    [
+        ("(null)", "(null)", []),
+        (
+            "switch/hpe_slingshot",
+            "job_vni,single_node_vni=user",
+            ["--network=job_vni,single_node_vni"],
+        ),
+        ("switch/hpe_slingshot", "job_vni=none,single_node_vni=all", None),
+        ("switch/hpe_slingshot", "vnis=1024-65535,job_vni=user", None),
+    ],
+)
+def test_on_slingshot_steps_share_the_jobs_network_id_if_allowed(switch, parameters, expected):
+    assert network_options({"SwitchType": switch, "SwitchParameters": parameters}) == expected
+
+
+def test_on_slingshot_workers_use_the_jobs_network_id_and_not_their_steps(monkeypatch):
+    monkeypatch.setenv("SLINGSHOT_VNIS", "4576,4530")
+    launch = SimpleNamespace(config_file="config.toml", warm_start=None, one_machine=False)
+    env = zygote_environment(Config.load("demo"), launch, "127.0.0.1", None)
+    assert env["SLINGSHOT_VNIS"] == "4530"
+
+
+def test_submit_fills_the_last_segment_with_spares_and_refuses_an_array(tmp_path):
+    arguments = ("submit", "--dry-run", "demo", f"run.dir={tmp_path}/run")
+    assert "#SBATCH --nodes=8\n" in cli(*arguments, "slurm.options=--segment=4")[1]
+    for option in ("--segment=0", "--segment", "--array=0-3"):
+        assert cli(*arguments, f"slurm.options={option}")[0] == 2
+    script = cli(*arguments, "slurm.options=['--gpus=5', '--gres=gpu:8']")[1]
+    assert "--gres=gpu:8" in script and "--gpus" not in script
 
 
 def test_a_dry_run_prints_a_script_in_which_the_users_text_stays_text(tmp_path):

@@ -18,6 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.minio import ACCESS_KEY, BUCKET, SECRET_KEY, find_minio
 from tests.support import REPO, require, wait_for
 
 UID = 4242
@@ -25,6 +26,14 @@ SLURM = None if os.environ.get("TEST_SLURM") == "system" else (REPO / ".tools/sl
 PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
 PATH = f"{SLURM}/bin:{PATH}" if SLURM else PATH
 NAME_CACHE_SECONDS = 40
+EPILOG_SECONDS = 5
+EPILOG = f"""#!/bin/sh
+export PATH=/usr/bin:/bin
+for pid in $(grep -lzx "SLURM_JOB_ID=$SLURM_JOB_ID" /proc/[0-9]*/environ | cut -d/ -f3); do
+  [ "$(stat -c %u /proc/$pid)" = {UID} ] && kill -KILL $pid
+done
+sleep {EPILOG_SECONDS}
+"""
 CONF = """\
 ClusterName=test
 SlurmctldHost=head
@@ -51,11 +60,11 @@ ReturnToService=2
 SchedulerParameters=sched_interval=1,bf_interval=2,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-TopologyPlugin=topology/tree
+TopologyPlugin=topology/{topology}
 GresTypes=gpu
 SuspendProgram=/bin/true
 ResumeProgram=/bin/true
-NodeName=n[1-{count}] CPUs=2 RealMemory=1000 Gres=gpu:2
+NodeName=n[1-{count}] CPUs=2 RealMemory=1000 Gres=gpu:h100:2
 NodeName=fake[1-2100] CPUs=96 RealMemory=2000000 Gres=gpu:8 State=CLOUD
 PartitionName=main Nodes=n[1-{count}] Default=YES PriorityTier=1
 PartitionName=grace Nodes=n[1-{count}] PriorityTier=1 PreemptMode=CANCEL GraceTime=60
@@ -71,7 +80,7 @@ class Cluster:
     name was missing. The tests themselves see both as the file server would.
     """
 
-    def __init__(self, count):
+    def __init__(self, count, large_site=False):
         require(os.geteuid() == 0, "root, to make a Slurm cluster of namespaces")
         require(not SLURM or (SLURM / "installed").exists(), "Slurm, from .ci/install-slurm")
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "bindfs"):
@@ -79,7 +88,9 @@ class Cluster:
         self.nodes = [f"n{index}" for index in range(1, count + 1)]
         self.root = Path(tempfile.mkdtemp(prefix="slurm"))  # short, for its Unix sockets
         self.home, self.shared = self.root / "home", self.root / "shared"
+        self._large_site = large_site
         self._inits = {}
+        self._environment = {"SLURM_CONF": str(self.root / "slurm.conf"), "SLURM_TIME_FORMAT": "%s"}
 
     def __enter__(self):
         with contextlib.ExitStack() as failing:
@@ -131,6 +142,26 @@ class Cluster:
                     found[int(process.name)] = line.replace("\0", " ")
         return found
 
+    def environment(self, host, pid):
+        text = Path(f"/proc/{self._inits[host][1]}/root/proc/{pid}/environ").read_text()
+        return dict(line.split("=", 1) for line in text.split("\0") if line)
+
+    def start_minio(self):
+        """Starts MinIO on the head, where only the cluster reaches it. Returns a bucket's URI."""
+        program = Path(require(find_minio(), "minio, from conda-forge's minio-server")).resolve()
+        folder, address = self.root / "minio", "10.77.0.1:9000"
+        (folder / "data" / BUCKET).mkdir(parents=True)
+        settings = f"MINIO_ROOT_USER={ACCESS_KEY} MINIO_ROOT_PASSWORD={SECRET_KEY} HOME={folder}"
+        quiet = "MINIO_BROWSER=off MINIO_UPDATE=off MINIO_CI_CD=on"
+        self._shell(
+            "head", f"{settings} {quiet} {program} server --address={address} {folder}/data &"
+        )
+        self._environment["AWS_ENDPOINT_URL"] = endpoint = f"http://{address}"
+        ask = f"import urllib.request as r; r.urlopen('{endpoint}/minio/health/cluster')"
+        ready = lambda: self.user("python", "-c", ask, check=False).returncode == 0  # noqa: E731
+        wait_for(ready, "MinIO to start", pause_seconds=0.3)
+        return f"s3://{BUCKET}"
+
     def repair(self):
         """Ends every job, and brings every node back into service."""
         self.admin("scancel", "--user=tester")
@@ -160,15 +191,18 @@ class Cluster:
         hosts = "".join(f"10.77.0.{10 + number} n{number}\n" for number in numbers)
         # Odd and even nodes are on different switches, so that placement has work to do.
         leaves = [f"SwitchName=s{i} Nodes={','.join(self.nodes[i::2])}\n" for i in (0, 1)]
+        blocks = [f"BlockName=b{n} Nodes=n[{n}-{n + 1}]\n" for n in numbers[::2]]
+        topology = "block" if self._large_site and SLURM else "tree"
         files = {
             "etc/hosts": f"127.0.0.1 localhost\n10.77.0.1 head\n{hosts}",
             "etc/passwd": f"root:x:0:0::/:/bin/sh\ntester:x:{UID}:{UID}::{self.home}:/bin/sh\n",
             "etc/group": f"root:x:0:\ntester:x:{UID}:\n",
             "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-            "slurm.conf": CONF.format(root=root, count=len(self.nodes)),
+            "slurm.conf": CONF.format(root=root, count=len(self.nodes), topology=topology),
             "topology.conf": "".join(leaves)
             + "SwitchName=s2 Nodes=fake[1-2100]\nSwitchName=top Switches=s[0-2]\n",
-            "gres.conf": f"Name=gpu File={root}/gpu[0-1]\n",
+            "gres.conf": f"Name=gpu Type=h100 File={root}/gpu[0-1]\n",
+            "epilog": EPILOG,
             "munge/key": secrets.token_hex(64),
         }
         for index in (0, 1):  # Slurm counts a GPU only if it has a device file.
@@ -176,8 +210,13 @@ class Cluster:
         if SLURM:
             files["slurm.conf"] += f"PluginDir={SLURM}/plugins\n"
             files["cgroup.conf"] = "CgroupPlugin=disabled\n"
+        if self._large_site:
+            files["slurm.conf"] += f"PrivateData=nodes\nEpilog={root}/epilog\n"
+        if topology == "block":
+            files["topology.conf"] = "".join(blocks) + f"BlockSizes=2,{len(self.nodes)}\n"
         for name, text in files.items():
             (root / name).write_text(text)
+        (root / "epilog").chmod(0o755)
         (root / "munge/key").chmod(0o600)
 
     def _start_host(self, host):
@@ -235,7 +274,7 @@ class Cluster:
         enter = ["nsenter", "-n", "-m", "-u", "-p", "-t", self._inits[host][1], f"--wd={self.home}"]
         done = subprocess.run(
             [str(word) for word in (*enter, *command)],
-            env=env | {"SLURM_CONF": str(self.root / "slurm.conf")},
+            env=env | self._environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

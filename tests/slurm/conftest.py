@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.slurm.cluster import Cluster
@@ -10,6 +12,8 @@ def whole_cluster():
 
 
 @pytest.fixture
-def cluster(whole_cluster):
+def cluster(whole_cluster, monkeypatch):
+    # Outside the cluster, a Slurm command with no config would look for a controller in DNS.
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
     whole_cluster.repair()
     return whole_cluster

@@ -30,6 +30,7 @@ class Job(RunView):
         return ["demo", f"run.dir={self.path}", *SMALL, *overrides, *script]
 
     def sbatch(self, flags, arguments, script="train_400b.sh"):
+        """`script` is one of the project's, or a path. Its own --gres is cancelled."""
         flags = ["--parsable", "--gres=none", f"--output={self.folder}/job.out", *flags.split()]
         done = self.cluster.user("sbatch", *flags, REPO / "sbatch" / script, *arguments)
         self.id = done.stdout.strip()
@@ -76,6 +77,14 @@ class Job(RunView):
     def assert_same_training(self, unbroken):
         assert self.status()["state"] == "completed", self.output()
         assert (self.history(), self.digest()) == (unbroken.history(), unbroken.digest())
+
+    def assert_agents_have_whole_nodes(self):
+        """Whatever the job's tasks were to get, an agent gets both CPUs and both GPUs."""
+        for rank in (0, 1):
+            host = self.host_of(rank)
+            env = self.cluster.environment(host["id"], host["pid"])
+            assert (env["SLURM_CPUS_ON_NODE"], env["CUDA_VISIBLE_DEVICES"]) == ("2", "0,1")
+        return env
 
     def kinds(self):
         return [incident["kind"] for incident in self.status()["incidents"]]

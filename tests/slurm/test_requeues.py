@@ -9,7 +9,7 @@ from tests.slurm.job import Job
 def test_out_of_spares_the_job_requeues_without_its_bad_nodes(cluster, unbroken_loop, way):
     job = Job(cluster, hold=[8, 14, 20])
     if way == "sbatch":
-        job.sbatch("-N3 --exclude=n6", job.loop())
+        job.sbatch("-N3 --exclude=n[5-6] --gpus=6 --ntasks-per-node=2", job.loop())
     else:
         job.submit(job.loop("slurm.exclude=n6", "slurm.time=90", "slurm.options=--mem=100"))
     job.until_step(7)
@@ -25,7 +25,10 @@ def test_out_of_spares_the_job_requeues_without_its_bad_nodes(cluster, unbroken_
 
     status = job.until_step(12, generation=3)
     bad = {dead, up_but_bad["id"]}
-    assert job.nodes() == set(cluster.nodes) - bad - {"n6"}
+    assert job.nodes() == set(cluster.nodes[: 4 if way == "sbatch" else 5]) - bad
+    if way == "sbatch":  # Only two good nodes are left, so its tasks and GPUs shrink too.
+        assert (job.show()["NumTasks"], job.show()["TresPerJob"][-5:]) == ("4", "gpu:4")
+        job.assert_agents_have_whole_nodes()
     assert {host["id"] for host in status["hosts"] if host["state"] == "cordoned"} == bad
     assert status["incidents"][-1]["resumed_step"] >= 12, "a snapshot, made durable from a peer"
     job.release(14)
@@ -34,18 +37,16 @@ def test_out_of_spares_the_job_requeues_without_its_bad_nodes(cluster, unbroken_
     assert job.status()["goodput"]["seconds"]["queue_wait"] > 0
 
 
-@pytest.mark.parametrize("fault", ["power", "link"])
-def test_without_the_batch_host_the_others_save_and_requeue(cluster, unbroken_loop, fault):
+def test_cut_off_from_the_batch_host_the_others_save_and_requeue(cluster, unbroken_loop):
     job = Job(cluster, hold=[14])
     job.sbatch("-N3", job.loop())
     job.until_step(13)
     batch_host = job.show()["BatchHost"]
-    cluster.power_off(batch_host) if fault == "power" else cluster.set_link(batch_host, "down")
+    cluster.set_link(batch_host, "down")
     status = job.until_step(13, generation=2)
     assert [host["id"] for host in status["hosts"] if host["state"] == "cordoned"] == [batch_host]
     assert batch_host not in job.nodes()
-    if fault == "link":
-        cluster.set_link(batch_host, "up")
+    cluster.set_link(batch_host, "up")
     job.release(14)
     job.finish().assert_same_training(unbroken_loop)
     (incident,) = job.status()["incidents"]

@@ -37,7 +37,7 @@ def test_a_preempted_job_saves_and_comes_back(cluster, unbroken_loop, partition)
 
 def test_the_time_limit_requeues_and_scancel_does_not(cluster, unbroken_loop):
     job = Job(cluster, hold=[14, 23])
-    job.sbatch("-N2 --time=1", job.loop())
+    job.sbatch("-N2 --time=1 --gpus=4", job.loop())
     job.until(lambda status: "time limit" in status["reason"], "the time limit")
     job.release(14)
     status = job.until_step(22, generation=2)
@@ -58,6 +58,7 @@ def test_the_time_limit_requeues_and_scancel_does_not(cluster, unbroken_loop):
     assert cluster.admin("squeue", "-h") == ""
 
     job.id = job.slurmft("restart", job.id).splitlines()[-1]
+    assert job.show()["TresPerNode"].endswith("gpu:2")
     job.finish().assert_same_training(unbroken_loop)
 
 
@@ -99,3 +100,23 @@ def test_scancel_in_a_preemptions_grace_time_is_final(cluster):
     job.finish("CANCELLED")
     wait_for(lambda: job.status_by_id()["state"] == "stopped", "its lease to go stale")
     assert list(job.path.glob("bad-hosts/*")) == []
+
+
+def test_every_way_to_ask_for_gpus_gives_a_count_for_each_node_and_settles_the_device(cluster):
+    ask = (
+        "from slurmft.config import Config; from slurmft.launcher.device import Job, settle_device;"
+        "config, job = Config.load('demo', 'train.device=auto'), Job.current();"
+        "print(job.gres, settle_device(config, job).train.device)"
+    )
+    expected = {
+        "--gres=gpu": "gpu cuda",
+        "--gpus-per-node=h100:2": "gpu:h100:2 cuda",
+        "--gpus=h100:4": "gpu:h100:2 cuda",
+        "--gpus-per-task=1 --ntasks=4": "gpu:2 cuda",
+        "--gpus-per-socket=1 --sockets-per-node=2 --ntasks=4": "gpu:2 cuda",
+    }
+    found = {
+        flags: cluster.user("salloc", "-N2", *flags.split(), "python", "-c", ask).stdout.strip()
+        for flags in expected
+    }
+    assert found == expected

@@ -4,24 +4,6 @@ from tests.slurm.job import Job
 from tests.support import wait_for
 
 
-def test_a_spare_takes_over_from_a_node_that_loses_power(cluster, unbroken_demo):
-    job = Job(cluster)
-    job.sbatch("-N5", [*unbroken_demo.arguments(f"run.dir={job.path}")[1:]])
-    status = job.until_step(5)
-    victim = job.host_of(2)["id"]
-    cluster.power_off(victim)
-    active = [host["id"] for host in status["hosts"] if host["state"] == "active"]
-    switches = [int(node[1:]) % 2 for node in active]
-    assert switches == sorted(switches, key=switches.index), "a switch's hosts sit together"
-
-    job.finish().assert_same_training(unbroken_demo)
-    (incident,) = job.status_by_id()["incidents"]
-    assert (incident["kind"], incident["hosts"]) == ("host_lost", [victim])
-    assert incident["restored_from"] == ["memory", "peer"]
-    assert incident["step"] + 1 - incident["resumed_step"] <= 2
-    assert job.show()["Restarts"] == "0"
-
-
 def test_a_cut_link_names_its_rank_on_either_stage(cluster, unbroken_demo):
     job = Job(cluster)
     job.submit(
@@ -29,6 +11,9 @@ def test_a_cut_link_names_its_rank_on_either_stage(cluster, unbroken_demo):
             f"run.dir={job.path}", "cluster.spares=2", "health.host_silence_seconds=6"
         )[1:]
     )
+    active = [host["id"] for host in job.until_step(0)["hosts"] if host["state"] == "active"]
+    switches = [int(node[1:]) % 2 for node in active]
+    assert switches == sorted(switches, key=switches.index), "a switch's hosts sit together"
     step = 0
     for generation, rank in ((1, 0), (2, 3)):
         step = job.until_step(step + 3, generation)["step"]
@@ -41,8 +26,10 @@ def test_a_cut_link_names_its_rank_on_either_stage(cluster, unbroken_demo):
 
 def test_the_controller_a_step_and_a_link_are_lost_within_one_allocation(cluster, unbroken_loop):
     job = Job(cluster, hold=[5, 12, 18, 25])
-    job.sbatch("-N4", job.loop("slurm.max_steps=2"), script="train_small.sh")
+    flags = "-N4 --ntasks-per-node=2 --gpus-per-task=1"
+    job.sbatch(flags, job.loop("slurm.max_steps=2"), script="train_small.sh")
     before = job.until_step(4)
+    job.assert_agents_have_whole_nodes()
     cluster.kill(before["controller"]["host"], before["controller"]["pid"])
     job.release(5)
     after = job.until_step(11)

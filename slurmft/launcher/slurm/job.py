@@ -19,16 +19,23 @@ _OPTIONS = {
     "qos": "QOS",
     "time": "TimeLimit",
     "constraint": "Features",
+    "prefer": "Prefer",
     "reservation": "Reservation",
+    "licenses": "Licenses",
+    "network": "Network",
+    "switches": "Switches",
 }
+_GPU = re.compile(r"gres[:/](gpu(?::(?!\d+(?:,|$))[^:=,]+)?)(?=[:=,]|$)")  # with its type, if any
 log = logging.getLogger(__name__)
 
 
 class Job:
-    def __init__(self, id: str) -> None:
-        self.id = id
+    """Owns what Slurm said of the job when this process first asked, and the job's index entry."""
+
+    def __init__(self, number: str) -> None:
+        self._number = number
         self._registered = "SLURM_RESTART_COUNT" in os.environ
-        self.host = os.environ.get("SLURMD_NODENAME", "")  # none, under salloc on a login node
+        self.host = os.environ.get("SLURMD_NODENAME", "")  # It is empty under salloc.
 
     @classmethod
     def current(cls) -> Self | None:
@@ -36,10 +43,16 @@ class Job:
 
     @cached_property
     def at_start(self) -> dict[str, str]:
-        fields = scheduler.show_job(self.id)
+        fields = scheduler.show_job(self._number)
         if fields is None:
-            raise SlurmError(f"SLURM_JOB_ID is {self.id}, but Slurm knows no such job")
+            raise SlurmError(f"SLURM_JOB_ID is {self._number}, but Slurm knows no such job")
         return fields
+
+    @property
+    def id(self) -> str:
+        """A task of an array is 123_4: a command given its bare number may act on every task."""
+        in_array = "SLURM_ARRAY_JOB_ID" in os.environ  # or inherited from the job that submitted it
+        return scheduler.job_id(self.at_start) if in_array else self._number
 
     @cached_property
     def hosts(self) -> list[str]:
@@ -53,14 +66,44 @@ class Job:
     def is_batch(self) -> bool:
         return self.at_start["BatchFlag"] != "0" and self.at_start["Requeue"] != "0"
 
-    def other_address(self) -> str:
-        """Of another node, to learn which network leads there."""
-        other = next((host for host in self.hosts if host != self.host), None)
-        if other is None:
-            return "127.0.0.1"
-        return scheduler.fields(scheduler.call("scontrol", "show", "node", other))["NodeAddr"]
+    @property
+    def has_gpus(self) -> bool:
+        """Whether the job asked for GPUs in any of Slurm's ways, or got them with whole nodes."""
+        resources = (value for name, value in self.at_start.items() if "tres" in name.lower())
+        return any(re.search(r"\bgpu\b(?!(:[\w.-]+)?[:=]0\b)", value) for value in resources)
 
-    def switches(self) -> dict[str, str]:
+    @cached_property
+    def gres(self) -> str:
+        """What the job holds on each node, as a value for --gres. It is empty if there is none.
+
+        GPUs that were asked for by job, socket or task are counted on the node that has fewest.
+        """
+        items = list(filter(None, self._asked("Node").split(",")))
+        if gpu := _GPU.search(self._asked("Job", "Socket", "Task")):
+            command = ("scontrol", "--details", "show", "job", self.id)
+            text = scheduler.call(*command, accept=scheduler.PRIVATE)
+            held = re.findall(r"(?m)^ +Nodes=.* GRES=(\S*)", text)
+            counts = [sum(map(int, re.findall(r"\bgpu[^(,]*:(\d+)\(", line))) for line in held]
+            if count := min(counts, default=0):
+                items = [*(item for item in items if not _GPU.match(item)), f"{gpu[1]}:{count}"]
+        return re.sub("gres[:/]", "", ",".join(items))
+
+    def segment(self) -> int:
+        """The job's --segment, or 0. Slurm 24.11 shows it only if the script has it."""
+        if size := self.at_start.get("SegmentSize"):
+            return int(size)
+        with suppress(SlurmError):  # A job from salloc has no script.
+            script = scheduler.call("scontrol", "write", "batch_script", self._number, "-", tries=1)
+            if sizes := re.findall(r"(?m)^#SBATCH\b[^#\n]*--segment[= ](\d+)", script):
+                return int(sizes[-1])
+        return 0
+
+    def other_address(self) -> str:
+        """The address of another node, from which this host learns which network leads there."""
+        other = next((host for host in self.hosts if host != self.host), None)
+        return scheduler.address(other)[0] if other else "127.0.0.1"
+
+    def switches(self, kinds: Collection[str] = ("SwitchName", "BlockName")) -> dict[str, str]:
         """Each node's leaf switch or block, where the cluster has a topology."""
         try:
             lines = scheduler.call("scontrol", "show", "topology", tries=1).splitlines()
@@ -68,39 +111,58 @@ class Job:
             return {}
         found: dict[str, str] = {}
         for line in map(scheduler.fields, lines):
-            name = line.get("SwitchName") or line.get("BlockName")
+            name = next((line[kind] for kind in kinds if kind in line), None)
             if name and line.get("Level", "0") == "0":
                 found |= dict.fromkeys(scheduler.hostnames(line.get("Nodes", "")), name)
         return found
 
+    def entry(self, bad_hosts: Collection[str]) -> JobEntry:
+        """What the job asked for before any requeue changed it."""
+        return read_entry(self.id) or self._describe(bad_hosts)
+
     def register(self, run: RunDir, bad_hosts: Collection[str]) -> None:
         """Lets the job's id lead to the run."""
-        fields, entry = self.at_start, read_entry(self.id) if self.restarts else None
-        if entry is None:
-            excluded = scheduler.hostnames(fields["ExcNodeList"])
-            options = [
-                f"--{name}={fields[key]}" for name, key in _OPTIONS.items() if fields.get(key)
-            ]
-            entry = JobEntry(user_excluded=[host for host in excluded if host not in bad_hosts])
-            gres = re.sub("gres[:/]", "", fields.get("TresPerNode", "")) or "none"
-            entry.options = [*options, f"--gres={gres}", f"--nodes={len(self.hosts)}"]
-            if entry.user_excluded:
-                entry.options.append(f"--exclude={','.join(entry.user_excluded)}")
+        entry = self.entry(bad_hosts) if self.restarts else self._describe(bad_hosts)
         entry.run_dir, entry.error = str(run.path), ""
-        self._write(entry)
+        if entry.requeued_at:  # Slurm sets a requeued job's SubmitTime when its cleanup ends.
+            entry.cleanup_seconds = int(self.at_start["SubmitTime"]) - entry.requeued_at
+            entry.requeued_at = 0
+        self.write(entry)
         self._registered = True
-        if not fields.get("Comment"):
+        if not self.at_start.get("Comment"):
             with suppress(SlurmError):
                 comment = f"Comment={COMMENT_PREFIX}{run.path}"
                 scheduler.call("scontrol", "update", f"JobId={self.id}", comment, tries=1)
 
     def register_error(self, error: str) -> None:
-        entry = (read_entry(self.id) if self._registered else None) or JobEntry()
+        entry = (read_entry(self._number) if self._registered else None) or JobEntry()
         entry.error = error
-        self._write(entry)
+        self.write(entry)
 
-    def _write(self, entry: JobEntry) -> None:
+    def write(self, entry: JobEntry) -> None:
         try:
-            write_entry(self.id, entry)
-        except OSError as error:
-            log.warning("job %s will be known by its id only while it runs: %s", self.id, error)
+            entry.id = self.id
+            for name in {entry.id, self._number}:
+                write_entry(name, entry)
+        except (OSError, SlurmError) as error:
+            log.warning(
+                "job %s will be known by its id only while it runs: %s", self._number, error
+            )
+
+    def _asked(self, *units: str) -> str:
+        return ",".join(self.at_start.get(f"TresPer{unit}", "") for unit in units)
+
+    def _describe(self, bad_hosts: Collection[str]) -> JobEntry:
+        fields = self.at_start
+        excluded = [h for h in scheduler.hostnames(fields["ExcNodeList"]) if h not in bad_hosts]
+        options = {name: fields.get(key) for name, key in _OPTIONS.items()} | {
+            "gres": self.gres or "none",
+            "nodes": len(self.hosts),
+            "segment": self.segment(),
+            "exclude": ",".join(excluded),
+        }
+        return JobEntry(
+            user_excluded=excluded,
+            options=[f"--{name}={value}" for name, value in options.items() if value],
+            totals={key: fields[key] for key in ("NumTasks", "TresPerJob") if key in fields},
+        )

@@ -22,10 +22,10 @@ from slurmft.system import scheduler
 from slurmft.system.scheduler import SlurmError
 from slurmft.system.threads import in_thread
 
-POLL_SECONDS = 60.0  # an administrator may move the time limit, and preemption may be unannounced
+POLL_SECONDS = 60.0  # An administrator may move the time limit, and preemption may be unannounced.
 QUICK_SECONDS = 4.0
 OUTAGE_SECONDS = 3600.0
-CONFIRM_SECONDS = 3.0  # by then a host that only lost its step or its job has been cleared
+CONFIRM_SECONDS = 3.0  # A host that only lost its step or its job is cleared within this time.
 Fate = Literal["running", "time limit", "preempted", "requeued", "cancelled"]
 _REASONS: dict[Fate, str] = {
     "time limit": "the job reached its time limit",
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def fate(job: dict[str, str] | None, restarts: int) -> Fate:
-    """Slurm gives the same SIGTERM for all of these, and shows each as COMPLETING."""
+    """Why the job ends. Slurm sends the same SIGTERM for each cause, and shows COMPLETING."""
     if job is None or job["JobState"] == "CANCELLED":
         return "cancelled"
     if int(job["Restarts"]) > restarts:
@@ -64,6 +64,8 @@ def _grace_end(job: dict[str, str]) -> int:
 
 
 class JobSite:
+    """Owns the job's fate: it watches the time limit and signals, and makes the one requeue."""
+
     def __init__(self, job: Job, config: Config, bad_hosts: BadHosts) -> None:
         self._job = job
         self._config = config
@@ -101,7 +103,7 @@ class JobSite:
             job = await in_thread(scheduler.show_job, self._job.id, 1, QUICK_SECONDS)
         except SlurmError as error:
             log.warning("%s", error)
-            if not from_agent:  # `requeue` will look again
+            if not from_agent:  # `requeue` asks Slurm again, and leaves a cancelled job alone.
                 self._stop("it got SIGTERM", post)
             return
         found = await in_thread(self._fate, job)
@@ -113,7 +115,7 @@ class JobSite:
             self._stop(_REASONS[found], post)
             if job and job["JobState"] != "RUNNING" and self._job.is_batch:
                 await self._requeue_in_time()
-        elif not from_agent:  # or else one node is shutting down, and a spare will replace it
+        elif not from_agent:  # An agent's SIGTERM means only that its node is shutting down.
             self._stop("it got SIGTERM", post)
 
     async def on_cordoned(self, host: HostRecord) -> None:
@@ -160,8 +162,8 @@ class JobSite:
             job = scheduler.show_job(self._job.id)
             if job is None or (found := self._fate(job)) == "cancelled":
                 return
-            changes = exclusion(self._job.id, job, self._bad_hosts.current(), min_hosts)
-            requeue(self._job.id, changes, is_pending=found == "requeued")
+            changes = exclusion(self._job, job, self._bad_hosts.current(), min_hosts)
+            requeue(self._job, changes, is_pending=found == "requeued")
 
     def _if_running(self) -> dict[str, str] | None:
         job = scheduler.show_job(self._job.id)
@@ -173,7 +175,7 @@ class JobSite:
         def shielded() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # scontrol inherits this
             ending = read_record(RunDir(self._config.run.dir)).ending
-            if not ending or ending[0] in ("requeued", "recovering"):  # it was not over anyway
+            if not ending or ending[0] in ("requeued", "recovering"):  # A finished run stays so.
                 self.requeue(node_count(self._config))
 
         try:

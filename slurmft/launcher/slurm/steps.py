@@ -6,17 +6,22 @@ processes. So neighbours share a step, and each host's peer is in another (see c
 
 import asyncio
 import itertools
+import logging
+import os
+import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from slurmft.config.schema import Slurm
 from slurmft.control.events import HostGone, StepLost
 from slurmft.control.placement import Allocation
 from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.slurm import detach
+from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.supervisor import Post
+from slurmft.system import scheduler
 from slurmft.system.threads import in_thread
 
 DEPUTIES = 2
@@ -30,25 +35,59 @@ _OPTIONS = [
     "--ntasks-per-node=1",
     "--cpu-bind=none",
     "--mpi=none",
-    "--export=ALL",
     "--input=none",
     "--open-mode=append",
 ]
+# srun reads these as its own options. They describe the job's tasks, but an agent is one task that
+# must have all that the job holds on its node.
+_INHERITED = re.compile(
+    r"(SLURM|SRUN)_((CPUS|GPUS|MEM|NTASKS|THREADS|TRES)_PER_\w+|(GPU|MEM|TRES)_BIND\w*|GPUS|GRES"
+    r"|NTASKS|NPROCS|EXACT|EXCLUSIVE|HINT|DISTRIBUTION|DIST_PLANESIZE|ARBITRARY_NODELIST)"
+)
+_READ_BY_SCRIPTS = re.compile(r"SLURM_(CPUS|GPUS|MEM)\w*=[^,]*")
+log = logging.getLogger(__name__)
+
+
+def network_options(settings: Mapping[str, str]) -> list[str] | None:
+    """srun's options for steps that must reach each other. None if the site allows no such steps.
+
+    On HPE Slingshot each step has a network id (VNI) of its own, and a step of one node has none.
+    """
+    if "slingshot" not in settings.get("SwitchType", ""):
+        return []
+    allowed = settings.get("SwitchParameters", "").lower().split(",")
+    needed = ("job_vni", "single_node_vni")
+    if all({name, f"{name}=all", f"{name}=user"}.intersection(allowed) for name in needed):
+        return [f"--network={','.join(needed)}"]
+    return None
 
 
 class SlurmAgents:
-    def __init__(self, run: RunDir, slurm: Slurm, allocation: Allocation) -> None:
+    """Owns the srun processes of one launch: those of the agents, and those of the deputies."""
+
+    def __init__(self, run: RunDir, slurm: Slurm, allocation: Allocation, job: Job) -> None:
+        network = network_options(scheduler.settings())
+        self._one_step = network is None
+        if self._one_step:
+            log.warning(
+                "Slingshot keeps Slurm steps apart here, so all agents share one step, and one "
+                "node's reboot restarts them all. An administrator can allow more steps with "
+                "SwitchParameters=job_vni=user,single_node_vni=user"
+            )
+        self._agent_options = [*(network or []), *([f"--gres={job.gres}"] if job.gres else [])]
         self._run = run
         self._slurm = slurm
         self._allocation = allocation
-        self._steps: dict[str, asyncio.Task[None]] = {}  # each host's
+        self._steps: dict[str, asyncio.Task[None]] = {}  # the step of each host
         self._short_lived: set[str] = set()
         self._deputies: set[str] = set()
         self._retired: set[str] = set()
 
     def start(self, hosts: list[str], post: Post) -> None:
         size = self._allocation.hosts_per_step
-        if self._short_lived.intersection(hosts):  # halving finds the node that ends the step
+        if self._one_step:
+            size = max(1, len(hosts))
+        elif self._short_lived.intersection(hosts):  # Halving finds the node that ends the step.
             size = max(1, (len(hosts) + 1) // 2)
         self._retired.difference_update(hosts)
         ordered = sorted(hosts, key=self._allocation.positions.__getitem__)
@@ -70,7 +109,8 @@ class SlurmAgents:
     async def _run_agents(self, hosts: list[str], post: Post) -> None:
         slurm, began_at = self._slurm, time.monotonic()
         python = [*slurm.container_prefix, slurm.python or sys.executable]
-        command = [*slurm.srun_options, *python, "-P", "-m", "slurmft.agent", str(self._run.path)]
+        options = [*self._agent_options, *slurm.srun_options]
+        command = [*options, *python, "-P", "-m", "slurmft.agent", str(self._run.path)]
         status, errors = await self._srun("agent", hosts, command)
         left = [host for host in hosts if self._steps.get(host) is asyncio.current_task()]
         if time.monotonic() - began_at < SHORT_LIFE_SECONDS:
@@ -82,7 +122,7 @@ class SlurmAgents:
             post(HostGone(hosts[0], f"lost its agent (srun's status {status})", evidence))
 
     def _appoint_deputies(self) -> None:
-        """Far apart, and outside any container, since they must be able to call Slurm."""
+        """Deputies are far apart, and outside any container, since they must call Slurm."""
         if len(self._deputies) == DEPUTIES:
             return
         unfit = {*self._retired, self._allocation.batch_host}
@@ -97,14 +137,17 @@ class SlurmAgents:
         self, name: str, hosts: Sequence[str], command: Sequence[str]
     ) -> "asyncio.Future[tuple[int | None, str]]":
         """Gives srun's status, or None if srun itself was killed, and what it printed."""
-        log = f"{str(self._run.logs).replace('%', '%%')}/{name}-%N.log"
+        output = f"{str(self._run.logs).replace('%', '%%')}/{name}-%N.log"
         count = len(hosts)
         where = [f"--nodes={count}", f"--ntasks={count}", f"--nodelist={','.join(hosts)}"]
-        srun = ["srun", f"--job-name={name}", f"--output={log}", *where, *_OPTIONS, *command]
-        return in_thread(_run_detached, srun)
+        env = {key: value for key, value in os.environ.items() if not _INHERITED.fullmatch(key)}
+        hidden = (f"{key}={value}" for key, value in os.environ.items() if key not in env)
+        export = ",".join(["--export=ALL", *filter(_READ_BY_SCRIPTS.fullmatch, hidden)])
+        srun = ["srun", f"--job-name={name}", f"--output={output}", export, *where, *_OPTIONS]
+        return in_thread(_run_detached, [*srun, *command], env)
 
 
-def _run_detached(command: list[str]) -> tuple[int | None, str]:
+def _run_detached(command: list[str], env: dict[str, str]) -> tuple[int | None, str]:
     with subprocess.Popen(
         [sys.executable, "-IS", detach.__file__, *command],
         stdin=subprocess.PIPE,
@@ -112,6 +155,7 @@ def _run_detached(command: list[str]) -> tuple[int | None, str]:
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
+        env=env,
         start_new_session=True,
     ) as parent:
         assert parent.stdout

@@ -22,10 +22,9 @@ from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.prepare import check, prepare
 from slurmft.report.locate import find
 from slurmft.report.status import UNFINISHED_STATES, read_status
-from slurmft.system import scheduler
-from slurmft.system.files import replace_file
+from slurmft.system import files, scheduler
 
-_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
+_GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
 _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
@@ -59,13 +58,13 @@ def submit(config: Config, script: Sequence[str]) -> str:
     run = RunDir(config.run.dir)
     config_file = run.jobs / f"config-{secrets.token_hex(4)}.toml"
     executor = _executor(config, script, config_file)
-    if run.exists() or run.submitted_file.exists():
+    if run.exists() or files.exists(run.submitted_file):
         status = read_status(find(str(run.path)))
         if status["state"] in UNFINISHED_STATES:
             raise InputError(f"{run.path} is in use: it is {status['state']}: {status['reason']}")
     prepare(config, script)
-    run.jobs.mkdir(exist_ok=True)
-    replace_file(config_file, to_toml(config).encode())
+    files.make_folder(run.jobs)
+    files.replace_file(config_file, to_toml(config).encode())
     try:
         with redirect_stderr(io.StringIO()):  # submitit prints what it then raises
             job_id = executor.submit_script()
@@ -73,9 +72,9 @@ def submit(config: Config, script: Sequence[str]) -> str:
         raise InputError("sbatch is not on the PATH: use `slurmft run` on one machine") from None
     except (FailedJobError, FailedSubmissionError) as error:
         raise InputError(f"Slurm refused the job: {error}") from None
-    replace_file(run.submitted_file, job_id.encode())
+    files.replace_file(run.submitted_file, job_id.encode())
     entry = read_entry(job_id)
-    if entry is None or entry.run_dir != str(run.path):  # or else the job has been quicker
+    if entry is None or entry.run_dir != str(run.path):  # The job may have registered by now.
         write_entry(job_id, JobEntry(run_dir=str(run.path)))
     return job_id
 
@@ -85,20 +84,28 @@ def _executor(config: Config, script: Sequence[str], config_file: Path) -> _Exec
     named = ("partition", "account", "qos", "time", "constraint", "exclude")
     given = {name: getattr(slurm, name) for name in named if getattr(slurm, name)}
     given |= dict(map(_parse_option, slurm.options))
+    if "array" in given:
+        raise InputError("slurm.options: the tasks of --array would share one run.dir")
+    segment = str(given.get("segment", 1))
+    if not segment.isdecimal() or int(segment) < 1:
+        raise InputError("slurm.options: write --segment as a count of nodes, as --segment=16")
+    nodes = node_count(config) + config.cluster.spares
     options: dict[str, object] = {
         "job-name": run.path.name,
-        "nodes": node_count(config) + config.cluster.spares,
+        "nodes": nodes + -nodes % int(segment),  # More spares fill the last segment.
         "ntasks-per-node": 1,
         "exclusive": True,
         "requeue": True,
         "no-kill": True,
-        "signal": "B:USR2@0",  # never: the run watches its own time limit
+        "signal": "B:USR2@0",  # This sends no warning: the run watches its own time limit.
         "comment": f"{COMMENT_PREFIX}{run.path}",
     }
-    if not _GPU_OPTIONS & given.keys() and config.train.device != "cpu":
+    if "gpu" in str(given.get("gres")):  # `restart` adds it, and another count could contradict it.
+        given = {name: value for name, value in given.items() if name not in _GPU_OPTIONS}
+    elif not (_GPU_OPTIONS | {"gres"}) & given.keys() and config.train.device != "cpu":
         options["gres"] = f"gpu:{config.cluster.ranks_per_host}"
     if not _MEMORY_OPTIONS & given.keys():
-        options["mem"] = 0  # all of it
+        options["mem"] = 0  # Slurm takes 0 for all of a node's memory.
     options |= given
     if bad := BadHosts(config, real_hosts=True).current():
         known = sorted(bad.keys() & scheduler.nodes().keys())
