@@ -147,7 +147,7 @@ def start_delay(cleanup_seconds: int | None) -> int:
 def requeue(job: Job, changes: list[str], is_pending: bool) -> None:
     """The caller must be ignoring SIGTERM, not handling it: scontrol has to survive it too."""
     entry = read_entry(job.id)
-    delay_seconds = start_delay(entry and entry.cleanup_seconds)
+    delay_seconds = start_delay(entry.cleanup_seconds if entry else None)
     if entry:
         job.write(replace(entry, requeued_at=int(time.time())))
     if not is_pending:
