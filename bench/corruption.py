@@ -27,7 +27,7 @@ from slurmft import Config
 from slurmft.health.corruption import NormOutliers, dissenters
 from slurmft.train import loop
 from slurmft.train.layout import microbatches
-from slurmft.worker.fault_injection import corrupt_products, flip_parameter
+from slurmft.worker.drills.fault_injection import corrupt_products, flip_parameter
 from slurmft.worker.guards import MAX_EVIDENCE_BYTES, Guards, audit, claimed, evidence, replay
 from slurmft.worker.guards.checksum import checksum
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.system.packets import Packets
-from slurmft.worker import introspection
+from slurmft.worker.guards import introspection
 
 
 class Link:

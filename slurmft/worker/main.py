@@ -22,10 +22,10 @@ from slurmft.health.blame import Failure, is_communication_error
 from slurmft.protocol import local
 from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
-from slurmft.worker import introspection, link, preflight, switch
-from slurmft.worker.checks import chip_name
-from slurmft.worker.faults import afflict_auditor
-from slurmft.worker.guards import replay
+from slurmft.worker import link, preflight
+from slurmft.worker.drills.drills import afflict_auditor
+from slurmft.worker.guards import introspection, replay, switch
+from slurmft.worker.guards.checks import chip_name
 
 MAX_TRACEBACK_CHARACTERS = 16_000
 COLLECTIVE_FILES = (

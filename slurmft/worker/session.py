@@ -16,11 +16,11 @@ from slurmft.history.rundir import RunDir
 from slurmft.protocol import local, unclaimed
 from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
-from slurmft.worker.checks import Checks
-from slurmft.worker.faults import Drills
+from slurmft.worker.drills.drills import Drills
+from slurmft.worker.guards.checks import Checks
+from slurmft.worker.guards.timing import ComputeTimer
 from slurmft.worker.link import Link
 from slurmft.worker.slots import Slots
-from slurmft.worker.timing import ComputeTimer
 
 LAST_SNAPSHOT_SECONDS = 1.0  # how long a failing worker waits for a copy in flight
 STORE_RETRY_SECONDS = 2.0

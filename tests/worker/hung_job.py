@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from slurmft.system.orphans import die_with
-from slurmft.worker import introspection
+from slurmft.worker.guards import introspection
 
 FAULTY_STEP = 3
 step = 0

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from slurmft.errors import CorruptError, InputError
-from slurmft.worker.fault_injection import corrupt_products, flip_parameter
+from slurmft.worker.drills.fault_injection import corrupt_products, flip_parameter
 from slurmft.worker.guards import (
     MAX_EVIDENCE_BYTES,
     Guards,

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from slurmft import Config
 from slurmft.health.corruption import dissenters
 from slurmft.train import loop
-from slurmft.worker.fault_injection import corrupt_products, flip_parameter
+from slurmft.worker.drills.fault_injection import corrupt_products, flip_parameter
 from slurmft.worker.guards import Guards, claimed, replay
 from slurmft.worker.guards.checksum import checksum
 from slurmft.worker.guards.replicas import local

@@ -15,7 +15,7 @@ import pytest
 
 from slurmft.agent import stacks
 from slurmft.health.hangs import Progress, RankState, blame
-from slurmft.worker import introspection
+from slurmft.worker.guards import introspection
 from tests.support import REPO, wait_for
 
 

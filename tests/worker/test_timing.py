@@ -13,9 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage
 from torch.nn.parallel import DistributedDataParallel
 
-from slurmft.worker import clocks, timing
-from slurmft.worker.slowness import slow_down
-from slurmft.worker.timing import ComputeTimer
+from slurmft.worker.drills.slowdown import slow_down
+from slurmft.worker.guards import clocks, timing
+from slurmft.worker.guards.timing import ComputeTimer
 
 now = [0.0]
 

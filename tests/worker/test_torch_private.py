@@ -17,9 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.errors import InputError
 from slurmft.torch_private import optional, required
-from slurmft.worker import introspection, switch
-from slurmft.worker.guards import Guards
-from slurmft.worker.timing import ComputeTimer
+from slurmft.worker.guards import Guards, introspection, switch
+from slurmft.worker.guards.timing import ComputeTimer
 from tests.support import REPO
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

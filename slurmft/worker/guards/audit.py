@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from slurmft.torch_private import optional
-from slurmft.worker.guards import evidence, numerics
+from slurmft.worker.guards import evidence, matmul_settings
 from slurmft.worker.guards.checksum import checksum, digest, fetch
 from slurmft.worker.guards.product import OPERATORS, Product, layout_of, plan
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.switch import Switch
 
 MAX_KINDS = 16
 PER_KIND = 2
@@ -76,7 +76,8 @@ class Audit:
             checksums.append(sample.checksum)
             if sample.product.is_cut:
                 checksums.append(sample.product.compute(sample.kept)[1])
-        machine, products = numerics.machine(self._device), [sample.product for sample in samples]
+        machine = matmul_settings.machine(self._device)
+        products = [sample.product for sample in samples]
         header = evidence.Header(self._step, machine, observed, products, fetch(checksums))
         return evidence.encode(header, [tensor for sample in samples for tensor in sample.kept])
 
@@ -130,7 +131,7 @@ class Audit:
             layouts,
             layout_of(output, cuts),
             "out" in options,
-            numerics.current(self._device.type),
+            matmul_settings.current(self._device.type),
         )
         kept = [
             layout.window(tensor.detach()).clone(memory_format=torch.contiguous_format)

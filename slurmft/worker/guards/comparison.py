@@ -11,7 +11,7 @@ from torch import Tensor
 
 from slurmft.worker.guards.checksum import checksum, digest, fetch
 from slurmft.worker.guards.replicas import Ranks, Replicated, Sharded, is_plain, local
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.switch import Switch
 
 
 class Comparison:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from slurmft.errors import CorruptError, Error
-from slurmft.worker.guards import numerics
+from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import fetch
 from slurmft.worker.guards.product import DTYPES, OPERATORS, Layout, Product
 
@@ -86,7 +86,7 @@ def replay(evidence: Bytes, device: torch.device) -> list[int]:
     kind of chip or another build of torch.
     """
     header, data = decode(evidence)
-    if header.machine != (here := numerics.machine(device)):
+    if header.machine != (here := matmul_settings.machine(device)):
         raise IncomparableError(f"products from [{header.machine}] cannot be checked on [{here}]")
     kept = _operands([part for p in header.products for part in p.operands], data, device)
     checksums: list[Tensor] = []

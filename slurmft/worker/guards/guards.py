@@ -18,7 +18,7 @@ from slurmft.worker.guards.replicas import (
     is_plain,
     local,
 )
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.switch import Switch
 
 
 class Readings(NamedTuple):

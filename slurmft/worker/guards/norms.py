@@ -10,7 +10,7 @@ from slurmft.torch_private import optional
 from slurmft.worker.blocks import Undo
 from slurmft.worker.guards.checksum import digest
 from slurmft.worker.guards.replicas import Ranks, Replicated, Sharded, is_plain, local
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.switch import Switch
 
 
 class Norms:

@@ -15,7 +15,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from slurmft.worker.guards import numerics
+from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import checksum
 
 OPERATORS = ("mm", "addmm", "bmm", "baddbmm")
@@ -66,7 +66,7 @@ class Product(Struct, frozen=True):
     operands: list[Layout]
     output: Layout
     preallocated: bool  # the caller passed `out`
-    settings: numerics.Settings
+    settings: matmul_settings.Settings
 
     @property
     def is_cut(self) -> bool:
@@ -76,7 +76,7 @@ class Product(Struct, frozen=True):
         """Checksums of the output's window and, if that is not all of it, of the whole."""
         device = kept[0].device
         with (
-            numerics.applied(device.type, self.settings),
+            matmul_settings.applied(device.type, self.settings),
             torch.autocast(device.type, enabled=False),
         ):
             operands = map(Layout.fill, self.operands, kept)

@@ -2,17 +2,17 @@ import math
 
 import torch
 
-from slurmft.worker import numbers
+from slurmft.worker.guards import nans
 
 
 def test_a_nan_made_by_the_update_is_seen_and_a_scalers_overflow_is_not():
     state = {"model": torch.nn.Linear(2, 2).half()}
     torch.nn.init.constant_(state["model"].weight, 60_000)
-    assert numbers.not_finite(state, {"loss": 1, "grad_norm": 1}) == ""
-    assert numbers.not_finite(state, {"grad_norm": math.inf}) == "the gradient norm"
-    assert numbers.not_finite(state | {"s": torch.amp.GradScaler("cpu")}, {"loss": math.inf}) == ""
+    assert nans.not_finite(state, {"loss": 1, "grad_norm": 1}) == ""
+    assert nans.not_finite(state, {"grad_norm": math.inf}) == "the gradient norm"
+    assert nans.not_finite(state | {"s": torch.amp.GradScaler("cpu")}, {"loss": math.inf}) == ""
     torch.nn.init.constant_(state["model"].bias, math.nan)
-    assert numbers.not_finite(state, {"loss": 1, "grad_norm": 1}) == "a parameter"
+    assert nans.not_finite(state, {"loss": 1, "grad_norm": 1}) == "a parameter"
 
 
 def test_the_tracer_names_where_a_bad_number_is_made_and_not_where_it_passes():
@@ -20,7 +20,7 @@ def test_the_tracer_names_where_a_bad_number_is_made_and_not_where_it_passes():
         torch.tensor([math.nan]),
         torch.compile(torch.sqrt, fullgraph=True, backend="eager"),
     )
-    with torch.compiler.set_stance("force_eager"), numbers.Tracer() as tracer:
+    with torch.compiler.set_stance("force_eager"), nans.Tracer() as tracer:
         (received + 1, torch.ones(1).to(torch.float8_e4m3fn), torch.full((1,), -math.inf).exp())
         assert tracer.origin == ""
         compiled(-torch.ones(1))
@@ -30,7 +30,7 @@ def test_the_tracer_names_where_a_bad_number_is_made_and_not_where_it_passes():
 def test_a_lower_rate_is_used_in_the_step_and_unseen_outside_it():
     weight = torch.nn.Parameter(torch.zeros(1))
     optimizer, weight.grad = torch.optim.SGD([weight], lr=1.0), torch.ones(1)
-    undo = numbers.lower_rates({"nested": {"optimizer": optimizer}}, 0.25)
+    undo = nans.lower_rates({"nested": {"optimizer": optimizer}}, 0.25)
     optimizer.step()
     undo()
     optimizer.step()

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from slurmft.health import hangs
 from slurmft.system.files import replace_file
 from slurmft.torch_private import optional
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.switch import Switch
 
 FLIGHT_RECORD_VERSION = 1
 

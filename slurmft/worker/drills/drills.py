@@ -12,10 +12,10 @@ from typing import Any
 from slurmft.config import Config
 from slurmft.config.faults import Fault, parse_fault
 from slurmft.history.rundir import RunDir
-from slurmft.worker import fault_injection
-from slurmft.worker.numbers import weights
-from slurmft.worker.slowness import slow_down
-from slurmft.worker.switch import Switch
+from slurmft.worker.drills import fault_injection
+from slurmft.worker.drills.slowdown import slow_down
+from slurmft.worker.guards.nans import weights
+from slurmft.worker.guards.switch import Switch
 
 SPIKE_FACTOR = 10.0
 

@@ -10,10 +10,9 @@ import torch
 from slurmft.config.schema import Numerics
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
-from slurmft.worker import numbers
-from slurmft.worker.guards import Guards, claimed
+from slurmft.worker.guards import Guards, claimed, nans
+from slurmft.worker.guards.switch import Switch
 from slurmft.worker.link import Link
-from slurmft.worker.switch import Switch
 
 
 class Outcome(NamedTuple):
@@ -44,7 +43,7 @@ class Checks:
         self._rank = rank
         self._guards = Guards(state if config.audit or config.compare_every_steps else {})
         self._during_step = ExitStack()
-        self._tracer: numbers.Tracer | None = None
+        self._tracer: nans.Tracer | None = None
         self._tracing = Switch("the tracing of NaNs")
         self._begun = self._auditing = self._last = False
 
@@ -59,11 +58,11 @@ class Checks:
         compare = bool(every) and (step % every == 0 or last)
         self._guards.begin_step(step, compare=compare, audit=self._auditing)
         if lr_factor != 1:
-            self._during_step.callback(numbers.lower_rates(self._state, lr_factor))
+            self._during_step.callback(nans.lower_rates(self._state, lr_factor))
         self._tracer = None  # Without one, the controller gets a plain replay of the step.
         if trace:
             with self._tracing:
-                tracer = numbers.Tracer()
+                tracer = nans.Tracer()
                 self._during_step.enter_context(torch.compiler.set_stance("force_eager"))
                 self._tracer = self._during_step.enter_context(tracer)
 
@@ -72,7 +71,7 @@ class Checks:
         tracer, begun, self._begun = self._tracer, self._begun, False
         self._during_step.close()
         readings = self._guards.end_step() if begun else None
-        what = numbers.not_finite(self._state, scalars) if self._config.check_finite else ""
+        what = nans.not_finite(self._state, scalars) if self._config.check_finite else ""
         if tracer and begun:
             origins = {rank: tracer.origin} if tracer.origin else {}
             return Outcome(msg.Traced(generation, not what, origins))

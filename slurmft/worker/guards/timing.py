@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 
 from slurmft.worker.blocks import blocks_in, models_in, surround
-from slurmft.worker.clocks import clock_for
-from slurmft.worker.switch import Switch
+from slurmft.worker.guards.clocks import clock_for
+from slurmft.worker.guards.switch import Switch
 
 TIMED_BLOCKS = 4
 MAX_PASSES = 32  # timed in one step, however many microbatches it has

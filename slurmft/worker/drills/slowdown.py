@@ -8,7 +8,7 @@ import torch
 
 from slurmft.torch_private import optional
 from slurmft.worker.blocks import Undo, blocks_in, models_in, surround
-from slurmft.worker.clocks import CpuClock, GpuClock, clock_for
+from slurmft.worker.guards.clocks import CpuClock, GpuClock, clock_for
 
 BACKWARD_COST = 2.0  # in forward passes
 

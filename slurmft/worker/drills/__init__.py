@@ -1,0 +1,1 @@
+"""Fire drills. They only cause faults: nothing that detects or decides may import them."""
