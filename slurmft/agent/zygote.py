@@ -17,6 +17,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slurmft.system import files
 from slurmft.system.orphans import die_with
 from slurmft.system.packets import Packets
 
@@ -125,6 +126,14 @@ def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, this does not pass to programs that the script runs."""
 
 
+@files.patient
+def _redirect_output(order: Fork) -> None:
+    with open(order.log, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        print(f"slurmft: generation {order.generation}, pid {os.getpid()}", file=log)
+
+
 def main() -> None:
     agent_pid, fd = map(int, sys.argv[1:])
     die_with(agent_pid)
@@ -141,10 +150,10 @@ def main() -> None:
 
     order, end = serve(Packets(socket.socket(fileno=fd), Fork | KillAll))
     os.environ.update(order.env)
-    with suppress(OSError), open(order.log, "a") as log:  # a full disk must not stop a restart
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-        print(f"slurmft: generation {order.generation}, pid {os.getpid()}", file=log)
+    # A worker could not read its script during an outage of the file system, so it waits here.
+    with suppress(OSError):  # A full disk must not stop a restart.
+        _redirect_output(order)
+    files.forgive_output()
     if order.role == "rendezvous":
         worker.serve_rendezvous(end)
     elif order.role == "audit":

@@ -13,6 +13,7 @@ from slurmft.config.loading import load
 from slurmft.errors import Error
 from slurmft.launcher.here import raise_if_failed, run_here
 from slurmft.launcher.slurm.job import Job
+from slurmft.system import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    files.forgive_output()
     job = Job.current()
     try:
         config = load(args.config, args.overrides)

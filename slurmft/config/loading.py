@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from slurmft.config import llama, pretrained
 from slurmft.config.schema import Config, Section
 from slurmft.errors import InputError
+from slurmft.system.files import afresh, patient, raise_if_transient
 
 MAX_FILE_BYTES = 64 << 20
 _PRESETS = resources.files("slurmft.config") / "presets"
@@ -97,11 +98,13 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
     return replace(config, model=replace(config.model, pretrained=name, **shape))
 
 
+@patient
 def _read(source: str) -> dict[str, Any]:
     try:
         if source.lower() in presets() and not os.path.isfile(source):
             return tomllib.loads((_PRESETS / f"{source.lower()}.toml").read_text())
-        with open(source, encoding="utf-8-sig") as file:  # it may be a pipe, which has no size
+        with afresh(lambda path: open(path, encoding="utf-8-sig"), Path(source)) as file:
+            # The file may be a pipe, which has no size.
             text = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
         raise InputError(
@@ -110,6 +113,7 @@ def _read(source: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{source} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
+        raise_if_transient(error)
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{source} is larger than {MAX_FILE_BYTES >> 20} MiB: not a config")

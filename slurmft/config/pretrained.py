@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from slurmft.config import llama
 from slurmft.config.training import Model
 from slurmft.errors import InputError
+from slurmft.system.files import exists, read_file
 
 KEPT_FOLDER = "pretrained"
 """In a run's directory: the model's COMPANIONS, and a Source."""
@@ -102,9 +103,9 @@ def gather(model: Model, with_weights: bool) -> dict[str, bytes]:
 
 def weights_folder(model: Model, run_dir: str) -> Path:
     source = Path(run_dir, KEPT_FOLDER, SOURCE)
-    if not source.exists():  # the trainer was started by hand, or the run by its checkpoints alone
+    if not exists(source):  # the trainer was started by hand, or the run by its checkpoints alone
         return fetch(model.pretrained, WEIGHTS)
-    folder = Path(msgspec.json.decode(source.read_bytes(), type=Source).folder)
+    folder = Path(msgspec.json.decode(read_file(source), type=Source).folder)
     if not folder.is_dir():
         raise InputError(
             f"this host cannot see {folder}, which model.pretrained needs until there is a "

@@ -15,7 +15,7 @@ import msgspec
 from slurmft.data.formats import files_of, open_source
 from slurmft.data.source import Source
 from slurmft.errors import InputError
-from slurmft.system.files import replace_file
+from slurmft.system.files import exists, patient, raise_if_transient, replace_file
 
 FORMAT_VERSION = 1
 MAX_BYTES = 512 << 20
@@ -36,9 +36,10 @@ class Catalog(_Versioned, kw_only=True):
     entries: dict[str, list[Source]] = {}
 
     @classmethod
+    @patient
     def load(cls, file: Path | None, dtype: str) -> Self:
         """Empty if there is no such file, or if it was made for another dtype."""
-        if file is None or not file.exists():
+        if file is None or not exists(file):
             return cls(dtype=dtype)
         try:
             if not file.is_file() or file.stat().st_size > MAX_BYTES:
@@ -48,6 +49,7 @@ class Catalog(_Versioned, kw_only=True):
                 raise ValueError(f"it has format {version}, and only {FORMAT_VERSION} is known")
             catalog = msgspec.json.decode(stored, type=cls)
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise_if_transient(error)
             raise InputError(f"cannot read {file} as a catalog of data files: {error}") from None
         return catalog if catalog.dtype == dtype else cls(dtype=dtype)
 
@@ -56,6 +58,7 @@ class Catalog(_Versioned, kw_only=True):
         try:
             replace_file(file, msgspec.json.encode(self))
         except OSError as error:
+            raise_if_transient(error)
             raise InputError(f"cannot write {file}: {error.strerror}") from None
         except UnicodeEncodeError as error:
             raise InputError(f"the name {error.object!r} is not UTF-8: rename it") from None

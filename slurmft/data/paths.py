@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurmft.errors import InputError
+from slurmft.system.files import raise_if_transient
 
 MAX_FILES = 1_000_000
 
@@ -16,6 +17,7 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        raise_if_transient(error)
         raise InputError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from None

@@ -10,6 +10,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from slurmft.data import text
 from slurmft.data.paths import reading
 from slurmft.data.source import Source, check_size
 from slurmft.errors import InputError
+from slurmft.system import files
 
 MAX_OPEN_FILES = 64
 
@@ -66,7 +68,9 @@ class TokenStream:
             if source.kind != "text in memory":
                 width = np.dtype(source.dtype).itemsize
                 offset = source.offset_bytes + first * width
-                os.posix_fadvise(self._open(source), offset, length * width, os.POSIX_FADV_WILLNEED)
+                with suppress(OSError):  # The read will meet the error, and wait it out.
+                    descriptor = self._open(source)
+                    os.posix_fadvise(descriptor, offset, length * width, os.POSIX_FADV_WILLNEED)
 
     def spans(self, start: int, count: int) -> Iterator[tuple[Source, int, int]]:
         end = start + count
@@ -76,6 +80,7 @@ class TokenStream:
             yield self.sources[index], start - self.starts[index], length
             start += length
 
+    @files.patient
     def _load(self, source: Source, first: int, length: int) -> np.ndarray:
         dtype = np.dtype(source.dtype)
         offset = source.offset_bytes + first * dtype.itemsize
@@ -85,7 +90,13 @@ class TokenStream:
         size = lead + length * dtype.itemsize
         descriptor = self._open(source)
         try:
+            # A page fault turns an I/O error into SIGBUS, so a plain read fetches the pages first.
+            os.pread(descriptor, size, offset - lead)
             window = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=offset - lead)
+        except OSError:  # An eviction breaks a descriptor for good.
+            with suppress(OSError):
+                os.close(self._descriptors.pop(source.path))
+            raise
         except ValueError:
             raise InputError(f"{source.path} was truncated while in use: restore it") from None
         with window:
@@ -115,4 +126,5 @@ class TokenStream:
 
 def _close(descriptors: dict[str, int]) -> None:
     for descriptor in descriptors.values():
-        os.close(descriptor)
+        with suppress(OSError):
+            os.close(descriptor)

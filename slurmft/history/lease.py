@@ -60,9 +60,8 @@ def _process(pid: int) -> str | None:
 
 
 def holder(run: RunDir) -> Holder | None:
-    # Listing the folder also makes NFS drop the file that this name led to before a renewal.
-    listed = run.lease_file in files.list_folder(run.path, run.lease_file.name)
-    return read_json(run.lease_file, Holder) if listed else None
+    files.list_folder(run.path)  # This makes NFS forget the file that a renewal has replaced.
+    return read_json(run.lease_file, Holder) if files.exists(run.lease_file) else None
 
 
 def is_current(run: RunDir, epoch: int) -> bool:

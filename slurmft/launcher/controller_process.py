@@ -46,7 +46,7 @@ async def control(run: RunDir, epoch: int, mode: Mode, ip: str, end: socket.sock
 if __name__ == "__main__":
     run_dir, epoch, mode, ip, parent, fd = sys.argv[1:]
     die_with(int(parent))
-    sys.stdout, sys.stderr = files.forgiving_output(1), files.forgiving_output(2)
+    files.forgive_output()
     logging.basicConfig(format="slurmft: %(message)s")
     end = socket.socket(fileno=int(fd))
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slurmft.launcher.signals import signals_blocked
 from slurmft.report.text import printable
+from slurmft.system import files
 
 POLL_SECONDS = 0.5
 MAX_LINE_BYTES = 1 << 16
@@ -18,7 +19,7 @@ _CLOSING_SECONDS = 5.0  # a full pipe or a hung file system must not hold up a r
 @contextmanager
 def echoing(log: Path) -> Iterator[None]:
     over = threading.Event()
-    offset = log.stat().st_size if log.exists() else 0
+    offset = files.status_of(log).st_size if files.exists(log) else 0
     thread = threading.Thread(target=_follow, args=(log, offset, over), daemon=True)
     with signals_blocked():
         thread.start()
@@ -34,7 +35,7 @@ def _follow(log: Path, offset: int, over: threading.Event) -> None:
     shown, last = True, False
     while not last:
         last = over.wait(POLL_SECONDS)
-        with suppress(OSError, ValueError), log.open("rb") as file:  # NFS looks again on an open
+        with suppress(OSError, ValueError), files.impatient(), files.open_file(log) as file:
             file.seek(offset)
             while line := file.readline(MAX_LINE_BYTES):
                 if not (last or line.endswith(b"\n") or len(line) == MAX_LINE_BYTES):

@@ -15,6 +15,7 @@ from slurmft.history.entries import HostRecord
 from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.signals import signals_blocked
 from slurmft.launcher.supervisor import Post
+from slurmft.system import files
 from slurmft.system.threads import in_thread
 
 MAX_LOCAL_PROCESSES = 256
@@ -40,7 +41,7 @@ class LocalAgents:
     def start(self, hosts: list[str], post: Post) -> None:
         for host in hosts:
             command = ["-P", "-m", "slurmft.agent", str(self._run.path), host, str(os.getpid())]
-            with self._run.agent_log(host).open("ab") as log, signals_blocked():
+            with files.patient(open)(self._run.agent_log(host), "ab") as log, signals_blocked():
                 self._agents[host] = agent = subprocess.Popen(
                     [sys.executable, *command],
                     stdin=subprocess.DEVNULL,

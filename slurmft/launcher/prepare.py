@@ -22,7 +22,7 @@ from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report import export
 from slurmft.report.locate import checkpoint_uri
-from slurmft.system.files import replace_file
+from slurmft.system.files import patient, raise_if_transient, replace_file
 from slurmft.train import layout
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class Plan:
     def run(self) -> RunDir:
         return RunDir(self.config.run.dir)
 
+    @patient
     def write(self, fitted: Config, allocation: Allocation, controller_ip: str) -> None:
         """Only the holder of the lease may call this. `fitted` is the config after any shrink."""
         run, encode = self.run, msgspec.json.encode
@@ -84,6 +85,7 @@ def check(config: Config, script: Sequence[str]) -> None:
         raise InputError("model.pretrained is for the built-in trainer: a script loads its own")
 
 
+@patient
 def prepare(config: Config, script: Sequence[str]) -> Plan:
     check(config, script)
     data = None if script else survey(config)
@@ -161,6 +163,7 @@ def _check_directory(run: RunDir) -> None:
     try:
         run.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        raise_if_transient(error)
         raise InputError(f"cannot make run.dir {run.path}: {error.strerror}") from None
     if not os.access(run.path, os.W_OK):
         raise InputError(f"cannot write to run.dir {run.path}")

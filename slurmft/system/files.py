@@ -16,6 +16,7 @@ import functools
 import io
 import logging
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Unavailable(StoreError, OSError):
-    """The file system has kept failing for PATIENCE_SECONDS."""
+    """The file system is in an outage, and the caller could not wait for it any longer."""
 
 
 def patient(call: Callable[P, T]) -> Callable[P, T]:
@@ -55,7 +56,7 @@ def patient(call: Callable[P, T]) -> Callable[P, T]:
                 if error.errno not in TRANSIENT:
                     raise
                 if time.monotonic() > deadline:
-                    raise Unavailable(error.errno, error.strerror, error.filename) from error
+                    raise_if_transient(error)
                 if pause_seconds == 1 / 2:
                     log.warning("waiting for the file system: %s", error)
             time.sleep(pause_seconds)
@@ -67,7 +68,7 @@ def patient(call: Callable[P, T]) -> Callable[P, T]:
 def raise_if_transient(error: Exception) -> None:
     """Keeps an outage from being reported as bad input or as a damaged file."""
     if isinstance(error, OSError) and error.errno in TRANSIENT:
-        raise error
+        raise Unavailable(error.errno, error.strerror, error.filename) from error
 
 
 @contextmanager
@@ -223,13 +224,23 @@ class _Output(io.FileIO):
     def write(self, data: Any) -> int:
         with suppress(OSError):
             return super().write(data)
-        with suppress(OSError), open(os.readlink(f"/proc/self/fd/{self.name}"), "ab") as again:
-            os.dup2(again.fileno(), self.fileno())  # An eviction breaks a descriptor for good.
-            return super().write(data)
-        return len(data)
+        with suppress(OSError):  # An eviction breaks a descriptor for good.
+            if os.path.isfile(path := os.readlink(f"/proc/self/fd/{self.fileno()}")):
+                with open(path, "ab") as again:
+                    os.dup2(again.fileno(), self.fileno())
+                return super().write(data)
+        return memoryview(data).nbytes
 
 
-def forgiving_output(fd: int) -> io.TextIOWrapper:
-    """A stand-in for stdout or stderr that drops the lines which a failing log file refuses."""
-    raw = _Output(fd, "w", closefd=False)
-    return io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)
+def forgive_output() -> None:
+    """From now on stdout and stderr drop what their file refuses, so that `print` never raises."""
+    for name in ("stdout", "stderr"):
+        if (old := getattr(sys, name)) and old is getattr(sys, f"__{name}__"):
+            with suppress(OSError):
+                raw = _Output(old.fileno(), "w", closefd=False)
+                buffer = raw if old.write_through else io.BufferedWriter(raw)
+                options = (old.encoding, old.errors, None, old.line_buffering, old.write_through)
+                setattr(sys, name, new := io.TextIOWrapper(buffer, *options))
+                for handler in logging.root.handlers:
+                    if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+                        handler.setStream(new)

@@ -1,17 +1,14 @@
 """Which of a host's addresses the run uses."""
 
-import fcntl
 import socket
-import struct
-from contextlib import suppress
+
+import psutil
 
 from slurmft.errors import InputError
 
-_SIOCGIFADDR = 0x8915
-
 
 def own_ip(interface: str, other_host: str) -> str:
-    """That of `interface` or, with none, this host's on the way to `other_host`."""
+    """Returns the address of `interface`, or else this host's on the route to `other_host`."""
     if interface:
         addresses = _addresses()
         if interface not in addresses:
@@ -22,7 +19,7 @@ def own_ip(interface: str, other_host: str) -> str:
         return addresses[interface]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
-            probe.connect((other_host, 9))  # sends nothing
+            probe.connect((other_host, 9))  # This sends nothing.
         except OSError as error:
             raise InputError(f"no route to {other_host} ({error}): set cluster.interface") from None
         return str(probe.getsockname()[0])
@@ -33,10 +30,10 @@ def interface_of(ip: str) -> str | None:
 
 
 def _addresses() -> dict[str, str]:
-    found = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                found[name] = socket.inet_ntoa(reply[20:24])
-    return found
+    """Maps each interface that has an IPv4 address to its first one."""
+    return {
+        name: found.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for found in reversed(addresses)
+        if found.family == socket.AF_INET
+    }

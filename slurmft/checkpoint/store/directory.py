@@ -37,6 +37,7 @@ def _errors(action: str, path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        files.raise_if_transient(error)
         if action == "read" and isinstance(error, FileNotFoundError):
             raise CorruptError(f"{path} is missing") from error
         raise StoreError(f"cannot {action} {path}: {error.strerror}") from error

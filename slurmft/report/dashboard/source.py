@@ -14,6 +14,7 @@ from slurmft.report.figures import read_figures
 from slurmft.report.locate import find, find_run
 from slurmft.report.text import time_of
 from slurmft.report.timeline import Timeline
+from slurmft.system import files
 
 FRESH_SECONDS = 0.5
 QUEUE_SECONDS = 15.0  # with no controller, each look is a call to Slurm
@@ -79,7 +80,7 @@ def _generation_tail(path: Path, generation: int) -> str:
     """A rank's log goes on through every restart, so its end is not the incident's."""
     with (
         suppress(OSError, ValueError),  # missing, or empty
-        path.open("rb") as file,
+        files.open_file(path) as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log,
     ):
         start, end = 0, len(log)
