@@ -11,10 +11,10 @@ from tests.store import dialects
 from tests.store.proxy import Proxy
 
 
-def _server(kind, name):
-    @pytest.fixture(scope="package", name=name)
+def _server(kind):
+    @pytest.fixture(scope="package")
     def fixture(tmp_path_factory):
-        folder = tmp_path_factory.mktemp(name)
+        folder = tmp_path_factory.mktemp(kind.__name__)
         with kind(folder) as server:
             yield server
         shutil.rmtree(folder)
@@ -22,27 +22,27 @@ def _server(kind, name):
     return fixture
 
 
-_minio = _server(Minio, "minio")
-_seaweedfs = _server(SeaweedFS, "seaweedfs")
-_azurite = _server(Azurite, "azurite")
+minio = _server(Minio)
+seaweedfs = _server(SeaweedFS)
+azurite = _server(Azurite)
+
+
+def _use(monkeypatch, environment):
+    """Sets an environment, and returns an empty prefix whose name needs escaping in a URL."""
+    monkeypatch.setattr(retry, "_LONGEST_DELAY_SECONDS", 0.01)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return f"runs/é +%41#{uuid.uuid4().hex}"
 
 
 @pytest.fixture
 def use(monkeypatch):
-    """Sets an environment, and returns an empty prefix whose name needs escaping in a URL."""
-    monkeypatch.setattr(retry, "_LONGEST_DELAY_SECONDS", 0.01)
-
-    def use(environment):
-        for name, value in environment.items():
-            monkeypatch.setenv(name, value)
-        return f"runs/é +%41#{uuid.uuid4().hex}"
-
-    return use
+    return lambda environment: _use(monkeypatch, environment)
 
 
 @pytest.fixture
-def s3_uri(minio, use):
-    return minio.uri(use(minio.environment()))
+def s3_uri(minio, monkeypatch):
+    return minio.uri(_use(monkeypatch, minio.environment()))
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ class _Upload:
     def in_parts(self, pieces: Iterator[Piece], window: int) -> int:
         nonce = secrets.token_hex(8)
         algorithm = {} if self._md5 else {"ChecksumAlgorithm": "CRC32C"}
-        kind = {"ChecksumType": "FULL_OBJECT"} if self._full_object else {}
+        kind: dict[str, Any] = {"ChecksumType": "FULL_OBJECT"} if self._full_object else {}
         upload_id = self._call(
             "create_multipart_upload", Metadata={"upload": nonce}, **algorithm, **kind
         )["UploadId"]
