@@ -16,6 +16,8 @@ FLAPS_PER_HOUR = 3
 LOW_MEMORY_FRACTION = 0.03
 LOW_DISK_BYTES = 1 << 30
 LOW_DISK_INODES = 1000
+SLACK_GPU_BYTES = 1 << 30
+LEAK_FRACTION = 0.25
 
 
 def size(nbytes: float) -> str:
@@ -123,6 +125,40 @@ class GpuHealth:
             yield "note", "is throttled", ", ".join(reading.slowdowns)
         if rates := self._rates.too_high(reading.errors, now):
             yield "note", "is correcting many errors", rates
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """One GPU's memory. `shared` is whether Linux uses it too, as a NUMA node on GH200 or GB200."""
+
+    total_bytes: int
+    unowned_bytes: int  # in use, but neither by a living process nor by Linux for its caches
+    dead_bytes: int = 0  # what the driver still lists under processes that have ended
+    shared: bool = False
+
+
+class GpuMemory:
+    """Owns one GPU's baseline: the least that it has shown in use with no worker on it."""
+
+    def __init__(self, baseline_bytes: int) -> None:
+        self._baseline_bytes = baseline_bytes
+
+    def held_bytes(self, reading: MemoryReading) -> int:
+        """What killed workers may still hold."""
+        self._baseline_bytes = min(self._baseline_bytes, reading.unowned_bytes)
+        excess = reading.unowned_bytes - self._baseline_bytes
+        return excess if excess > SLACK_GPU_BYTES else 0
+
+    def give_up(self, reading: MemoryReading) -> Action:
+        """Judges memory that was not freed in time.
+
+        Shared memory may count as used long after it is free to take. So there only what is
+        listed under a dead process is a leak, and no later restart waits for the rest.
+        """
+        held = self.held_bytes(reading)
+        leaked = min(held, reading.dead_bytes) if reading.shared else held
+        self._baseline_bytes += held - leaked
+        return "drain" if leaked > LEAK_FRACTION * reading.total_bytes else "note"
 
 
 class PortHealth:

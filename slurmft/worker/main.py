@@ -18,7 +18,7 @@ import torch
 from slurmft.checkpoint.slot import Slot
 from slurmft.config import Config
 from slurmft.errors import InputError
-from slurmft.health.blame import Failure, is_communication_error
+from slurmft.health.blame import Failure, is_from_communication
 from slurmft.protocol import local
 from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
@@ -28,10 +28,6 @@ from slurmft.worker.guards import introspection, replay, switch
 from slurmft.worker.guards.checks import chip_name
 
 MAX_TRACEBACK_CHARACTERS = 16_000
-COLLECTIVE_FILES = (
-    "/torch/distributed/distributed_c10d.py",
-    "/torch/distributed/_functional_collectives.py",
-)
 
 
 def run(end: socket.socket, generation: int, script: list[str]) -> None:
@@ -101,20 +97,8 @@ def _describe(error: Exception) -> Failure:
         at=at,
         summary=f"raised {headline[:400]}",
         evidence=text[-MAX_TRACEBACK_CHARACTERS:],
-        communication=any(map(_is_from_communication, causes)),
+        communication=any(map(is_from_communication, causes)),
         fatal=any(isinstance(cause, InputError) for cause in causes),
-    )
-
-
-def _is_from_communication(error: BaseException) -> bool:
-    """gloo and nccl2 raise plain RuntimeErrors, so the place tells where the type does not. A full
-    or faulty GPU raises subclasses. Only a failure in a script's own `wait` needs the text."""
-    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    place = next((path for path in reversed(paths) if not path.endswith("/torch/_ops.py")), "")
-    return (
-        isinstance(error, torch.distributed.DistError)
-        or (type(error) is RuntimeError and place.endswith(COLLECTIVE_FILES))
-        or is_communication_error(repr(error))
     )
 
 

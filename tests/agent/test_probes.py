@@ -17,6 +17,7 @@ import pytest
 from slurmft.agent import probes
 from slurmft.agent.probes import gpus, host, kernel_log, readiness, watch
 from slurmft.config import Config
+from slurmft.health.hardware import MemoryReading
 from tests.support import public_data, wait_for
 
 GIB = 1 << 30
@@ -31,7 +32,7 @@ class Nvml:
             for bus in (0x1A, 0x9B, 0xC1)
         ]
         for gpu in self.gpus:
-            vars(gpu).update(recovery=0, used=GIB // 2, users=[])
+            vars(gpu).update(recovery=0, used=GIB // 2, users=[], node=None)
         self.answering = threading.Event()
         self.answering.set()
         functions = {
@@ -54,6 +55,9 @@ class Nvml:
             "DeviceGetRemappedRows": lambda gpu: gpu.rows,
             "DeviceGetCurrentClocksThrottleReasons": lambda gpu: gpu.reasons,
             "DeviceGetMemoryInfo": lambda gpu, _: Record(used=gpu.used, total=80 * GIB),
+            "DeviceGetNumaNodeId": lambda gpu: (
+                gpu.node or self.fail(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            ),
             "DeviceGetComputeRunningProcesses": lambda gpu: gpu.users,
             "DeviceGetGraphicsRunningProcesses": lambda gpu: [],
         }
@@ -84,6 +88,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "PROC", tmp_path / "proc")
     monkeypatch.setattr(kernel_log, "KMSG", tmp_path / "kmsg")
     monkeypatch.setattr(gpus, "DRIVER_FILES", [tmp_path / "nvidiactl"])
+    monkeypatch.setattr(gpus, "NUMA_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(gpus, "_memories", {})
     monkeypatch.setattr(watch, "COUNTER_POLLS", 1)
     monkeypatch.setattr(watch, "DISK_POLLS", 1)
     monkeypatch.setattr("slurmft.health.hardware.LOW_DISK_BYTES", 0)
@@ -272,7 +278,9 @@ def test_waiting_for_the_memory_of_the_dead_but_not_of_the_living(nvml):
         os.waitid(os.P_PID, killed.pid, os.WEXITED | os.WNOWAIT)
         gpu.used = 70 * GIB
         gpu.users = [Record(pid=pid, usedGpuMemory=35 * GIB) for pid in (os.getpid(), killed.pid)]
-        assert gpus._held_by_the_dead() == {"0000:9b:00": (35 * GIB, 80 * GIB)}
+        assert gpus._held_by_the_dead() == {
+            "0000:9b:00": MemoryReading(80 * GIB, 35 * GIB, 35 * GIB)
+        }
         stuck = asyncio.run(probes.wait_for_gpu_memory(1))
     assert stuck.action == "drain" and "35.0 GiB on GPU 0000:9b:00" in stuck.evidence
 
@@ -284,6 +292,46 @@ def test_waiting_for_the_memory_of_the_dead_but_not_of_the_living(nvml):
         return await waiting
 
     assert asyncio.run(freed_later()) is None
+
+
+def test_memory_that_was_in_use_before_the_workers_is_no_leak(machine, nvml):
+    gpu = nvml.gpus[1]
+    gpu.used = 30 * GIB
+    with Watching(machine) as watching:
+        assert watching.news() == []
+    assert asyncio.run(probes.wait_for_gpu_memory(1000)) is None
+    gpu.used = 55 * GIB
+    leak = asyncio.run(probes.wait_for_gpu_memory(1))
+    assert leak.action == "drain" and "25.0 GiB on GPU 0000:9b:00" in leak.evidence
+    gpu.used = GIB  # Whoever held it has gone, and no longer excuses a leak of that size.
+    assert asyncio.run(probes.wait_for_gpu_memory(1000)) is None
+    gpu.used = 30 * GIB
+    assert list(gpus._held_by_the_dead()) == ["0000:9b:00"]
+
+
+def test_on_a_grace_host_the_page_cache_is_no_leak_however_it_grows(machine, nvml):
+    gpu = nvml.gpus[1]
+
+    def show(cached_gib, other_gib):
+        gpu.node, gpu.used = 2, (cached_gib + other_gib) * GIB
+        fields = {"MemTotal": 80, "Active(file)": cached_gib, "FilePages": cached_gib, "Shmem": 1}
+        lines = (f"Node 2 {name}:    {gib << 20} kB" for name, gib in fields.items())
+        write(machine / "nodes/node2/meminfo", "\n".join(lines))
+
+    show(5, 2)
+    with Watching(machine) as watching:
+        assert watching.news() == []
+    show(70, 2)
+    assert asyncio.run(probes.wait_for_gpu_memory(1000)) is None
+    show(10, 30)  # Nothing says whose this is, so it is waited for once and drains nothing.
+    assert asyncio.run(probes.wait_for_gpu_memory(1)).action == "note"
+    assert asyncio.run(probes.wait_for_gpu_memory(1000)) is None
+    with subprocess.Popen(["true"]) as killed:
+        os.waitid(os.P_PID, killed.pid, os.WEXITED | os.WNOWAIT)
+        show(10, 60)
+        gpu.users = [Record(pid=killed.pid, usedGpuMemory=30 * GIB)]
+        leak = asyncio.run(probes.wait_for_gpu_memory(1))
+    assert leak.action == "drain" and "30.0 GiB on GPU 0000:9b:00" in leak.evidence
 
 
 def running(pid_file):

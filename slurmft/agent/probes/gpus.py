@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +14,12 @@ import pynvml as nvml
 from slurmft.agent.probes.base import Probe
 from slurmft.config.schema import Hardware
 from slurmft.health import xid
-from slurmft.health.findings import Action, Finding
-from slurmft.health.hardware import GpuHealth, GpuReading, size
+from slurmft.health.findings import Finding
+from slurmft.health.hardware import GpuHealth, GpuMemory, GpuReading, MemoryReading, size
 from slurmft.system.threads import in_thread
 
 DRIVER_FILES = ("/proc/driver/nvidia", "/dev/nvidiactl")
-IDLE_BYTES = 1 << 30  # an idle GPU shows some memory in use
+NUMA_NODES = Path("/sys/devices/system/node")
 MAX_EVENTS_PER_POLL = 64
 STALE_SECONDS = 5.0
 
@@ -39,6 +40,8 @@ _LINK_ERRORS = {
     nvml.NVML_NVLINK_ERROR_DL_REPLAY: "replays",
     nvml.NVML_NVLINK_ERROR_DL_RECOVERY: "recoveries",
 }
+
+_memories: dict[str, GpuMemory] = {}  # by address, from the agent's first reading of each GPU
 
 
 class Gpu(NamedTuple):
@@ -170,6 +173,8 @@ class GpuState(_EachGpu):
         self._health = functools.cache(GpuHealth)
 
     def _look(self, gpu: Gpu, found: list[Finding]) -> None:
+        if gpu.address not in _memories and (reading := _read_memory(gpu.handle)):
+            _memories[gpu.address] = GpuMemory(reading.unowned_bytes)
         asked = [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
         for field in _ask(nvml.nvmlDeviceGetFieldValues, gpu.handle, asked) or ():
             if field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal:
@@ -206,7 +211,7 @@ async def wait_for_gpu_memory(timeout_seconds: float) -> Finding | None:
     """Waits for the driver to free what killed workers held, or else new ones would run out."""
     if not has_driver():
         return None
-    held: dict[str, tuple[int, int]] = {}
+    held: dict[str, MemoryReading] = {}
     answered = 0.0
     try:
         async with asyncio.timeout(timeout_seconds):
@@ -221,29 +226,48 @@ async def wait_for_gpu_memory(timeout_seconds: float) -> Finding | None:
     if not held or time.monotonic() - answered > STALE_SECONDS:
         evidence = f"NVML had not answered {waited}"
         return Finding("gpu", "note", "cannot tell whether GPU memory is free", evidence)
-    action: Action = "drain" if any(4 * used > total for used, total in held.values()) else "note"
-    amounts = ", ".join(f"{size(used)} on GPU {address}" for address, (used, _) in held.items())
-    return Finding("gpu", action, "killed workers' GPU memory was not freed", f"{amounts} {waited}")
+    amounts = ", ".join(f"{size(_memories[a].held_bytes(r))} on GPU {a}" for a, r in held.items())
+    actions = [_memories[address].give_up(reading) for address, reading in held.items()]
+    summary, evidence = "killed workers' GPU memory was not freed", f"{amounts} {waited}"
+    return Finding("gpu", "drain" if "drain" in actions else "note", summary, evidence)
 
 
-def _held_by_the_dead() -> dict[str, tuple[int, int]]:
-    """Bytes held and in all, of each GPU with memory in use that no living process accounts for."""
-    held = {}
-    for gpu in visible():
-        if gpu.error:
-            continue
-        # Version 1 counts what the driver reserves for itself as used.
-        memory = nvml.nvmlDeviceGetMemoryInfo(gpu.handle, nvml.nvmlMemory_v2)
-        if memory.used <= IDLE_BYTES:
-            continue
-        users = [
-            *(_ask(nvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or ()),
-            *(_ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, gpu.handle) or ()),
-        ]
-        living = {user.pid: user.usedGpuMemory or 0 for user in users if _alive(user.pid)}
-        if (used := memory.used - sum(living.values())) > IDLE_BYTES:
-            held[gpu.address] = used, memory.total
-    return held
+def _held_by_the_dead() -> dict[str, MemoryReading]:
+    """The GPUs that have more in use than their baseline and living processes account for."""
+    return {
+        gpu.address: reading
+        for gpu in visible()
+        if not gpu.error and (reading := _read_memory(gpu.handle))
+        if _memories.setdefault(gpu.address, GpuMemory(0)).held_bytes(reading)
+    }
+
+
+def _read_memory(handle: Any) -> MemoryReading | None:
+    # Version 1 counts what the driver reserves for itself as used.
+    if (memory := _ask(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)) is None:
+        return None
+    users = {
+        user.pid: user.usedGpuMemory or 0
+        for query in (
+            nvml.nvmlDeviceGetComputeRunningProcesses,
+            nvml.nvmlDeviceGetGraphicsRunningProcesses,
+        )
+        for user in _ask(query, handle) or ()
+    }
+    living = sum(nbytes for pid, nbytes in users.items() if _alive(pid))
+    node = _ask(nvml.nvmlDeviceGetNumaNodeId, handle)  # Only a GPU that is a NUMA node has one.
+    unowned = memory.used - living - (0 if node is None else _used_by_linux(node))
+    dead = sum(users.values()) - living
+    return MemoryReading(memory.total, max(0, unowned), dead, shared=node is not None)
+
+
+def _used_by_linux(node: int) -> int:
+    """The page cache, which includes shared memory such as snapshots, and host processes' pages."""
+    try:
+        text = (NUMA_NODES / f"node{node}" / "meminfo").read_text()
+    except OSError:
+        return 0
+    return 1024 * sum(map(int, re.findall(r" (?:FilePages|AnonPages|Slab): +(\d+) kB", text)))
 
 
 def _alive(pid: int) -> bool:
