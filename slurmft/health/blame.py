@@ -79,6 +79,9 @@ def describe_exit(rank: int, status: int, at: float, log: str) -> Failure:
 
 
 def culprits(failures: Sequence[Failure]) -> list[Failure]:
-    """The failures that were causes, the likeliest first. With only victims, the earliest."""
-    ordered = sorted(failures, key=lambda failure: (not failure.signalled, failure.at))
+    """The failures that were causes, the likeliest first. With only victims, the earliest.
+
+    `failures` are in the order in which they were reported, since hosts' clocks may differ.
+    """
+    ordered = sorted(failures, key=lambda failure: not failure.signalled)
     return [failure for failure in ordered if not failure.communication] or ordered[:1]

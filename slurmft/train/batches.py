@@ -3,6 +3,7 @@
 from slurmft import Config, DataLoader
 from slurmft.data.corpus import catalog_file
 from slurmft.data.samples import Split
+from slurmft.system import files
 from slurmft.train.mesh import Mesh
 from slurmft.train.passes import Batch
 
@@ -24,7 +25,7 @@ def open_loader(config: Config, mesh: Mesh, split: Split) -> DataLoader | None:
         weights=config.data.weights,
         dtype=config.data.dtype,
         validation_paths=config.data.validation_paths,
-        catalog=catalog if catalog.exists() else None,
+        catalog=catalog if files.exists(catalog) else None,
     )
 
 

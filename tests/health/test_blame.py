@@ -47,6 +47,13 @@ def test_the_reason_for_an_abort_is_found_before_the_dump_of_stacks(last_words, 
     assert not blame.describe_exit(3, -signal.SIGKILL, 0.0, died.stderr).communication
 
 
+def test_a_slow_clock_does_not_make_a_victim_the_first():
+    first, behind = (blame.Failure(r, at, "", "", True) for r, at in ((0, 1000.0), (1, 700.0)))
+    assert blame.culprits([first, behind]) == [first]
+    own = blame.Failure(2, 1001.0, "", "")
+    assert blame.culprits([first, behind, own]) == [own]
+
+
 def test_an_exit_with_no_dump_shows_the_end_of_the_log():
     failure = blame.describe_exit(0, 3, 0.0, "\n".join(map(str, range(100))))
     assert failure.summary == "exited with status 3"

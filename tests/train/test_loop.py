@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import subprocess
@@ -171,11 +172,30 @@ def test_the_demo_learns(zygote, text):
     assert len(losses) == 60 and max(losses[-5:]) < 3.2
 
 
+# `python -m slurmft.train`, printing what it reports.
+WATCHED_MODULE = """
+import json, runpy, slurmft
+report = slurmft.Worker.report
+def show(worker, **scalars):
+    report(worker, **scalars)
+    if "loss" in scalars:
+        print(json.dumps([worker.step, float(scalars["loss"])]))
+slurmft.Worker.report = show
+runpy.run_module("slurmft.train", run_name="__main__")
+"""
+
+
 def test_the_module_trains_by_itself_with_the_real_worker(tmp_path):
     config = tmp_path / "one.toml"
-    config.write_text('train.steps = 2\ndata.paths = ["builtin://python-stdlib"]\n')
+    settings = (
+        'steps = 6\nlr = 0.003\nwarmup_steps = 0\n[data]\npaths = ["builtin://python-stdlib"]'
+    )
+    config.write_text(f"[train]\n{settings}")
     env = {**os.environ, "SLURMFT_CONFIG": str(config)}
-    subprocess.run([sys.executable, "-m", "slurmft.train"], cwd=REPO, env=env, check=True)
+    output = subprocess.check_output([sys.executable, "-c", WATCHED_MODULE], cwd=REPO, env=env)
+    steps, losses = zip(*map(json.loads, output.splitlines()), strict=True)
+    assert steps == tuple(range(6))
+    assert losses[0] == pytest.approx(math.log(256), abs=0.1) and losses[-1] < losses[0] - 0.5
 
 
 @pytest.mark.gpu
