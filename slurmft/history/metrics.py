@@ -33,6 +33,7 @@ class MetricsWriter:
         self._files: list[files.Appender] = []
 
     def begin(self, generation: int, resume_step: int) -> None:
+        """Starts a branch. Like `add`, it reaches the disk with the next `flush`."""
         # If the file is there, a controller that died began it, and wrote no whole row.
         path = self._run.metrics / f"{generation:06}-from-{resume_step}.jsonl"
         self._files.append(files.Appender(path, truncate=True))

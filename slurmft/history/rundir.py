@@ -13,6 +13,7 @@ from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.system import files
 
 FORMAT_VERSION = 1
+TAIL_LINE_BYTES = 410
 MALFORMED = (ValueError, RecursionError)  # bad JSON, bad UTF-8 and deep nesting
 T = TypeVar("T")
 
@@ -109,7 +110,7 @@ def tail(path: Path, lines: int = 20) -> str:
     """The end of a log, for an incident's evidence."""
     try:
         with files.impatient(), files.open_file(path) as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_LINE_BYTES * lines))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
     except OSError:
         return ""

@@ -70,6 +70,7 @@ class Story:
         self.write(entries.GenerationStarted, self.generation, step, 0, "")
         self.write(entries.Resumed, step, ["memory"])
         self.metrics.begin(self.generation, step)
+        self.metrics.flush()
 
     def train(self, first, last, **scalars):
         """The loss tells which generation a step came from."""

@@ -48,9 +48,11 @@ def test_a_follower_ends_with_the_surviving_history(story, seed, monkeypatch):
     for _ in range(25):
         story.train(step + 1, step := step + rng.randint(1, 12))
         if rng.random() < 0.3:  # the controller dies in the middle of a line
-            story.metrics._file.append(b'{"step":')
+            story.metrics._files[-1].add(b'{"step":')
+            story.metrics.flush()
             follow(99)
             story.metrics.begin(story.generation, step)
+            story.metrics.flush()
         elif rng.random() < 0.5:
             story.resume(step := rng.randint(max(0, step - 20), step))
         follow(rng.randint(0, 4))
