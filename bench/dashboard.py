@@ -56,19 +56,19 @@ class Generated:
         self._lines: list[bytes] = []
         self._metrics = MetricsWriter(self.run)
         self._outline = OutlineWriter(self.run)
-        seats = hosts - max(1, hosts // 40)
-        roster = [
-            entries.HostRecord(id=f"node-{n:04}", state="active" if n < seats else "spare")
+        active = hosts - max(1, hosts // 40)
+        table = [
+            entries.HostRecord(id=f"node-{n:04}", state="active" if n < active else "spare")
             for n in range(hosts)
         ]
         began = entries.Began(
             at=self.now,
             total_steps=total_steps,
-            hosts=roster,
-            seats=seats,
+            hosts=table,
+            node_count=active,
             checkpoints=[],
             generation=0,
-            detours=ScheduleOverrides(),
+            overrides=ScheduleOverrides(),
             job_id="",
             progress=0.0,
             requeues_without_progress=0,

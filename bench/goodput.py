@@ -20,7 +20,7 @@ from common import at_least, positive, print_table, workspace
 from recovery import Observer, Stuck
 from recovery_jobs import Job
 
-from slurmft.control.cadence import young_daly_seconds
+from slurmft.control.snapshots.intervals import young_daly_seconds
 
 WARM_SECONDS = 1
 HANG_SECONDS = 60

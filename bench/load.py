@@ -24,7 +24,7 @@ from slurmft.checkpoint import keys
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.config.checks import identity
-from slurmft.control.placement import Allocation, arrange
+from slurmft.control.hosts.placement import Allocation, arrange
 from slurmft.health.blame import Failure
 from slurmft.history.branches import last_step
 from slurmft.history.journal import read_record

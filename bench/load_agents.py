@@ -14,7 +14,7 @@ from load_shards import Shards, stage_of
 
 from slurmft.agent import events as ev
 from slurmft.agent.machine import AgentMachine
-from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
+from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.agent.uplink import Uplink
 from slurmft.checkpoint import keys
 from slurmft.checkpoint.ids import SnapshotId
@@ -23,6 +23,7 @@ from slurmft.config.ranks import ranks_on_node
 from slurmft.history.rundir import RunDir
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
+from slurmft.protocol.pins import slots_per_rank
 from slurmft.simulation.hosts import NoMemory
 
 STEP_SECONDS = 5.0

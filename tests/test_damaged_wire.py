@@ -17,7 +17,7 @@ from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.checkpoint import shard
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control import events as ev
-from slurmft.control import server
+from slurmft.control.process import server
 from slurmft.protocol import auth, local
 from slurmft.protocol import messages as msg
 from slurmft.system import packets

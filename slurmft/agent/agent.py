@@ -16,7 +16,7 @@ from slurmft.agent.machine import AgentMachine
 from slurmft.agent.peers import Peers
 from slurmft.agent.preflight import preflight
 from slurmft.agent.probes import Watch, wait_for_gpu_memory
-from slurmft.agent.snapshot_cache import SnapshotCache, slots_per_rank
+from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.agent.uplink import Uplink
 from slurmft.agent.uploader import Uploader
 from slurmft.agent.worker_process import WorkerProcess, explain_exit
@@ -26,6 +26,7 @@ from slurmft.config import Config
 from slurmft.health.findings import Finding
 from slurmft.history.rundir import RunDir
 from slurmft.protocol import messages as msg
+from slurmft.protocol.pins import slots_per_rank
 from slurmft.system.network import own_ip
 from slurmft.system.threads import in_thread
 

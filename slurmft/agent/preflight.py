@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from slurmft.agent.forker import Forker
 from slurmft.agent.peers import Peers
 from slurmft.agent.probes import check_host_memory, check_store
-from slurmft.agent.snapshot_cache import slots_per_rank
 from slurmft.agent.zygote import Fork
 from slurmft.config import Config
 from slurmft.health.findings import Action, Finding
 from slurmft.history.rundir import Launch, RunDir
 from slurmft.protocol.messages import Address
+from slurmft.protocol.pins import slots_per_rank
 from slurmft.system import packets
 from slurmft.system.threads import in_thread
 

@@ -12,16 +12,9 @@ from dataclasses import dataclass
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
-from slurmft.config import Config
 from slurmft.protocol.messages import Retain, Tier
 
-SLOTS_PER_MIRROR = 2  # the newest whole copy, and the one on its way
 HEADROOM_BYTES = 64 << 10  # so that plain values can grow a little without a new slot
-
-
-def slots_per_rank(config: Config) -> int:
-    """One to write into, beside each that the controller may pin (see control.snapshots)."""
-    return 5 if config.checkpoint.peer_replicas else 3
 
 
 @dataclass(eq=False)

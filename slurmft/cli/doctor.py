@@ -248,7 +248,7 @@ def _layout(config: Config) -> Result:
 
 
 def _snapshots(config: Config) -> Result:
-    from slurmft.agent.snapshot_cache import slots_per_rank
+    from slurmft.protocol.pins import slots_per_rank
 
     slots = slots_per_rank(config)
     if finding := readiness.check_host_memory(config, slots):

@@ -1,1 +1,1 @@
-"""The controller: a pure state machine, and the journal, lease and server around it. Internal."""
+"""The controller: a pure state machine that decides what a run does. Start at `machine`."""

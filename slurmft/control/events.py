@@ -7,7 +7,6 @@ from msgspec import Struct
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
 from slurmft.history.entries import AnyEntry, HostRecord, Sample, State
-from slurmft.history.record import RunRecord
 from slurmft.history.requests import Request
 from slurmft.protocol.messages import AgentMessage, Order, StepDone
 
@@ -29,6 +28,8 @@ class Disconnected(Struct, frozen=True):
 
 
 class Asked(Struct, frozen=True):
+    """An operator has made this request, which gets an Answer under the same name."""
+
     name: str
     request: Request
 
@@ -37,13 +38,23 @@ class Relayed(Struct, tag=True, frozen=True):
     """Passes between the controller and its supervisor, which deals with Slurm."""
 
 
+class HostsAllocated(Relayed, frozen=True):
+    """More hosts belong to the run, each with its failure domain. Their agents may now join."""
+
+    domains: dict[str, str]
+
+
 class HostGone(Relayed, frozen=True):
+    """The host's agent has ended, and will not be started again."""
+
     host: str
     reason: str
     evidence: str = ""
 
 
 class StepLost(Relayed, frozen=True):
+    """Slurm has ended the Slurm step in which these hosts' agents ran."""
+
     hosts: list[str]
     evidence: str = ""
 
@@ -77,11 +88,13 @@ class Discarded(Struct, frozen=True):
 
 
 class Located(Struct, frozen=True):
+    """The samples that an incident skipped have been found in the data files."""
+
     incident: int
     samples: list[Sample]
 
 
-FromSupervisor = HostGone | StepLost | NetworkChecked | StopRequested
+FromSupervisor = HostsAllocated | HostGone | StepLost | NetworkChecked | StopRequested
 Event = (
     Tick
     | Received
@@ -165,7 +178,7 @@ class Signalled(Relayed, frozen=True):
 
 
 class Alive(Relayed, frozen=True):
-    """From the shell, every second."""
+    """The shell sends this to the supervisor every second."""
 
     url: str
 
@@ -174,23 +187,3 @@ ToSupervisor = StartAgents | Cordoned | Readmitted | CheckNetwork | Signalled | 
 Action = (
     Journal | Send | Broadcast | Measure | Commit | Prune | Discard | Answer | Exit | ToSupervisor
 )
-
-
-class Context:
-    """What the machine's parts share: the record, the current event's time, and its actions."""
-
-    def __init__(self, record: RunRecord, now: float) -> None:
-        self.record = record
-        self.now = now
-        self._actions: list[Action] = []
-
-    def act(self, *actions: Action) -> None:
-        self._actions += actions
-
-    def journal(self, entry: AnyEntry) -> None:
-        self.record.apply(entry)
-        self.act(Journal(entry))
-
-    def take_actions(self) -> list[Action]:
-        actions, self._actions = self._actions, []
-        return actions

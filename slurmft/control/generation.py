@@ -1,44 +1,27 @@
 """One start of the workers: the orders that begin it, and who has reported what since."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Self
 
-from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control.events import Context, Send
-from slurmft.control.inventory import Inventory
-from slurmft.control.roster import Roster
-from slurmft.control.snapshots import Snapshots
-from slurmft.control.uploads import Uploads
+from slurmft.control.context import Context
+from slurmft.control.events import Send
+from slurmft.control.hosts.membership import Membership
+from slurmft.control.snapshots.inventory import Inventory
+from slurmft.control.snapshots.tracker import SnapshotTracker
+from slurmft.control.snapshots.uploads import Uploads
 from slurmft.protocol.barrier import Barrier
-from slurmft.protocol.messages import Address, Restore, Restored, Retain, Start, StepDone, Traced
-
-
-def _holders(inventory: Inventory, id: SnapshotId, ranks_per_host: int) -> dict[int, list[str]]:
-    """For each seat, the hosts that hold any of its shards."""
-    holders = defaultdict(list)
-    for host, ranks in inventory.holders(id):
-        for seat in {rank // ranks_per_host for rank in ranks}:
-            holders[seat].append(host)
-    return holders
+from slurmft.protocol.messages import Address, Restore, Restored, Start, StepDone, Traced
 
 
 class Generation:
-    def __init__(
-        self,
-        context: Context,
-        roster: Roster,
-        uploads: Uploads,
-        mirrors: Collection[str],
-        newest: SnapshotId | None = None,
-        replicated: SnapshotId | None = None,
-    ) -> None:
-        active = roster.active()
-        writers = {host: roster.ranks(host) for host in active}
-        self.snapshots = Snapshots(context, uploads, writers, mirrors, newest, replicated)
+    """Owns a barrier for each report that all active hosts must make, and the snapshot tracker."""
+
+    def __init__(self, context: Context, hosts: Membership, uploads: Uploads) -> None:
+        self._context, self._hosts, self._pins = context, hosts, uploads.pins
+        active = hosts.active()
+        self.snapshots = SnapshotTracker(context, uploads, {h: hosts.ranks(h) for h in active})
         self.reached: dict[str, Barrier[str, None]] = defaultdict(lambda: Barrier(active))
         self.restored: Barrier[str, Restored] = Barrier(active)
-        self.steps: Barrier[int, StepDone] = Barrier(roster.first_ranks)
+        self.steps: Barrier[int, StepDone] = Barrier(hosts.first_ranks)
         self.paused: Barrier[str, int] = Barrier(active)
         self.rewinding: Barrier[str, int] = Barrier(active)
         self.finished: Barrier[str, bool] = Barrier(active)
@@ -47,63 +30,43 @@ class Generation:
         self.loop_ended_at = -1
         self.has_finished = self.may_use_store = False
 
-    @classmethod
     def start(
-        cls,
-        context: Context,
-        roster: Roster,
-        uploads: Uploads,
-        inventory: Inventory,
-        restore: SnapshotId | None,
-        replicated: SnapshotId | None,
-        *,
-        fork: bool,
-        trace_step: int | None,
-        snapshot_every_steps: int,
-    ) -> Self:
+        self, inventory: Inventory, fork: bool, trace_step: int | None, snapshot_every_steps: int
+    ) -> None:
+        """Tells each host its node rank, who holds its shards, and which hosts it mirrors."""
+        hosts, record, restore = self._hosts, self._context.record, self._pins.restore_point
+        addresses = hosts.addresses
         mirrored = defaultdict(list)
-        for host, peers in roster.peers().items():
+        for host, peers in hosts.peers().items():
             for peer in peers:
-                mirrored[peer].append((roster.addresses[host], roster.ranks(host)))
-        generation = cls(context, roster, uploads, mirrored, restore, replicated)
-        first = roster.seats[0]
-        master = Address(roster.addresses[first].ip, inventory.answers[first].rendezvous_port)
-        durable = any(checkpoint.id == restore for checkpoint in context.record.checkpoints)
-        generation.may_use_store = durable
-        retain = generation.snapshots.retain()
-        holders = _holders(inventory, restore, roster.first_ranks.step) if restore else {}
-        addresses, detours = roster.addresses, context.record.detours
+                mirrored[peer].append((addresses[host], hosts.ranks(host)))
+        self.snapshots.mirrors = set(mirrored)
+        holders: dict[int | None, list[str]] = defaultdict(list)  # by node rank
+        for host, ranks in inventory.holders(restore) if restore else ():
+            for node_rank in {rank // hosts.first_ranks.step for rank in ranks}:
+                holders[node_rank].append(host)
+        first = hosts.by_node_rank[0]
+        master = Address(addresses[first].ip, inventory.answers[first].rendezvous_port)
+        self.may_use_store = any(checkpoint.id == restore for checkpoint in record.checkpoints)
+        retain = self.snapshots.retain()
         for host in addresses:
-            seat, plan = roster[host].seat, None
+            own, plan = hosts[host].node_rank, None
             if restore:
-                found = () if seat is None else holders.get(seat, ())
-                others = [addresses[holder] for holder in found if holder != host]
-                plan = Restore(restore, dict.fromkeys(roster.ranks(host), others), durable)
+                others = [addresses[holder] for holder in holders[own] if holder != host]
+                plan = Restore(
+                    restore, dict.fromkeys(hosts.ranks(host), others), self.may_use_store
+                )
             start = Start(
                 generation=retain.generation,
-                node_rank=seat,
+                node_rank=own,
                 fork=fork,
                 master=master,
                 restore=plan,
                 resume_step=retain.floor,
                 mirrors=mirrored.get(host, []),
                 retain=retain,
-                overrides=detours,
+                overrides=record.overrides,
                 trace_step=trace_step,
                 snapshot_every_steps=snapshot_every_steps,
             )
-            context.act(Send(host, start))
-        return generation
-
-    @classmethod
-    def adopt(
-        cls,
-        context: Context,
-        roster: Roster,
-        uploads: Uploads,
-        retain: Retain,
-        mirrors: Collection[str],
-    ) -> Self:
-        """The generation that the last controller left running, from its last word on pins."""
-        newest = next((id for id in retain.keep if id.step == retain.floor), None)
-        return cls(context, roster, uploads, mirrors, newest, next(iter(retain.replicas), None))
+            self._context.act(Send(host, start))

@@ -1,34 +1,30 @@
-"""The controller's decisions: `handle(event, now) -> actions`, with no I/O, clock or randomness.
+"""The controller's state machine: `handle(event, now) -> actions`, with no I/O, clock or chance.
 
-                 +--------------- a failure ---------------+
-                 v                                         |
-    launch -> HALTING -> RESTORING -> TRAINING ------------+ a drain, a stop, or the end
-               ^ |                       ^
-               | +-> SAVING -> DONE      |
-               +------- ADOPTING --------+   the controller itself was restarted
-
-Every way into a generation, and every way out of the run, passes through HALTING: the agents end
-their workers and list the snapshots that they hold. Each phase has a deadline. This file only
-routes events to the parts that decide.
+This file only routes. It takes each event to the part that it concerns, and each policy's decision
+to `recovery`, which alone changes the phase.
 """
 
 from collections.abc import Collection, Iterable
 
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control import opening
-from slurmft.control.course import Course, Phase
-from slurmft.control.curves import Point
-from slurmft.control.ending import Ending
+from slurmft.control import launch
+from slurmft.control.context import Context
+from slurmft.control.decisions import StopRun, Verdict
 from slurmft.control.generation import Generation
-from slurmft.control.hosts import Hosts
-from slurmft.control.ledger import Ledger
-from slurmft.control.operator import Operator
-from slurmft.control.placement import Allocation
-from slurmft.control.recovery import Recovery
-from slurmft.control.training import Training
-from slurmft.control.triage import Triage
-from slurmft.history.entries import CheckpointRecord, CheckpointsDeleted, State
+from slurmft.control.goodput import GoodputTracker
+from slurmft.control.hosts.placement import Allocation
+from slurmft.control.policies.audits import AuditPolicy
+from slurmft.control.policies.hardware import HardwarePolicy
+from slurmft.control.policies.nans import NanPolicy
+from slurmft.control.policies.operator import OperatorPolicy
+from slurmft.control.policies.replicas import ReplicaPolicy
+from slurmft.control.policies.spikes import Point, SpikePolicy
+from slurmft.control.policies.stragglers import StragglerPolicy
+from slurmft.control.recovery import Adopting, Done, Phase, Recovery, Running, Saving, Training
+from slurmft.control.state import ControllerState
+from slurmft.errors import InputError
+from slurmft.history.entries import CheckpointRecord, CheckpointsDeleted
 from slurmft.history.record import RunRecord
 from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -38,7 +34,7 @@ PROGRESS_SECONDS = 60.0
 
 
 class Machine:
-    """Call `launch`, `adopt` or `rescue` once, and then `handle`."""
+    """Owns every part of the controller. Call `launch`, `adopt` or `rescue` once, then `handle`."""
 
     def __init__(
         self,
@@ -50,179 +46,277 @@ class Machine:
         history: Iterable[Point] = (),
     ) -> None:
         self.record = record
-        self._config = config
-        self._allocation = allocation
-        self._builtin = builtin
-        self._context = ev.Context(record, now)
-        self._ledger = Ledger(self._context)
-        self._history = history
+        self._context = Context(config, record, now)
+        self._allocation, self._builtin, self._history = allocation, builtin, history
         self._progress_at = now
 
     @property
     def phase(self) -> Phase:
-        return self.course.phase
+        return self._recovery.phase
 
     def launch(
         self,
         stored: list[CheckpointRecord],
         stored_generation: int,
-        stored_detours: ScheduleOverrides,
+        stored_overrides: ScheduleOverrides,
     ) -> list[ev.Action]:
         """Starts the run on fresh agents, given what the store holds."""
-        record, total = self.record, self._config.train.steps if self._builtin else None
-        opening.close_gap(self._ledger, record)
-        self._context.journal(
-            opening.began(
-                self._context,
-                self._config,
-                self._allocation,
-                stored,
-                stored_generation,
-                stored_detours,
-                total,
-            )
-        )
-        self._ledger.write_progress()
-        course = self._assemble()
-        course.set_state("starting", "waiting for the hosts")
-        opening.check_requeues(course)
-        self.recovery.halt()
+        context, allocation = self._context, self._allocation
+        total = context.config.train.steps if self._builtin else None
+        gap = launch.begin(context, allocation, stored, stored_generation, stored_overrides, total)
+        self._assemble()
+        self.goodput.on_launch(gap)
+        self._recovery.launch(launch.reason_not_to_start(context, allocation))
         return self._settle()
 
     def adopt(self, measured_step: int) -> list[ev.Action]:
         """Takes over from a controller that died, leaving its workers running if it can."""
-        course = self._succeed(measured_step)
-        self._ledger.note("controller", "the controller ended, and was started again", [])
-        if self.record.resumed and not self.record.ending and course.roster.is_full():
-            course.phase = Phase.ADOPTING
-            course.allow(self._config.health.stop_seconds)
-        else:
-            self.recovery.halt()
+        self._take_over(measured_step)
+        summary = "the controller ended, and was started again"
+        self._context.note_incident(Verdict("controller", summary))
+        self._recovery.adopt()
         return self._settle()
 
     def rescue(self, measured_step: int, batch_host: str) -> list[ev.Action]:
         """Saves and requeues a run whose controller went down with the batch host."""
-        course = self._succeed(measured_step)
-        state: State = "requeued" if self._allocation.can_requeue else "failed"
-        course.end(state, f"the batch host {batch_host} was lost")
-        self._hosts.lose_batch_host(batch_host)
-        self.recovery.halt()
+        self._take_over(measured_step)
+        self._recovery.rescue(batch_host)
         return self._settle()
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
-        course, hosts = self.course, self._hosts
-        if course.phase is Phase.DONE and not isinstance(event, ev.Pruned | ev.Located):
+        state, recovery, monitor = self.state, self._recovery, self.state.monitor
+        if isinstance(recovery.phase, Done) and not isinstance(event, ev.Pruned | ev.Located):
             return []
-        if (gap := now - self._context.now) > STALL_SECONDS or hosts.doubts_itself:
-            course.roster.liveness.excuse(gap)
-            course.deadline += gap
+        if (gap := now - self._context.now) > STALL_SECONDS or monitor.checking_network:
+            state.hosts.liveness.excuse(gap)
+            recovery.on_stall(gap)
         self._context.now = now
         match event:
             case ev.Received(message=msg.Heartbeat()) if event.hosts:
-                course.roster.hear_all(event.hosts)
+                state.hosts.hear_all(event.hosts)
             case ev.Received():
                 self._on_message(event.host, event.message, event.hosts or (event.host,))
             case ev.Tick():
                 self._on_tick()
             case ev.Disconnected():
-                hosts.on_disconnected(event.host)
+                recovery.carry_out(monitor.on_disconnected(event.host))
             case ev.HostGone():
-                hosts.on_gone(event.host, event.reason, event.evidence)
+                recovery.carry_out(monitor.on_gone(event.host, event.reason, event.evidence))
             case ev.StepLost():
-                hosts.on_step_lost(event.hosts, event.evidence)
+                recovery.carry_out(*monitor.on_step_lost(event.hosts, event.evidence))
             case ev.NetworkChecked():
-                hosts.on_network_checked(event.interrupted)
+                monitor.on_network_checked(event.interrupted)
+            case ev.HostsAllocated():
+                state.hosts.add(event.domains)
+                recovery.await_hosts()
             case ev.StopRequested():
-                self._operator.stop(event.state, event.reason)
+                recovery.carry_out(StopRun(event.state, event.reason))
             case ev.Asked():
-                self._operator.on_request(event)
+                self._on_request(event)
             case ev.Committed():
-                course.uploads.on_committed(event)
+                state.uploads.on_committed(event)
             case ev.CommitFailed():
-                course.uploads.fail(event.attempt, event.error)
+                state.uploads.fail(event.attempt, event.error)
             case ev.Located():
-                self._ledger.amend(event.incident, skipped_samples=event.samples)
+                self._context.amend_incident(event.incident, skipped_samples=event.samples)
             case ev.Discarded():
-                course.uploads.discarding.discard(event.id)
+                state.uploads.discarding.discard(event.id)
             case ev.Pruned():
                 self._context.journal(CheckpointsDeleted(now, event.ids))
         return self._settle()
 
-    def _assemble(self) -> Course:
-        self.course = course = Course(self._context, self._config, self._allocation, self._ledger)
-        course.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
-        self.recovery = Recovery(course)
-        self._hosts = Hosts(course, self.recovery)
-        self._triage = Triage(course, self.recovery, self._hosts)
-        self.training = Training(course, self.recovery, self._hosts, self._triage, self._history)
-        self._operator = Operator(course, self.recovery, self._hosts)
-        self._adoption = opening.Adoption(course, self.recovery)
-        self._ending = Ending(course)
-        self._ledger.reopen_outage()
-        return course
+    def _assemble(self) -> None:
+        self.goodput = GoodputTracker(self._context)
+        self.state = state = ControllerState(
+            self._context, self._allocation, self.goodput.useful_at
+        )
+        state.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
+        self._recovery = Recovery(state, self.goodput)
+        self.audits = AuditPolicy(state)
+        self._replicas = ReplicaPolicy(state, self.audits)
+        self._spikes = SpikePolicy(state, self._history)
+        self._nans = NanPolicy(state)
+        self._stragglers = StragglerPolicy(state)
+        self._hardware = HardwarePolicy(state)
+        self._operator = OperatorPolicy(state)
 
-    def _succeed(self, measured_step: int) -> Course:
+    def _take_over(self, measured_step: int) -> None:
         """Whether or not the workers go on, the steps that they have done must be measured."""
-        course = self._assemble()
-        course.roster.expect_back()
+        self._assemble()
+        state = self.state
+        state.hosts.expect_back()
         if self.record.generation:
-            self.record.step = measured_step
-            course.generation = Generation(self._context, course.roster, course.uploads, ())
-        return course
+            self._context.write_progress(measured_step)
+            state.generation = Generation(self._context, state.hosts, state.uploads)
 
     def _settle(self) -> list[ev.Action]:
-        """Lets each phase that has all that it waits for move on."""
-        course = self.course
-        if course.phase is Phase.ADOPTING:
-            self._adoption.advance()
-        if course.phase is Phase.HALTING:
-            self.recovery.advance()
-        if course.phase is Phase.SAVING:
-            self._ending.advance()
+        if not isinstance(self._recovery.phase, Running):
+            generation = self.record.generation
+            self._recovery.advance()
+            if self.record.generation != generation:
+                self.audits.on_generation()
         return self._context.take_actions()
 
+    def _on_tick(self) -> None:
+        recovery, now = self._recovery, self._context.now
+        recovery.carry_out(*self.state.monitor.on_tick())
+        self.state.uploads.on_tick()
+        if now - self._progress_at > PROGRESS_SECONDS:
+            self._progress_at = now
+            self._context.write_progress()
+        if isinstance(recovery.phase, Training):
+            self._hardware.check_spares()
+            recovery.phase.generation.snapshots.advance()
+            self.audits.on_tick()
+            recovery.complete_if_finished(self.audits.are_open)
+        recovery.on_tick()
+
+    def _on_request(self, event: ev.Asked) -> None:
+        training = isinstance(self.phase, Training)
+        try:
+            decision, answer = self._operator.on_request(event.request, training)
+        except InputError as error:
+            self._context.act(ev.Answer(event.name, False, str(error)))
+        else:
+            self._recovery.carry_out(decision)
+            self._context.act(ev.Answer(event.name, True, answer))
+
     def _on_message(self, host: str, message: msg.AgentMessage, hosts: Collection[str]) -> None:
-        course = self.course
-        if host not in course.roster.addresses:
-            if not course.roster.is_member(host):
+        """`hosts` are all those that the message speaks for."""
+        state, recovery, record = self.state, self._recovery, self.record
+        members, phase, generation = state.hosts, recovery.phase, state.generation
+        if host not in members.addresses:
+            if not members.is_member(host):
                 self._context.act(ev.Send(host, msg.Dismiss("this host is cordoned or unknown")))
                 return
             if not isinstance(message, msg.Join):
-                return  # the last words of an agent that is being replaced
-        course.roster.hear(host)
+                return  # It comes from an old agent, which is being replaced.
+        members.hear(host)
         match message:
             case msg.Heartbeat():
                 pass
             case msg.Halted():
-                self.recovery.on_halted(host, message)
+                recovery.on_halted(host, message)
             case msg.Join():
-                self._adoption.on_join(message)
-                self._hosts.on_join(message)
+                recovery.on_join(message)
+                members.join(message)
+                if not message.warm:
+                    self._context.act(ev.Send(host, msg.Preflight(members.others(host))))
+                elif not isinstance(phase, Adopting):
+                    self._ask_holdings(host)
             case msg.Checked():
-                self._hosts.on_checked(host, message)
-            case msg.Found():
-                self._triage.on_finding(host, message.finding)
+                if host not in members.warm:
+                    members.warm.add(host)
+                    self._ask_holdings(host)
+            case msg.Found(finding=finding):
+                running = isinstance(phase, Running)
+                recovery.carry_out(self._hardware.on_finding(host, finding, running))
             case msg.Signalled():
                 self._context.act(ev.Signalled(message.name))
             case msg.Persisted():
-                upload = course.uploads.current
-                if message.corrupt and upload and course.phase is Phase.SAVING:
-                    course.inventory.discard(host, upload.id)
-                course.uploads.on_persisted(host, message, hosts)
-            case msg.Report() if message.generation != self.record.generation:
+                if message.corrupt and state.uploads.current and isinstance(phase, Saving):
+                    phase.inventory.discard(host, state.uploads.current.id)
+                state.uploads.on_persisted(host, message, hosts)
+            case msg.Report() if message.generation != record.generation:
                 pass
-            case _ if course.generation and course.phase is not Phase.SAVING:
-                self.training.on_report(course.generation, host, message, hosts)
+            case _ if not generation or isinstance(phase, Saving):
+                pass
+            case msg.StepDone() if generation and message.step > generation.measured_step:
+                if reports := generation.steps.add(message.rank, message, message.step, len(hosts)):
+                    generation.measured_step = message.step
+                    self._on_step(msg.merge_steps(list(reports.values())))
+            case msg.Failed():
+                recovery.on_failed(host, message.failure)
+            case _ if isinstance(phase, Running):
+                self._on_report(phase, host, message, hosts)
 
-    def _on_tick(self) -> None:
-        course, now = self.course, self._context.now
-        self._hosts.on_tick()
-        self._triage.on_tick()
-        course.uploads.on_tick()
-        if now - self._progress_at > PROGRESS_SECONDS:
-            self._progress_at = now
-            self._ledger.write_progress()
-        if course.workers_run and course.generation:
-            self.training.on_tick(course.generation)
-        elif course.phase is Phase.HALTING and now >= course.deadline:
-            self._hosts.lose_late()
+    def _ask_holdings(self, host: str) -> None:
+        self._context.act(ev.Send(host, msg.Halt(self.record.generation, True, self.record.step)))
+
+    def _on_report(
+        self, phase: Running, host: str, message: msg.AgentMessage, hosts: Collection[str]
+    ) -> None:
+        state, recovery, generation, count = (
+            self.state,
+            self._recovery,
+            phase.generation,
+            len(hosts),
+        )
+        match message:
+            case msg.Snapshotted():
+                if generation.snapshots.on_snapshotted(host, message, count):
+                    state.intervals.on_snapshot(message.step)
+            case msg.Replicated():
+                generation.snapshots.on_replicated(host, message, hosts)
+            case msg.Spawned():
+                state.hosts[host].workers = message.pids
+                if generation.reached["fork"].add(host, None, count=count):
+                    self.goodput.on_milestone("fork")
+                    if not state.uses_worker:
+                        recovery.become_training(phase, [])
+            case msg.Reached():
+                if message.milestone == "build" and not state.uses_worker:
+                    state.uses_worker = True
+                    self.goodput.on_worker_built()
+                if generation.reached[message.milestone].add(host, None, count=count):
+                    self.goodput.on_milestone(message.milestone)
+            case msg.Restored():
+                if found := generation.restored.add(host, message, count=count):
+                    recovery.on_restored(phase, list(found.values()))
+            case msg.Unrestorable():
+                recovery.on_unrestorable(phase, message)
+            case msg.CheckpointWanted():
+                state.uploads.request(message.step)
+            case msg.LoopEnded():
+                recovery.on_loop_ended(phase, message.step)
+            case msg.Section():
+                recovery.on_section(phase, message)
+            case msg.Examined():
+                recovery.on_examined(phase, host, message)
+            case msg.NotFinite():
+                recovery.carry_out(self._nans.on_not_finite(message))
+            case msg.Traced():
+                if traces := generation.traced.add(host, message, count=count):
+                    recovery.carry_out(self._nans.on_traced(traces))
+            case msg.Recorded():
+                self.audits.on_recorded(host, message)
+                if isinstance(phase, Training):
+                    self.audits.assign()
+            case msg.Repeated():
+                recovery.carry_out(self.audits.on_repeated(host, message))
+                if isinstance(recovery.phase, Training):
+                    self.audits.assign()
+                recovery.complete_if_finished(self.audits.are_open)
+            case msg.Paused():
+                if not phase.pausing:  # The last controller may have told only some hosts to pause.
+                    recovery.pause()
+                if steps := generation.paused.add(host, message.step, count=count):
+                    self._context.act(ev.Broadcast(msg.StopAt(max(steps.values()))))
+            case msg.Rewind():
+                if generation.rewinding.add(host, message.step, message.step, count):
+                    recovery.become_halting(rewind_step=message.step)
+            case msg.Finished():
+                if stopped := generation.finished.add(host, message.stopped, count=count):
+                    recovery.on_finished(phase, any(stopped.values()))
+                    recovery.complete_if_finished(self.audits.are_open)
+
+    def _on_step(self, step: msg.StepDone) -> None:
+        recovery, phase = self._recovery, self._recovery.phase
+        self.state.uses_worker = True
+        self.goodput.on_step(step, training=isinstance(phase, Training))
+        if step.total_steps and step.total_steps != self.record.total_steps:
+            self._context.write_progress(total_steps=step.total_steps)
+        self.state.intervals.on_step(step)
+        self._context.act(ev.Measure(step))
+        if not isinstance(phase, Training):
+            return
+        recovery.on_step(phase, step)
+        if self._nans.on_step(step.step):
+            self.goodput.on_recovered(step.step - 1)
+        if decision := self._replicas.on_step(step) or self._spikes.on_step(step):
+            recovery.carry_out(decision)
+            return
+        for host, straggler in self._stragglers.on_step(step):
+            self.goodput.on_straggler(host, straggler)
+            recovery.carry_out(self._stragglers.judge(host, straggler, step.seconds))
+        self.audits.on_step(step, phase.pausing)

@@ -1,217 +1,655 @@
-"""From the end of one generation to the start of the next: halt, judge, and restart."""
+"""The controller's phases, and every transition between them.
+
+                 +--------- a failure, a drain, a stop, or the last step ---------+
+                 v                                                                |
+    launch -> Halting ---> Restoring ---> Training -------------------------------+
+               ^ |                           ^
+               | +-> Saving -> Done          |
+               +--------- Adopting ----------+     (the controller itself was restarted)
+
+Every way into a generation, and every way out of the run, passes through Halting: the agents end
+their workers and list the snapshots that they hold. No other file sets the phase or its deadline.
+"""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.control.course import Course, Phase
-from slurmft.control.events import Broadcast
+from slurmft.control import decisions
+from slurmft.control.decisions import Decision, LoseHost, Verdict
+from slurmft.control.events import Broadcast, Exit, StartAgents
 from slurmft.control.generation import Generation
-from slurmft.control.inventory import Inventory
-from slurmft.control.repeats import Repeats
-from slurmft.control.trouble import Trouble, Verdict
-from slurmft.health.blame import Failure
-from slurmft.history.entries import GenerationStarted
+from slurmft.control.goodput import GoodputTracker
+from slurmft.control.hosts.crash_loops import CrashLoopPolicy
+from slurmft.control.policies.hangs import HangPolicy
+from slurmft.control.snapshots.inventory import Inventory
+from slurmft.control.state import Component, ControllerState
+from slurmft.health.blame import Failure, culprits
+from slurmft.health.hangs import RankState
+from slurmft.history import entries
+from slurmft.history.entries import State
 from slurmft.protocol import messages as msg
+from slurmft.protocol import unclaimed
 
 CULPRIT_SECONDS = 2.0  # how long a victim's report waits for the culprit's
+EXAMINE_SECONDS = 6.0
 # These do not use up the restart budget, since each has a limit of its own.
 FREE_KINDS = ("storage", "operator", "straggler", "nan", "loss_spike", "sdc")
+# When there are two reasons to end, the later in this list decides how.
+ENDINGS: tuple[State, ...] = ("recovering", "requeued", "failed", "stopped", "completed")
 
 
-class Recovery:
-    def __init__(self, course: Course) -> None:
-        self._course = course
-        self._context = course.context
-        self._health = course.config.health
-        self._script_rewind: int | None = None  # the workers are alive, in Worker.restore
-        self._grace_seconds = 0.0  # of this halt
-        self.repeats = Repeats(course)
-        self.trouble = Trouble()
-        self.awaited: set[str] = set()
-        self.pausing = False
-        self.hold_until = 0.0  # before which lost hosts may yet come back
+class Phase(Struct):
+    deadline: float
 
-    # Ways to end a generation.
 
-    def on_failed(self, host: str, failure: Failure) -> None:
-        course = self._course
-        self.trouble.failures[failure] = host
-        if course.workers_run and failure.communication:
-            if len(self.trouble.failures) == 1:
-                course.deadline = min(course.deadline, self._context.now + CULPRIT_SECONDS)
-        elif course.workers_run or self._script_rewind is not None:
-            self.interrupt()
+class Adopting(Phase):
+    """A new controller waits for the agents to join it. At the deadline it halts the workers."""
 
-    def pause(self, why: Verdict | None = None) -> None:
-        """Ends the generation when the current step is done, so that no work is lost."""
-        course = self._course
-        self.trouble.planned = self.trouble.planned or why
-        if course.phase is not Phase.TRAINING or not course.uses_worker:
-            if course.phase is Phase.TRAINING and not self.trouble.failures:
-                self._grace_seconds = self._health.stop_seconds  # a script may save on SIGTERM
-            self.interrupt()
+    missing: set[str]
+    standings: dict[str, msg.Standing | None] = {}
+
+
+class Halting(Phase):
+    """Agents end their workers and list their snapshots. One that misses the deadline is lost."""
+
+    inventory: Inventory
+    awaited: set[str] = set()
+    grace_seconds: float = 0.0  # how long the workers have between SIGTERM and SIGKILL
+    rewind_step: int | None = None  # the script asked for it, and waits in Worker.restore
+
+
+class Running(Phase):
+    """A generation's workers are alive. At the deadline they are examined for a hang."""
+
+    generation: Generation
+    inventory: Inventory  # of the halt before it
+    examined: dict[str, list[RankState]] | None = None  # the answers, during an examination
+    pausing: bool = False  # the workers have been told to stop at the end of a step
+
+
+class Restoring(Running):
+    """The workers start, and load the chosen snapshot."""
+
+
+class Training(Running):
+    """The workers train. Each completed step moves the deadline on."""
+
+
+class Saving(Phase):
+    """The newest snapshot is made durable. The deadline runs from the first attempt."""
+
+    inventory: Inventory
+
+
+class Done(Phase):
+    """The launch is over."""
+
+
+class FailureEvidence(Struct):
+    """Owns what has been reported since a generation began to end, to be read as one incident."""
+
+    lost: list[Verdict] = []
+    failures: dict[Failure, str] = {}  # each with its host
+    detected: Verdict | None = None  # what the controller saw for itself, such as a hang
+    planned: Verdict | None = None  # why it chose to end a generation that was working
+    incident: int | None = None
+    judged: bool = False  # the crash loop policy has seen it
+
+    def verdict(self) -> Verdict | None:
+        """A lost or broken host, or Slurm's signals, explain any worker's failure."""
+        if self.lost:
+            others = f", and {len(self.lost) - 1} more" if len(self.lost) > 1 else ""
+            return replace(
+                self.lost[0],
+                ranks=sorted(rank for lost in self.lost for rank in lost.ranks),
+                hosts=[host for lost in self.lost for host in lost.hosts],
+                summary=self.lost[0].summary + others,
+            )
+        if self.planned and self.planned.kind in ("hardware", "preemption"):
+            return self.planned
+        if self.detected or not self.failures:
+            return self.detected or self.planned
+        found = culprits(list(self.failures))
+        summary = f"rank {found[0].rank} on {self.failures[found[0]]} {found[0].summary}"
+        hosts, ranks = {self.failures[f] for f in found}, {f.rank for f in found}
+        return Verdict("worker_exit", summary, sorted(hosts), sorted(ranks), found[0].evidence)
+
+
+class Recovery(Component):
+    """Owns the phase and the failure evidence, and carries out the policies' decisions."""
+
+    def __init__(self, state: ControllerState, goodput: GoodputTracker) -> None:
+        super().__init__(state)
+        self._goodput, self._health = goodput, self._config.health
+        self._crash_loops = CrashLoopPolicy(self._context, self._hosts)
+        self._hangs = HangPolicy(state)
+        self._evidence = FailureEvidence()
+        self.phase: Phase = Halting(self._context.now, self._new_inventory())
+
+    # The three ways in which a controller begins.
+
+    def launch(self, ending: tuple[State, str] | None) -> None:
+        self._set_state("starting", "waiting for the hosts")
+        if ending:
+            self._end(*ending)
+        self.become_halting()
+
+    def adopt(self) -> None:
+        if self._record.resumed and not self._record.ending and self._hosts.is_full():
+            self.phase = Adopting(self._in(self._health.stop_seconds), self._hosts.needed())
+        else:
+            self.become_halting()
+
+    def rescue(self, batch_host: str) -> None:
+        state: State = "requeued" if self._hosts.allocation.can_requeue else "failed"
+        self._end(state, f"the batch host {batch_host} was lost")
+        reason = "went down, and the controller with it"
+        self._lose(LoseHost(batch_host, reason), outage=True)
+        if self._evidence.incident is None:  # The batch host had been cordoned already.
+            self._evidence.lost.append(Verdict("host_lost", f"{batch_host} {reason}", [batch_host]))
+            self._interrupt()
+        self.become_halting()
+
+    # Decisions.
+
+    def carry_out(self, *made: Decision | None) -> None:
+        """A rollback is journaled first, so that a run that is killed on the way still makes it."""
+        for decision in filter(None, made):
+            if decision.rollback:
+                self._roll_back(decision.rollback)
+            if decision.fail:
+                self._end("failed", decision.fail)
+            match decision:
+                case LoseHost():
+                    self._lose(decision)
+                case decisions.RestartNow(verdict=verdict):
+                    if verdict and verdict.kind == "operator":
+                        self._evidence.planned, self._state.trace_step = verdict, None
+                    elif verdict:
+                        self._evidence.detected = verdict
+                    self._interrupt(decision.fault_at)
+                case decisions.RestartAfterStep():
+                    self.pause(decision.verdict)
+                case decisions.EndReplay():
+                    self._goodput.on_replay_ended()
+                    if decision.summary:
+                        self._set_state("recovering", decision.summary)
+                    self.become_halting()
+                case decisions.StopRun():
+                    self._stop(decision.state, decision.reason)
+                case decisions.DrainHost():
+                    self._drain(decision.verdict, decision.lasting)
+                case decisions.EvictHost(verdict=verdict):
+                    outage = bool(decision.rollback or self._record.ending)
+                    self._remove(verdict, verdict.summary, outage=outage, lasting=True)
+                case decisions.ReadmitHosts():
+                    self._readmit(decision)
+
+    def _roll_back(self, rollback: decisions.Rollback) -> None:
+        step, pending = rollback.step, self._record.rewind_step
+        if not rollback.exact:
+            step = max(0, step if pending is None else min(step, pending))
+        now, overrides = self._context.now, rollback.overrides or self._record.overrides
+        chosen = entries.RewindChosen(now, step, rollback.exact, overrides, rollback.bad_step)
+        self._context.journal(chosen)
+
+    def _stop(self, state: State, reason: str) -> None:
+        first, self._hosts.job_is_ending = self._record.ending is None, True
+        self._end(state, reason)
+        if first and isinstance(self.phase, Training):
+            self._state.uploads.want_now()  # SIGKILL may come before the step has ended.
+            self._set_state(self._record.state, f"stopping at the end of a step: {reason}")
+        if first:
+            self.pause(Verdict("preemption", reason) if state == "requeued" else None)
+
+    def _lose(self, lost: LoseHost, outage: bool = False) -> None:
+        if self._hosts.is_member(host := lost.host):
+            ranks = self._hosts.ranks(host)
+            verdict = Verdict("host_lost", f"{host} {lost.reason}", [host], ranks, lost.evidence)
+            self._remove(verdict, lost.reason, lost.fault_at, outage)
+
+    def _drain(self, verdict: Verdict, lasting: bool) -> None:
+        phase, (host,) = self.phase, verdict.hosts
+        if host in self._hosts.draining:
             return
-        if not self.pausing:
-            self.pausing = True
-            self._context.act(Broadcast(msg.Pause()))
-        if course.record.ending and not self.trouble.failures:
-            course.allow(self._health.stop_seconds)
+        if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
+            self._hosts.count_error(host, verdict.kind)
+            self._hosts.draining[host] = (verdict.summary, lasting)
+            self.pause(verdict)
+        else:
+            self._remove(verdict, verdict.summary, lasting=lasting)
 
-    def interrupt(self, fault_at: float | None = None) -> None:
-        """Ends the generation now, for the reasons in `trouble`."""
-        course, trouble, ledger = self._course, self.trouble, self._course.ledger
-        if course.phase is Phase.SAVING:
-            return
-        if trouble.incident is None and (verdict := trouble.verdict()):
-            if course.phase not in (Phase.TRAINING, Phase.ADOPTING):
-                course.charge_start()
-            trouble.incident = ledger.open(**verdict._asdict(), outage=True)
-            ledger.begin_phases(fault_at)
-            ledger.charge("lost_work" if course.uses_worker else "useful", fault_at)
-            ledger.charge("detection")
-            if course.generation:
-                course.set_state("recovering", verdict.summary)
-        if course.phase is not Phase.HALTING or self._script_rewind is not None:
-            self.halt()
+    def _remove(
+        self,
+        verdict: Verdict,
+        reason: str,
+        fault_at: float | None = None,
+        outage: bool = False,
+        lasting: bool = False,
+    ) -> None:
+        """Cordons the verdict's host. The workers halt if it had ranks, or for an `outage`."""
+        phase, lost, (host,) = self.phase, self._evidence.lost, verdict.hosts
+        self._hosts.count_error(host, verdict.kind)
+        self._hosts.cordon(host, reason, lasting)
+        self._state.uploads.on_host_lost(host)
+        if isinstance(phase, Halting | Running | Saving):
+            phase.inventory.remove(host)
+        halts = (verdict.ranks or outage) and not isinstance(phase, Saving)
+        if halts and (not lost or lost[0].kind == verdict.kind):  # An incident has one kind.
+            lost.append(verdict)
+        else:
+            self._context.note_incident(verdict)
+        if halts:
+            self._interrupt(fault_at)
+        elif isinstance(phase, Running):
+            phase.generation.snapshots.on_spare_lost(host)
         else:
             self.await_hosts()
 
-    def halt(self, rewind_to: int | None = None) -> None:
-        course = self._course
-        course.phase, self._script_rewind, self.pausing = Phase.HALTING, rewind_to, False
-        course.inventory = Inventory(course.config.parallel.world_size)
-        record = course.record
-        order = msg.Halt(record.generation, rewind_to is None, record.step, self._grace_seconds)
-        self._context.act(Broadcast(order))
+    def _readmit(self, decision: decisions.ReadmitHosts) -> None:
+        hosts, evidence = set(decision.hosts), self._evidence
+        if decision.blameless_since is not None:
+            acquittal = Verdict("host_lost", "Slurm ended a step of agents")
+            evidence.lost = [acquittal if hosts & {*v.hosts} else v for v in evidence.lost]
+            for incident in reversed(self._record.incidents):
+                if incident.detected_at < decision.blameless_since:
+                    break
+                if incident.kind == "host_lost" and incident.hosts and hosts >= {*incident.hosts}:
+                    self._context.amend_incident(incident.number, **asdict(acquittal))
+        for host in decision.hosts:
+            if not self._hosts.is_member(host):
+                self._hosts.readmit(host, decision.reason)
+        if hosts and not self._record.ending:
+            self._context.act(StartAgents(decision.hosts))
+            self.await_hosts()
+
+    # Ending a generation.
+
+    def pause(self, why: Verdict | None = None) -> None:
+        """Ends the generation when the current step is done, so that no work is lost."""
+        phase, evidence = self.phase, self._evidence
+        evidence.planned = evidence.planned or why
+        if not isinstance(phase, Training):
+            self._interrupt()
+        elif not self._state.uses_worker:  # A plain script has no steps, but may save on SIGTERM.
+            self._interrupt(grace_seconds=0.0 if evidence.failures else self._health.stop_seconds)
+        else:
+            if not phase.pausing:
+                phase.pausing = True
+                self._context.act(Broadcast(msg.Pause()))
+            if self._record.ending and not evidence.failures:
+                phase.deadline = self._in(self._health.stop_seconds)
+
+    def _interrupt(self, fault_at: float | None = None, grace_seconds: float = 0.0) -> None:
+        """Ends the generation now, and opens an incident if the evidence has a verdict."""
+        phase, evidence, state = self.phase, self._evidence, self._state
+        if isinstance(phase, Saving):
+            return
+        if evidence.incident is None and (verdict := evidence.verdict()):
+            evidence.incident = self._context.open_incident(verdict, outage=True)
+            was_training = isinstance(phase, Training | Adopting)
+            self._goodput.on_outage(evidence.incident, fault_at, was_training, state.uses_worker)
+            if state.generation:
+                self._set_state("recovering", verdict.summary)
+        if isinstance(phase, Halting) and phase.rewind_step is None:
+            self.await_hosts()
+        else:
+            self.become_halting(grace_seconds=grace_seconds)
+
+    def become_halting(self, rewind_step: int | None = None, grace_seconds: float = 0.0) -> None:
+        record, kill = self._record, rewind_step is None
+        self.phase = Halting(math.inf, self._new_inventory(), set(), grace_seconds, rewind_step)
+        self._context.act(Broadcast(msg.Halt(record.generation, kill, record.step, grace_seconds)))
         self.await_hosts()
+
+    # Time, in any phase.
+
+    def on_stall(self, seconds: float) -> None:
+        """The controller itself stood still or was cut off, which counts against nobody."""
+        self.phase.deadline += seconds
+
+    def on_tick(self) -> None:
+        phase, now = self.phase, self._context.now
+        if isinstance(phase, Halting):
+            self._lose_latecomers(phase)
+        elif isinstance(phase, Running):
+            plain = isinstance(phase, Training) and not self._state.uses_worker
+            if plain and not self._evidence.failures:  # A plain script's only progress is to last.
+                self._goodput.charge("useful")
+                if now - self._state.started_at > self._health.start_seconds:
+                    self._crash_loops.on_progress(math.inf)
+                self._allow(phase, self._health.start_seconds)
+            if now >= phase.deadline:
+                self._on_overdue(phase)
+
+    def advance(self) -> None:
+        """Moves on from each phase that has all that it waits for."""
+        if isinstance(self.phase, Adopting):
+            self._advance_adopting(self.phase)
+        if isinstance(self.phase, Halting):
+            self._advance_halting(self.phase)
+        if isinstance(self.phase, Saving):
+            self._advance_saving(self.phase)
+
+    # Adopting. The journal has the node ranks. The agents have the pins, and replay their reports.
+
+    def on_join(self, message: msg.Join) -> None:
+        if isinstance(self.phase, Adopting):
+            self.phase.standings[message.host] = message.standing
+            self.phase.missing.discard(message.host)
+
+    def _advance_adopting(self, phase: Adopting) -> None:
+        if phase.missing and self._context.now < phase.deadline:
+            return
+        record, hosts, state = self._record, self._hosts, self._state
+        standings = {
+            host: standing
+            for host, standing in phase.standings.items()
+            if standing
+            and hosts.is_member(host)
+            and standing.retain.generation == record.generation
+            and standing.node_rank == hosts[host].node_rank
+        }
+        if not standings.keys() >= set(hosts.active()):
+            self.become_halting()
+            return
+        retain = max((s.retain for s in standings.values()), key=lambda r: (r.floor, len(r.void)))
+        state.pins.on_adopted(retain)
+        state.uploads.on_adopted()
+        state.generation = generation = Generation(self._context, hosts, state.uploads)
+        generation.snapshots.mirrors = {host for host, s in standings.items() if s.mirrors}
+        self.phase = Training(
+            self._in(self._health.start_seconds), generation, self._new_inventory()
+        )
+        self._context.act(Broadcast(msg.Replay(record.step, retain.floor)))
 
     # Halting.
 
     def await_hosts(self) -> None:
-        """Waits for the hosts that run or hold something. Idle spares cannot hold the run up."""
-        course, roster = self._course, self._course.roster
-        if course.record.ending:
-            needed = set(roster.warm)
-        else:
-            if self._script_rewind is None:
-                roster.reseat()
-            needed = roster.needed()
-        self.awaited = needed - course.inventory.answers.keys()
-        warm = self.awaited <= roster.warm
-        seconds = self._health.stop_seconds if warm else self._health.start_seconds
-        course.allow(self._grace_seconds + seconds)
+        """Fills the empty node ranks, and waits for the hosts that will run or hold something.
+
+        Idle spares are not awaited, so they cannot hold the run up.
+        """
+        phase, hosts, health = self.phase, self._hosts, self._health
+        if not isinstance(phase, Halting):
+            return
+        if not self._record.ending and phase.rewind_step is None:
+            hosts.fill_node_ranks()
+        needed = hosts.warm if self._record.ending else hosts.needed()
+        phase.awaited = needed - phase.inventory.answers.keys()
+        seconds = health.stop_seconds if phase.awaited <= hosts.warm else health.start_seconds
+        phase.deadline = self._in(phase.grace_seconds + seconds)
 
     def on_halted(self, host: str, message: msg.Halted) -> None:
-        course = self._course
-        if course.phase is Phase.HALTING and message.generation == course.record.generation:
-            course.inventory.add(host, message)
-            self.awaited.discard(host)
+        if isinstance(self.phase, Halting) and message.generation == self._record.generation:
+            self.phase.inventory.add(host, message)
+            self.phase.awaited.discard(host)
 
-    def advance(self) -> None:
-        course, record, trouble = self._course, self._course.record, self.trouble
-        if self.awaited:
+    def _lose_latecomers(self, phase: Halting) -> None:
+        hosts = self._hosts
+        # Hosts that are still starting get only so long, once warm spares could replace them.
+        if phase.awaited and len(phase.awaited) <= len(hosts.warm_spares()):
+            phase.deadline = min(phase.deadline, self._in(self._health.stop_seconds))
+        for host in sorted(phase.awaited) if self._context.now >= phase.deadline else ():
+            task = "pass its preflight in time" if host in hosts.addresses else "join"
+            reason = "could not end its workers" if host in hosts.warm else f"did not {task}"
+            self._lose(LoseHost(host, reason))
+
+    def _advance_halting(self, phase: Halting) -> None:
+        record, evidence, generation = self._record, self._evidence, self._state.generation
+        if phase.awaited:
             return
-        if self._script_rewind is not None and self._choose_restore() is None:
-            reason = f"step {self._script_rewind} is neither in memory nor a checkpoint"
+        if generation and phase.rewind_step is not None and self._choose_restore(phase) is None:
+            reason = f"step {phase.rewind_step} is neither in memory nor a checkpoint"
             self._context.act(Broadcast(msg.RewindRefused(reason)))
-            course.phase, self._script_rewind = Phase.TRAINING, None
-            course.allow(self._health.start_seconds)
+            self.phase = Training(self._in(self._health.start_seconds), generation, phase.inventory)
             return
-        verdict = trouble.verdict() if trouble.incident is not None else None
-        if verdict and trouble.incident is not None:
-            course.ledger.amend(trouble.incident, **verdict._asdict())
-            if not trouble.judged:
-                trouble.judged = True
-                self._judge(verdict)
+        verdict = None
+        if evidence.incident is not None and (verdict := evidence.verdict()):
+            self._context.amend_incident(evidence.incident, **asdict(verdict))
+            if not evidence.judged:
+                evidence.judged = True
+                self.carry_out(None if record.ending else self._judge(verdict))
                 self.await_hosts()
-        if not record.ending and not course.roster.is_full():
-            if self._context.now < self.hold_until:
+        if not record.ending and not self._hosts.is_full():
+            if self._context.now < self._state.monitor.returning_until:
                 return
-            self._end_short_handed(verdict)
+            self._end(*self._end_without_spares(verdict))
             self.await_hosts()
-        if self.awaited:
+        if phase.awaited:
             return
-        self.trouble, self._grace_seconds = Trouble(), 0.0
-        course.ledger.end_phase("stop")
+        self._evidence = FailureEvidence()
+        self._goodput.on_milestone("stop")
         if not record.ending:
-            self._restart(verdict)
+            self._restart(phase, verdict)
         if record.ending:
-            course.phase, course.deadline = Phase.SAVING, float("inf")
-            course.uploads.hurry()
+            self.phase = Saving(math.inf, phase.inventory)
+            self._state.uploads.hurry()
 
-    def _judge(self, verdict: Verdict) -> None:
-        course = self._course
-        if self.trouble.is_fatal() and not course.record.ending:
-            course.end("failed", f"{verdict.summary}; a restart cannot mend that")
-        elif verdict.kind in ("worker_exit", "hang") and not course.record.ending:
-            # Ranks that only tired of waiting for another to restore are not at fault.
-            waited = verdict.kind == "worker_exit" and not course.record.resumed
-            if not (waited and all(failure.communication for failure in self.trouble.failures)):
-                self.repeats.judge(verdict, self.trouble.is_raised())
+    def _judge(self, verdict: Verdict) -> Decision | None:
+        failures = list(self._evidence.failures)
+        if any(failure.fatal for failure in failures):
+            return Decision(fail=f"{verdict.summary}; a restart cannot mend that")
+        # Ranks that only timed out while they waited for another to restore are not at fault.
+        waited = not self._record.resumed and all(failure.communication for failure in failures)
+        if verdict.kind == "hang" or (verdict.kind == "worker_exit" and not waited):
+            raised = bool(failures) and not culprits(failures)[0].signalled
+            return self._crash_loops.judge(verdict, raised)
+        return None
 
-    def _end_short_handed(self, verdict: Verdict | None) -> None:
-        course, allocation = self._course, self._course.allocation
+    def _end_without_spares(self, verdict: Verdict | None) -> tuple[State, str]:
+        allocation = self._hosts.allocation
         reason = "no spare is left to replace a host"
         reason = f"{reason}: {verdict.summary}" if verdict else "too few of the hosts are usable"
-        if verdict and not course.roster.any_joined:
-            course.end("failed", f"no agent could be started: {verdict.summary}")
-        elif allocation.min_hosts and course.roster.usable_count() >= allocation.min_hosts:
-            course.end("recovering", f"{reason}; going on with fewer replicas")
-        else:
-            course.end("requeued" if allocation.can_requeue else "failed", reason)
+        if verdict and not self._hosts.any_joined:
+            return "failed", f"no agent could be started: {verdict.summary}"
+        if allocation.min_hosts and self._hosts.usable_count() >= allocation.min_hosts:
+            return "recovering", f"{reason}; going on with fewer replicas"
+        return "requeued" if allocation.can_requeue else "failed", reason
 
-    # Restarting.
+    def _choose_restore(self, phase: Halting) -> SnapshotId | None:
+        def is_allowed(id: SnapshotId) -> bool:
+            wanted = phase.rewind_step in (None, id.step) and self._record.allows(id.step)
+            return wanted and id not in self._state.uploads.rejected
 
-    def _restart(self, verdict: Verdict | None) -> None:
+        stored = {checkpoint.id for checkpoint in self._record.usable_checkpoints()}
+        return phase.inventory.newest(is_allowed, stored)
+
+    def _restart(self, phase: Halting, verdict: Verdict | None) -> None:
         """Starts the next generation, or else says why the run must end."""
-        course, record, now = self._course, self._course.record, self._context.now
-        restore = self._choose_restore()
+        state, record, now = self._state, self._record, self._context.now
+        restore = self._choose_restore(phase)
         if restore is None and not record.may_start_afresh():
             reason = "the run had checkpoints and none is usable, so it will not start from scratch"
             if record.rewind_step:
                 reason = f"it was to go back to step {record.rewind_step}, and has no usable copy"
-            course.end("failed", f"{reason}: {verdict.summary}" if verdict else reason)
+            self._end("failed", f"{reason}: {verdict.summary}" if verdict else reason)
             return
         step = restore.step if restore else 0
-        lasted = now - course.started_at > self._health.start_seconds
-        progressed = step > record.resume_step if course.uses_worker else lasted
+        lasted = now - state.started_at > self._health.start_seconds
+        progressed = step > record.resume_step if state.uses_worker else lasted
         restarts = 0 if progressed else record.restarts_without_progress
         if verdict and verdict.kind not in FREE_KINDS and not progressed:
             restarts += 1
             if restarts > self._health.max_restarts:
                 reason = f"{self._health.max_restarts} restarts in a row made no progress"
-                course.end("failed", f"{reason}: {verdict.summary}")
+                self._end("failed", f"{reason}: {verdict.summary}")
                 return
+        # Stop tracing NaNs after a second crash: the tracer itself may be the cause.
         if verdict and verdict.kind == "worker_exit" and restarts > 1:
-            course.trace_step = None  # which may be what it cannot bear; once may be chance
-        fork = self._script_rewind is None
+            state.trace_step = None
+        fork = phase.rewind_step is None
         why = verdict.summary if verdict else "a start" if fork else "a rewind"
-        self._context.journal(GenerationStarted(now, record.generation + 1, step, restarts, why))
-        replicated = course.generation.snapshots.replicated if course.generation else None
-        if replicated and replicated.step > step:
-            replicated = None
-        course.uploads.on_start(restore)
-        if record.rewind_step is not None:  # so that the store's newest is soon of this branch
-            course.uploads.request(step + 1)
-        course.cadences.on_start()
-        course.generation = Generation.start(
-            self._context,
-            course.roster,
-            course.uploads,
-            course.inventory,
-            restore,
-            replicated,
-            fork=fork,
-            trace_step=course.trace_step,
-            snapshot_every_steps=course.cadences.snapshot_every_steps,
+        self._context.journal(
+            entries.GenerationStarted(now, record.generation + 1, step, restarts, why)
         )
-        course.phase, course.started_at, self._script_rewind = Phase.RESTORING, now, None
-        course.allow(self._health.start_seconds)
+        state.pins.on_generation(restore)
+        state.uploads.on_generation(step)
+        if record.rewind_step is not None:  # The store's newest must soon be of the new branch.
+            state.uploads.request(step + 1)
+        state.intervals.on_generation()
+        self._hangs.on_generation()
+        generation = Generation(self._context, self._hosts, state.uploads)
+        generation.start(
+            phase.inventory, fork, state.trace_step, state.intervals.snapshot_every_steps
+        )
+        state.generation, state.started_at = generation, now
+        self.phase = Restoring(self._in(self._health.start_seconds), generation, phase.inventory)
 
-    def _choose_restore(self) -> SnapshotId | None:
-        course = self._course
+    # Restoring.
 
-        def is_allowed(id: SnapshotId) -> bool:
-            wanted = self._script_rewind in (None, id.step) and course.record.allows(id.step)
-            return wanted and id not in course.uploads.rejected
+    def on_restored(self, phase: Running, reports: list[msg.Restored]) -> None:
+        if extra := sorted(unclaimed.common(report.unclaimed for report in reports)):
+            more = f" and {len(extra) - 8} more" if len(extra) > 8 else ""
+            reason = f"the checkpoint has tensors that no rank has: {', '.join(extra[:8])}{more}"
+            rollback = decisions.Rollback(self._record.resume_step)  # Nothing newer is saved.
+            self.carry_out(decisions.RestartNow(None, rollback=rollback, fail=reason))
+            return
+        tiers = {tier for report in reports for tier in report.tiers}
+        self.become_training(phase, sorted(tiers))
+        phase.generation.snapshots.on_restored(bool(tiers) and "store" not in tiers)
 
-        stored = {checkpoint.id for checkpoint in course.record.usable_checkpoints()}
-        return course.inventory.newest(is_allowed, stored)
+    def on_unrestorable(self, phase: Running, message: msg.Unrestorable) -> None:
+        if id := self._state.pins.restore_point:
+            # The snapshot is not at fault if a host that held it has been lost since the halt.
+            if phase.generation.may_use_store or phase.inventory.is_complete(id):
+                self._state.uploads.rejected.add(id)
+            summary = f"step {self._record.resume_step} cannot be restored: {message.reason}"
+            self.carry_out(decisions.RestartNow(Verdict("storage", summary, ranks=[message.rank])))
+
+    def become_training(self, phase: Running, tiers: list[str]) -> None:
+        step = self._record.resume_step
+        self._goodput.on_restored(step, self._state.uses_worker)
+        self._context.journal(entries.Resumed(self._context.now, step, tiers))
+        if self._state.trace_step is None:  # A traced replay does not end the outage.
+            self._goodput.on_recovered(step, restored_from=tiers)
+        self._hosts.cordon_drained()
+        self.phase = phase = Training(**asdict(phase))
+        self._set_state("running", f"from step {step}")
+        self._allow(phase, self._health.start_seconds)  # The first step may compile.
+
+    # Training.
+
+    def on_step(self, phase: Training, step: msg.StepDone) -> None:
+        if self._hangs.on_step(step):
+            self._crash_loops.acquit()
+        if step.step <= phase.generation.loop_ended_at:
+            self._allow(phase, self._health.start_seconds)
+        elif phase.pausing:
+            self._allow(phase, self._health.stop_seconds)
+        else:
+            self._allow(phase, self._hangs.step_deadline.seconds())
+        self._crash_loops.on_progress(step.step)
+
+    def on_section(self, phase: Running, section: msg.Section) -> None:
+        if section.step > self._record.step:
+            self._hangs.on_section(section)
+            self._allow(phase, phase.deadline - self._context.now)
+
+    def on_loop_ended(self, phase: Running, step: int) -> None:
+        """What the script does after its loop may take as long as its start."""
+        if not phase.pausing:
+            phase.generation.loop_ended_at = step
+            self._allow(phase, self._health.start_seconds)
+
+    def on_failed(self, host: str, failure: Failure) -> None:
+        phase, failures = self.phase, self._evidence.failures
+        failures[failure] = host
+        if isinstance(phase, Running) and failure.communication:
+            if len(failures) == 1:
+                phase.deadline = min(phase.deadline, self._in(CULPRIT_SECONDS))
+        elif isinstance(phase, Running) or (
+            isinstance(phase, Halting) and phase.rewind_step is not None
+        ):
+            self._interrupt()
+
+    def on_examined(self, phase: Running, host: str, message: msg.Examined) -> None:
+        if phase.examined is not None:
+            phase.examined[host] = message.states
+            if len(phase.examined) == len(self._hosts.by_node_rank):
+                self._diagnose(phase.examined)
+
+    def on_finished(self, phase: Running, stopped: bool) -> None:
+        self._goodput.on_finished(stopped, self._state.uses_worker)
+        if stopped:
+            self._interrupt()
+        else:
+            phase.generation.has_finished = True
+            self._allow(phase, self._health.start_seconds)
+
+    def complete_if_finished(self, audits_open: bool) -> None:
+        """The run is over once every worker has finished, and the last step has been audited."""
+        finished = isinstance(self.phase, Running) and self.phase.generation.has_finished
+        if finished and (not audits_open or self._record.ending):
+            self._goodput.charge("audits")
+            self._end("completed", "every worker has finished")
+            self._evidence.planned = None
+            self._interrupt()
+
+    def _allow(self, phase: Running, seconds: float) -> None:
+        """Moves the deadline after progress. Neither a failure nor a stop waits longer for that."""
+        if not self._evidence.failures:
+            sections = () if self._record.ending else self._hangs.sections.values()
+            phase.deadline, phase.examined = max([self._in(seconds), *sections]), None
+
+    def _on_overdue(self, phase: Running) -> None:
+        if self._evidence.failures and not self._state.uses_worker:
+            self._interrupt(self._record.accounted_until)
+        elif phase.examined is None:
+            phase.deadline, phase.examined = self._in(EXAMINE_SECONDS), {}
+            self._context.act(Broadcast(msg.Examine(self._record.generation)))
+        else:
+            self._diagnose(phase.examined)
+
+    def _diagnose(self, answers: dict[str, list[RankState]]) -> None:
+        failed = {failure.rank for failure in self._evidence.failures}
+        self.carry_out(self._hangs.diagnose(answers, failed))
+
+    # Saving.
+
+    def _advance_saving(self, phase: Saving) -> None:
+        record, uploads, now = self._record, self._state.uploads, self._context.now
+        assert record.ending
+        state, reason = record.ending
+        stored = [c.id for c in record.usable_checkpoints() if c.id not in uploads.rejected]
+        best = phase.inventory.newest(
+            lambda id: id not in uploads.rejected and record.allows(id.step)
+        )
+        if uploads.current and (uploads.current.id == best or not uploads.current.waiting):
+            return
+        if best and (not stored or best.step > stored[0].step):
+            if phase.deadline == math.inf or (uploads.may_start() and now < phase.deadline):
+                phase.deadline = min(phase.deadline, self._in(self._health.stop_seconds))
+                uploads.start(best, phase.inventory.writers(best, self._hosts.host_of))
+            if now < phase.deadline:
+                return
+            reason = f"{reason}, but {uploads.error or 'it could not be saved'}"
+            if state in ("completed", "stopped"):  # A requeue can use an older checkpoint.
+                state = "failed"
+        elif state == "completed" and (stored[0].step if stored else 0) < record.step:
+            state, reason = "failed", f"{reason}, but the last step's snapshot was lost"
+        if state == "completed" and stored:
+            uploads.prune()  # What was kept for a rollback is no longer needed.
+        self._hosts.cordon_drained(all_of_them=True)
+        self._goodput.on_exit(state)
+        self._set_state(state, reason)
+        self._context.act(Broadcast(msg.Dismiss(f"the run is {state}")), Exit())
+        self.phase = Done(math.inf)
+
+    def _end(self, state: State, reason: str) -> None:
+        """Decides that the next halt is this launch's last."""
+        ending = self._record.ending
+        if ending is None or ENDINGS.index(state) > ENDINGS.index(ending[0]):
+            self._context.journal(entries.EndingChosen(self._context.now, state, reason))
+
+    def _set_state(self, state: State, reason: str) -> None:
+        self._context.journal(entries.StateChanged(self._context.now, state, reason))
+
+    def _in(self, seconds: float) -> float:
+        return self._context.now + seconds
+
+    def _new_inventory(self) -> Inventory:
+        return Inventory(self._config.parallel.world_size)

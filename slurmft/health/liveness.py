@@ -6,6 +6,8 @@ from itertools import islice, takewhile
 
 
 class Liveness:
+    """Owns when each host was last heard from."""
+
     def __init__(self, silence_seconds: float) -> None:
         self._silence_seconds = silence_seconds
         self._heard: OrderedDict[str, float] = OrderedDict()  # longest silent first

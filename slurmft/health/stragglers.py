@@ -6,10 +6,13 @@ matter, and by far more than its own noise could explain. Pauses pass none of th
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 WINDOW_STEPS, MIN_WINDOW_STEPS = 64, 32
 CONSISTENCY = 7 / 8  # the share of a window's steps in which it must be the slower
@@ -17,6 +20,8 @@ OVER_THE_BAR = 7 / 16  # and the share in which it must be so by the whole thres
 STANDARD_ERRORS = 6.0
 MARGIN = 0.85  # or a rank that is exactly at the threshold would be measured below it half the time
 GROSS = 5.0  # this many times the threshold needs only a short window
+GAP_STEPS = 2 * WINDOW_STEPS  # a host that is not named again in so many steps has recovered
+BEYOND_DOUBT = 1.0  # a host that is twice as slow is confirmed at once
 
 
 class Straggler(Struct, frozen=True):
@@ -165,3 +170,41 @@ def _median_of_others(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     medians = np.empty_like(values)
     medians[order] = np.where(others > 0, (low + high) / 2, np.nan)
     return medians
+
+
+class _Slowdown(Struct):
+    named_at: int = 0
+    seconds: float = 0.0
+    unreported_steps: int = 0
+
+
+class SustainedSlowdowns:
+    """Owns how long each straggler has been slow, and confirms it once that is long enough.
+
+    With short steps the detector's window is over in seconds, and sound hardware is slow for that
+    long whenever its clock dips or a neighbour is busy.
+    """
+
+    def __init__(self, min_seconds: float) -> None:
+        self._min_seconds = min_seconds
+        self._steps = 0
+        self._durations: deque[float] = deque(maxlen=WINDOW_STEPS)  # the newest first
+        self._slowdowns: dict[str, _Slowdown] = {}
+
+    def on_step(self, seconds: float) -> None:
+        self._steps += 1
+        self._durations.appendleft(seconds)
+
+    def confirm(self, host: str, straggler: Straggler) -> Straggler | None:
+        """Returns the straggler once it is confirmed, with the steps that were held back."""
+        slow = self._slowdowns.get(host)
+        if slow is None or self._steps - slow.named_at > GAP_STEPS:
+            self._slowdowns[host] = slow = _Slowdown(self._steps - straggler.steps)
+        steps = min(straggler.steps, self._steps - slow.named_at)
+        slow.named_at = self._steps
+        slow.seconds += sum(islice(self._durations, steps))
+        slow.unreported_steps += steps
+        if slow.seconds < self._min_seconds and straggler.slowdown < BEYOND_DOUBT:
+            return None
+        steps, slow.unreported_steps = slow.unreported_steps, 0
+        return replace(straggler, steps=steps)

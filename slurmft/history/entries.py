@@ -1,11 +1,12 @@
 """The journal's entries, and the rows that they carry.
 
 These are a stored format: fields may be added with defaults, and none may change its meaning.
+Where `field(name=...)` is given, that is the name in the file.
 """
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.protocol.overrides import ScheduleOverrides, Span
@@ -16,7 +17,7 @@ State = Literal["starting", "running", "recovering", "requeued", "stopped", "com
 class HostRecord(Struct, kw_only=True):
     id: str
     state: Literal["active", "spare", "cordoned"]
-    seat: int | None = None
+    node_rank: int | None = field(default=None, name="seat")
     reason: str = ""
     error_counts: dict[str, int] = {}
     exclusion: Literal["none", "expiring", "lasting"] = "none"  # from later launches
@@ -73,11 +74,21 @@ class Began(Entry):
     hosts: list[HostRecord]
     checkpoints: list[CheckpointRecord]
     generation: int  # the highest so far, here or in the store
-    seats: int
-    detours: ScheduleOverrides
+    node_count: int = field(name="seats")
+    overrides: ScheduleOverrides = field(name="detours")
     job_id: str
     progress: float  # a measure that the next launch compares its own with
     requeues_without_progress: int
+    resets_restarts: bool = False  # the count of restarts without progress begins again at 0
+
+
+class HostsAdded(Entry):
+    """These hosts, each with its failure domain, now belong to this launch.
+
+    The allocation is the first such batch. A host that the run has not seen before is a spare.
+    """
+
+    domains: dict[str, str]
 
 
 class EndingChosen(Entry):
@@ -92,16 +103,16 @@ class RewindChosen(Entry):
 
     step: int
     exact: bool
-    detours: ScheduleOverrides
-    bad_step: int | None = None  # that the new detour is to get around
+    overrides: ScheduleOverrides = field(name="detours")
+    bad_step: int | None = None  # the step that the new overrides are to get around
 
 
 class Audited(Entry):
-    """Whatever this seat has computed up to this step is taken to be right."""
+    """Whatever this node rank has computed up to this step is taken to be right."""
 
-    seat: int
+    node_rank: int = field(name="seat")
     step: int
-    replayed: bool  # or else there was nothing to audit
+    replayed: bool  # False if there was nothing to audit
     hosts: tuple[str, ...] = ()  # those that agreed, and so are sound
 
 
@@ -161,10 +172,12 @@ class Progress(Entry):
 
     step: int
     seconds: dict[str, float]
+    total_steps: int | None = None  # set when a script has announced a new total
 
 
 AnyEntry = (
     Began
+    | HostsAdded
     | EndingChosen
     | RewindChosen
     | Audited

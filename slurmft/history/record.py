@@ -1,6 +1,10 @@
 """A run's tables, which are a fold of the journal's entries.
 
 The controller applies each entry as it writes it, so its tables and a reader's cannot differ.
+Only gauges, which change with every step or heartbeat, are set directly. `step`, `seconds` and
+`accounted_until` are journaled now and then, as Progress. `snapshots`, and each host's
+`last_heartbeat`, `pid` and `workers`, reach readers in the summary alone.
+
 The summary stores them: fields may be added with defaults, and none may change its meaning.
 """
 
@@ -22,6 +26,7 @@ from slurmft.history.entries import (
     HostChanged,
     HostForgotten,
     HostRecord,
+    HostsAdded,
     Incident,
     IncidentChanged,
     Noted,
@@ -61,6 +66,8 @@ class Note(Struct, kw_only=True):
 
 
 class RunRecord(Struct, kw_only=True):
+    """Owns all that is known of a run: its state, hosts, checkpoints, incidents and time."""
+
     state: State = "starting"
     reason: str = ""
     step: int = 0
@@ -70,23 +77,25 @@ class RunRecord(Struct, kw_only=True):
     resumed: bool = False  # the generation has restored
     rewind_step: int | None = None
     rewind_is_exact: bool = False
-    detours: ScheduleOverrides = ScheduleOverrides()
-    rollbacks: list[int] = []  # the steps that it has made detours around
-    clean_steps: dict[int, int] = {}  # for each seat
-    doubts: dict[str, int] = {}  # hosts that left a seat unaudited, with its clean step then
-    proven_seats: set[int] = set()  # in this launch, a replay has agreed with their training
-    unaudited_from: int = 0  # for the seats that have none
+    overrides: ScheduleOverrides = field(default=ScheduleOverrides(), name="detours")
+    rollbacks: list[int] = []  # the bad steps that overrides were added to get around
+    clean_steps: dict[int, int] = {}  # the last step that passed an audit, for each node rank
+    # Hosts that left a node rank before an audit, each with that node rank's clean step then.
+    unaudited_hosts: dict[str, int] = field(default_factory=dict, name="doubts")
+    # The node ranks whose training a replay has agreed with in this launch.
+    proven_node_ranks: set[int] = field(default_factory=set, name="proven_seats")
+    unaudited_from: int = 0  # the clean step of a node rank that has had no audit
     compared_step: int = 0
     first_checkpoint_step: int | None = None
-    # The newest step in each tier, and when. It reaches readers in the summary alone.
-    snapshots: dict[str, tuple[int, float]] = {}
+    snapshots: dict[str, tuple[int, float]] = {}  # the newest step in each tier, and when
     restarts_without_progress: int = 0
     job_id: str = ""
     launch_progress: float = 0.0
     requeues_without_progress: int = 0
-    ending: tuple[State, str] | None = None
+    ending: tuple[State, str] | None = None  # how this launch is to end, and why
     last_ending: str = ""
-    hosts: dict[str, HostRecord] = {}
+    hosts: dict[str, HostRecord] = {}  # also those that are excluded and not in this launch
+    domains: dict[str, str] = {}  # this launch's hosts in order, each with its failure domain
     checkpoints: list[CheckpointRecord] = []
     ever_checkpointed: bool = False
     began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
@@ -101,29 +110,38 @@ class RunRecord(Struct, kw_only=True):
                 self.total_steps = entry.total_steps
                 for host in entry.hosts:
                     self._note_move(host)
-                self.clean_steps = {s: c for s, c in self.clean_steps.items() if s < entry.seats}
-                self.hosts = {host.id: host for host in entry.hosts}
+                self.clean_steps = {
+                    n: c for n, c in self.clean_steps.items() if n < entry.node_count
+                }
+                self.hosts, self.domains = {host.id: host for host in entry.hosts}, {}
                 self.checkpoints = list(entry.checkpoints)
-                if entry.checkpoints and not self.ever_checkpointed:  # they have no journal here
+                # This journal did not see these checkpoints written, so they are taken as sound.
+                if entry.checkpoints and not self.ever_checkpointed:
                     self.unaudited_from = self.compared_step = entry.checkpoints[-1].id.step
                     self.first_checkpoint_step = 0
                 if self.state == "failed":  # a person has looked, and wants it tried again
                     self.rollbacks = []
                 self.ever_checkpointed |= bool(entry.checkpoints)
                 self.began_afresh &= all(checkpoint.abandoned for checkpoint in entry.checkpoints)
-                self.detours, self.proven_seats = entry.detours, set()
+                self.overrides, self.proven_node_ranks = entry.overrides, set()
                 self.generation = entry.generation
                 self.job_id, self.launch_progress = entry.job_id, entry.progress
                 self.requeues_without_progress = entry.requeues_without_progress
+                if entry.resets_restarts:
+                    self.restarts_without_progress = 0
                 self.last_ending = self.ending[1] if self.ending else ""
                 self.ending, self.resumed, self.notes = None, False, {}
+            case HostsAdded():
+                self.domains |= entry.domains
+                for name in entry.domains:
+                    self.hosts.setdefault(name, HostRecord(id=name, state="spare"))
             case EndingChosen():
                 self.ending = (entry.state, entry.reason)
                 if entry.state == "failed" and self.rewind_is_exact:
                     self.rewind_step = None
             case RewindChosen():
                 self.rewind_step, self.resumed = entry.step, False
-                self.rewind_is_exact, self.detours = entry.exact, entry.detours
+                self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
                 if entry.bad_step is not None:
                     self.rollbacks.append(entry.bad_step)
                 named = [c for c in self.checkpoints if c.id.step == entry.step]
@@ -135,11 +153,11 @@ class RunRecord(Struct, kw_only=True):
                     for other in self.checkpoints:
                         other.abandoned |= other.id > max(c.id for c in named)
             case Audited():
-                self.clean_steps[entry.seat] = entry.step
+                self.clean_steps[entry.node_rank] = entry.step
                 if entry.replayed:
-                    self.proven_seats.add(entry.seat)
+                    self.proven_node_ranks.add(entry.node_rank)
                 for agreed in entry.hosts:
-                    self.doubts.pop(agreed, None)
+                    self.unaudited_hosts.pop(agreed, None)
             case Compared():
                 self.compared_step = entry.step
             case StateChanged():
@@ -158,7 +176,9 @@ class RunRecord(Struct, kw_only=True):
                 self._abandon_after(entry.step)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
                 self.unaudited_from = min(self.unaudited_from, entry.step)
-                self.doubts = {h: c for h, c in self.doubts.items() if c < entry.step}
+                self.unaudited_hosts = {
+                    h: c for h, c in self.unaudited_hosts.items() if c < entry.step
+                }
                 self.compared_step = min(self.compared_step, entry.step)
                 if not entry.step and not self.usable_checkpoints():
                     self.began_afresh, self.first_checkpoint_step = True, None
@@ -173,10 +193,11 @@ class RunRecord(Struct, kw_only=True):
             case CheckpointAdded():
                 self.checkpoints.append(entry.checkpoint)
                 self.ever_checkpointed = True
-                # One that comes back much later must not take the run back so far.
-                self.doubts = {
+                # Forget cordoned hosts, so that one that returns days later cannot force a
+                # days-long rollback.
+                self.unaudited_hosts = {
                     host: step
-                    for host, step in self.doubts.items()
+                    for host, step in self.unaudited_hosts.items()
                     if host in self.hosts and self.hosts[host].state != "cordoned"
                 }
                 self.began_afresh &= entry.checkpoint.abandoned
@@ -190,15 +211,16 @@ class RunRecord(Struct, kw_only=True):
             case Progress():
                 self.step, self.accounted_until = entry.step, entry.at
                 self.seconds = self.seconds | entry.seconds
+                self.total_steps = entry.total_steps or self.total_steps
 
-    def clean_step(self, seat: int) -> int:
-        return self.clean_steps.get(seat, self.unaudited_from)
+    def clean_step(self, node_rank: int) -> int:
+        return self.clean_steps.get(node_rank, self.unaudited_from)
 
     def _note_move(self, host: HostRecord) -> None:
         old = self.hosts.get(host.id)
-        if old and old.seat is not None and old.seat != host.seat:
-            step = self.clean_step(old.seat)
-            self.doubts[host.id] = min(step, self.doubts.get(host.id, step))
+        if old and old.node_rank is not None and old.node_rank != host.node_rank:
+            step = self.clean_step(old.node_rank)
+            self.unaudited_hosts[host.id] = min(step, self.unaudited_hosts.get(host.id, step))
 
     def _abandon_after(self, step: int) -> None:
         for checkpoint in self.checkpoints:
@@ -211,7 +233,7 @@ class RunRecord(Struct, kw_only=True):
         return step == self.rewind_step if self.rewind_is_exact else step <= self.rewind_step
 
     def may_start_afresh(self) -> bool:
-        """Only if it has never had a checkpoint that it could have used."""
+        """The run may start from step 0 only if it never had a checkpoint that it could use."""
         if self.began_afresh:
             return self.allows(0)
         if self.rewind_step is None or self.first_checkpoint_step is None:
@@ -223,7 +245,7 @@ class RunRecord(Struct, kw_only=True):
         return host not in hosts and len(hosts) < MAX_NOTED_HOSTS
 
     def usable_checkpoints(self) -> list[CheckpointRecord]:
-        """Those of the surviving history, newest first."""
+        """The checkpoints of the surviving history, newest first."""
         usable: list[CheckpointRecord] = []
         for checkpoint in sorted(self.checkpoints, key=lambda c: c.id, reverse=True):
             if not checkpoint.abandoned and (not usable or checkpoint.id.step < usable[-1].id.step):
@@ -232,7 +254,7 @@ class RunRecord(Struct, kw_only=True):
 
 
 def check_rewind(record: RunRecord, step: int, skips: Iterable[Span] = ()) -> None:
-    next_batch = record.detours.batch_of(step + 1)
+    next_batch = record.overrides.batch_of(step + 1)
     if early := [first for first, _ in skips if first < next_batch]:
         raise InputError(
             f"cannot skip batch {early[0]}: after step {step} the next is batch {next_batch}"

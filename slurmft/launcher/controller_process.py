@@ -6,8 +6,8 @@ import socket
 import sys
 from typing import Any, cast
 
-from slurmft.control.controller import Controller, Mode
 from slurmft.control.events import FromSupervisor
+from slurmft.control.process.controller import Controller, Mode
 from slurmft.errors import Error
 from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
-from slurmft.control.placement import Allocation, arrange
+from slurmft.control.hosts.placement import Allocation, arrange
 from slurmft.errors import Error, InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.lease import Lease

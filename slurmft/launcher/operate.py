@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurmft.config import Config
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import Error, InputError
 from slurmft.history import requests
 from slurmft.history.jobs import read_entry

@@ -14,7 +14,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, pretrained
 from slurmft.config.checks import check_cluster, check_same_run, identity
 from slurmft.config.render import to_toml
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record

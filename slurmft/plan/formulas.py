@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
-from slurmft.control.cadence import young_daly_seconds
+from slurmft.control.snapshots.intervals import young_daly_seconds
 from slurmft.train import flops
 from slurmft.train.parameters import SAVED_BYTES_PER_PARAMETER, distinct, held
 

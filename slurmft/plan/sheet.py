@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from slurmft.agent.snapshot_cache import SLOTS_PER_MIRROR, slots_per_rank
 from slurmft.config import Config
-from slurmft.control.cadence import durable_seconds, young_daly_seconds
+from slurmft.control.snapshots.intervals import durable_seconds, young_daly_seconds
 from slurmft.plan import formulas
 from slurmft.plan.memory import Sizing, peak
+from slurmft.protocol.pins import SLOTS_PER_MIRROR, slots_per_rank
 
 GB = 1e9
 INPUTS = (  # the keys of [assume] that a plan reads

@@ -118,7 +118,7 @@ def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
             for tier, (s, at) in record.snapshots.items()
             if live
         },
-        "skipped_batches": [list(span) for span in record.detours.skips],
+        "skipped_batches": [list(span) for span in record.overrides.skips],
         "incidents": [
             {key: value for key, value in msgspec.to_builtins(found).items() if key not in hidden}
             for found in record.incidents

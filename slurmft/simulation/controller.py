@@ -7,10 +7,10 @@ from collections.abc import Callable
 import msgspec
 
 from slurmft.control import events as ev
-from slurmft.control.course import Phase
-from slurmft.control.curves import Point, point
+from slurmft.control import recovery
+from slurmft.control.hosts.placement import Allocation
 from slurmft.control.machine import Machine
-from slurmft.control.placement import Allocation
+from slurmft.control.policies.spikes import Point, point
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.entries import AnyEntry, Resumed
 from slurmft.history.record import RunRecord
@@ -41,11 +41,13 @@ class Controller:
 
     @property
     def is_running(self) -> bool:
-        return self.machine is not None and self.machine.phase is not Phase.DONE
+        return self.machine is not None and not isinstance(self.machine.phase, recovery.Done)
 
     @property
     def is_between_generations(self) -> bool:
-        return self.machine is not None and self.machine.phase in (Phase.HALTING, Phase.SAVING)
+        return self.machine is not None and isinstance(
+            self.machine.phase, recovery.Halting | recovery.Saving
+        )
 
     def launch(self, allocation: Allocation) -> None:
         stored = self._cluster.store.checkpoints()

@@ -6,13 +6,14 @@ from typing import cast
 
 from slurmft.agent import events as agent
 from slurmft.agent.machine import AgentMachine
-from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache, slots_per_rank
+from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import merge
 from slurmft.checkpoint.slot import Slot
 from slurmft.control import events as ev
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
+from slurmft.protocol.pins import slots_per_rank
 from slurmft.simulation.clock import Pipe
 from slurmft.simulation.cluster import Cluster
 from slurmft.simulation.controller import Controller

@@ -67,17 +67,17 @@ class Invariants:
         last = max(cluster.store.committed_at)
         state = cluster.states[last]
         require(last.step == cluster.config.train.steps, "the last step has no checkpoint")
-        require(state.follows(record.detours), "the run did not train on the batches it says")
+        require(state.follows(record.overrides), "the run did not train on the batches it says")
         # A NaN's host cannot be named if it is the only one, or if crashes have ended the tracing.
         untraced = sum(i.kind in ("worker_exit", "hang", "host_lost") for i in record.incidents) > 1
         per_host = cluster.config.cluster.ranks_per_host
         alone = any(len(ranks) == per_host for ranks in self._ranks.values())
         skips_explained = cluster.bad_batches or ((untraced or alone) and self.has_nan_host)
-        require(skips_explained or not record.detours.skips, "sound batches were skipped")
-        last_hosts = {host.id for host in record.hosts.values() if host.seat is not None}
+        require(skips_explained or not record.overrides.skips, "sound batches were skipped")
+        last_hosts = {host.id for host in record.hosts.values() if host.node_rank is not None}
         if len(last_hosts) >= 3 and cluster.config.numerics.audit:
             require(not state.corrupted_by & last_hosts, "a wrong host trained to the end")
-        for name in ("checkpoints", "incidents", "detours", "seconds", "step", "generation"):
+        for name in ("checkpoints", "incidents", "overrides", "seconds", "step", "generation"):
             same = getattr(self._fold, name) == getattr(record, name)
             require(same, f"the journal does not fold to the controller's {name}")
         require(min(record.seconds.values()) > -1e-3, "a cause has negative seconds")
@@ -118,7 +118,7 @@ class Invariants:
         ]
         going_back = record.rewind_step is not None
         if not going_back:
-            active = self._whole([h.id for h in members if h.seat is not None], ranks)
+            active = self._whole([h.id for h in members if h.node_rank is not None], ranks)
             best = max(
                 (i.step for i in {*active, *self._usable_checkpoints()} - self.rotten), default=0
             )

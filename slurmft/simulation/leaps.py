@@ -10,10 +10,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from slurmft.control.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
-from slurmft.control.cadence import SAMPLES
-from slurmft.control.course import Phase
+from slurmft.control import recovery
 from slurmft.control.machine import Machine
+from slurmft.control.policies.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
+from slurmft.control.snapshots.intervals import SAMPLES
 from slurmft.health.deadline import COLD_STEPS
 from slurmft.health.spikes import LEVEL_REPORTS
 from slurmft.simulation.faults import Kind
@@ -33,21 +33,22 @@ class Forecast(NamedTuple):
 
 
 def _forecast(machine: Machine) -> Forecast:
-    uploads = machine.course.uploads
+    uploads = machine.state.uploads
     return Forecast(
-        machine.phase is Phase.TRAINING and not (uploads.is_owed or machine.recovery.pausing),
+        isinstance(machine.phase, recovery.Training)
+        and not (uploads.is_owed or machine.phase.pausing),
         uploads.next_at if uploads.current is None else None,
-        machine.training.audits.every_steps(),
+        machine.audits.every_steps(),
     )
 
 
 def _account(machine: Machine, steps: int, seconds: dict[str, float]) -> None:
     """Leaves the controller as if it had seen these healthy steps."""
-    ledger, record = machine.course.ledger, machine.record
+    goodput, record = machine.goodput, machine.record
     for cause, spent in seconds.items():
-        ledger.charge(cause, (record.accounted_until or 0) + spent)
-    ledger.reach(record.step + steps)
-    machine.training.audits.last_step += steps
+        goodput.charge(cause, (record.accounted_until or 0) + spent)
+    goodput.reach(record.step + steps)
+    machine.audits.last_step += steps
 
 
 class Leaps:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slurmft.config import Config
 from slurmft.config.checks import check_cluster
 from slurmft.control import events as ev
-from slurmft.control.cadence import durable_seconds
+from slurmft.control.snapshots.intervals import durable_seconds
 from slurmft.errors import InputError
 from slurmft.launcher.shrink import smaller_layouts
 from slurmft.plan import formulas

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from slurmft.config.ranks import node_count
 from slurmft.control import events as ev
+from slurmft.control.hosts.placement import Allocation, arrange
 from slurmft.control.machine import Machine
-from slurmft.control.placement import Allocation, arrange
 from slurmft.launcher.shrink import smaller_layouts
 from slurmft.simulation.hosts import Fleet
 from slurmft.simulation.timings import Timings

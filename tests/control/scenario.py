@@ -11,7 +11,7 @@ import msgspec
 
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.health.findings import Finding
 from slurmft.history.record import RunRecord
 from slurmft.protocol import local

@@ -47,7 +47,7 @@ def test_a_spare_takes_a_lost_hosts_ranks_from_peer_memory(silently):
     assert incident.resumed_step >= 13
     assert incident.lost_seconds == pytest.approx(incident.recovered_at - killed_at, abs=0.6)
     assert (incident.detected_at - killed_at > 11) == silently
-    assert (world.record.hosts["h1"].state, world.record.hosts["h4"].seat) == ("cordoned", 1)
+    assert (world.record.hosts["h1"].state, world.record.hosts["h4"].node_rank) == ("cordoned", 1)
 
 
 def test_losing_a_host_with_its_peer_sends_everyone_to_the_store():
@@ -346,8 +346,8 @@ def test_random_faults_end_in_a_whole_history_that_the_journal_reproduces(seed):
     assert sum(record.seconds.values()) == pytest.approx(record.accounted_until - began_at)
     for table in ("state", "step", "generation", "incidents", "checkpoints", "seconds"):
         assert getattr(replayed, table) == getattr(record, table)
-    assert [(h.id, h.state, h.seat) for h in replayed.hosts.values()] == [
-        (h.id, h.state, h.seat) for h in record.hosts.values()
+    assert [(h.id, h.state, h.node_rank) for h in replayed.hosts.values()] == [
+        (h.id, h.state, h.node_rank) for h in record.hosts.values()
     ]
 
 

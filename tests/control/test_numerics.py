@@ -24,7 +24,7 @@ def test_a_nan_that_does_not_repeat_skips_nothing():
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, incident.kind, incident.resumed_step) == ("completed", "nan", 14)
-    assert (world.record.detours, world.cordoned()) == (ScheduleOverrides(), [])
+    assert (world.record.overrides, world.cordoned()) == (ScheduleOverrides(), [])
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -34,7 +34,7 @@ def test_a_nan_that_repeats_on_other_hardware_is_the_batchs(spares):
     world.run()
     (incident,) = world.record.incidents
     assert "also on other hardware; batch 14 is skipped" in incident.summary
-    assert (world.record.detours.skips, incident.skipped) == (((14, 1),), ((14, 1),))
+    assert (world.record.overrides.skips, incident.skipped) == (((14, 1),), ((14, 1),))
     assert (world.history(), world.cordoned()) == (list(range(1, 61)), [])
 
 
@@ -43,7 +43,7 @@ def test_a_nan_that_follows_a_host_is_the_hosts(spares, state):
     world = Scenario(f"cluster.spares={spares}", can_requeue=True)
     world.makes_nan = lambda worker, batch: worker.host == "h2" and batch >= 14
     world.run()
-    assert (world.record.state, world.cordoned(), world.record.detours) == (
+    assert (world.record.state, world.cordoned(), world.record.overrides) == (
         state,
         ["h2"],
         ScheduleOverrides(),
@@ -84,7 +84,7 @@ def test_a_spike_is_skipped_however_the_rollback_is_cut_short(seed):
     world.run()
     spike = world.record.incidents[0]
     assert (world.record.state, world.kinds().count("loss_spike")) == ("completed", 1)
-    ((first, count),) = world.record.detours.skips
+    ((first, count),) = world.record.overrides.skips
     assert first <= 33 < first + count and spike.resumed_step <= first
     assert all(c.id.generation > 1 or c.id.step <= first for c in world.record.usable_checkpoints())
 
@@ -93,8 +93,8 @@ def test_a_spike_may_get_a_lower_rate_instead_and_one_that_recurs_stops_the_run(
     world = Scenario("numerics.on_spike=lower-lr")
     world.loss_of = spiky(33, heals_at_a_low_rate=True)
     world.run()
-    assert (world.record.state, world.record.detours.skips) == ("completed", ())
-    assert [world.record.detours.lr_factor(step) for step in (20, 34, 500)] == [1, 0.1, 1]
+    assert (world.record.state, world.record.overrides.skips) == ("completed", ())
+    assert [world.record.overrides.lr_factor(step) for step in (20, 34, 500)] == [1, 0.1, 1]
 
     world = Scenario("numerics.on_spike=lower-lr")
     world.loss_of = spiky(33)
@@ -244,5 +244,5 @@ def test_an_inquiry_outlasts_other_faults(fault):
     else:
         world.crash(0)
     world.run()
-    assert (world.record.state, world.record.detours.skips) == ("completed", ((14, 1),))
+    assert (world.record.state, world.record.overrides.skips) == ("completed", ((14, 1),))
     assert "hang" not in world.kinds() and world.cordoned() == ["h4"] * (fault == "spare")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmft.config.schema import Cluster
-from slurmft.control.placement import Allocation, arrange, choose_peers
+from slurmft.control.hosts.placement import Allocation, arrange, choose_peers
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=40), st.integers(0, 3))

@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 import resource
-from slurmft.control.server import make_room
+from slurmft.control.process.server import make_room
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 512))
 make_room(200)
 print(len([open("/dev/null") for _ in range(400)]))

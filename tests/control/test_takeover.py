@@ -158,7 +158,7 @@ def test_an_operator_moves_a_host_out_and_back_with_no_step_redone():
     world.run_to(40)
     assert world.ask(requests.Restart())[0]
     world.run()
-    assert (world.record.hosts["h1"].seat, world.cordoned()) == (2, ["h2"])
+    assert (world.record.hosts["h1"].node_rank, world.cordoned()) == (2, ["h2"])
     assert (world.kinds(), len(world.rows)) == (["operator"] * 3, 60)
 
 

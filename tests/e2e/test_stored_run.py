@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from slurmft import Config
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.history import requests
 from slurmft.history.jobs import JobEntry, read_entry
 from slurmft.history.lease import holder

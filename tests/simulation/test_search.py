@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from slurmft.agent.snapshot_cache import SnapshotCache
-from slurmft.control.inventory import Inventory
-from slurmft.control.uploads import Uploads
+from slurmft.control.snapshots.inventory import Inventory
+from slurmft.control.snapshots.uploads import Uploads
 from slurmft.history.record import RunRecord
 from slurmft.protocol.barrier import Barrier
 from slurmft.simulation.invariants import ViolationError

@@ -8,6 +8,7 @@ from slurmft.config import Config
 from slurmft.errors import Error
 from slurmft.health.findings import Finding
 from slurmft.health.hardware import size
+from slurmft.protocol.pins import SLOTS_PER_MIRROR
 from slurmft.train import parameters
 
 
@@ -35,8 +36,6 @@ def check_store(uri: str, timeout_seconds: float = 30.0) -> Finding | None:
 
 def slot_bytes(config: Config, slots_per_rank: int) -> int:
     """The least that the built-in trainer's snapshots take on the average host, peers' included."""
-    from slurmft.agent.snapshot_cache import SLOTS_PER_MIRROR  # late, as in `check_store`
-
     hosts = max(1, config.parallel.world_size // config.cluster.ranks_per_host)
     mirrors = min(config.checkpoint.peer_replicas, hosts - 1)
     state_bytes = parameters.held(config.model) * parameters.SAVED_BYTES_PER_PARAMETER

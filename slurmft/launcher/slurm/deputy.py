@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import Error
 from slurmft.history.journal import read_record
 from slurmft.history.lease import TERM_SECONDS, Holder, Lease, holder

@@ -1,7 +1,8 @@
 """Agents as Slurm steps.
 
 One step for all would end with any node's reboot, and one for each node is thousands of srun
-processes. So neighbours share a step, and each host's peer is in another (see control.placement).
+processes. So neighbours share a step, and each host's peer is in another.
+`control.hosts.placement` chooses the peers.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from collections.abc import Mapping, Sequence
 
 from slurmft.config.schema import Slurm
 from slurmft.control.events import HostGone, StepLost
-from slurmft.control.placement import Allocation
+from slurmft.control.hosts.placement import Allocation
 from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.slurm import detach
 from slurmft.launcher.slurm.job import Job

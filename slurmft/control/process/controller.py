@@ -15,11 +15,11 @@ import msgspec
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control.curves import point
+from slurmft.control.hosts.placement import Allocation
 from slurmft.control.machine import Machine
-from slurmft.control.placement import Allocation
-from slurmft.control.server import Server, make_room
-from slurmft.control.skipped import write_skipped
+from slurmft.control.policies.spikes import point
+from slurmft.control.process.server import Server, make_room
+from slurmft.control.process.skipped_samples import write_skipped
 from slurmft.errors import Error
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows
@@ -92,7 +92,7 @@ class Controller:
         history = []
         with suppress(Error):  # damaged metrics only make the spike detector start afresh
             history = [point(old["step"], old) for old in recent_rows(run, HISTORY_STEPS)]
-        self._stored_detours = launch.stored_detours
+        self._stored_overrides = launch.stored_detours
         self._machine = Machine(
             config, read_record(run), self._allocation, not launch.script, self._now(), history
         )
@@ -146,7 +146,7 @@ class Controller:
             for found in self._repository.checkpoints()
         ]
         return self._machine.launch(
-            stored, self._repository.newest_generation(), self._stored_detours
+            stored, self._repository.newest_generation(), self._stored_overrides
         )
 
     def post(self, event: ev.Event) -> None:
@@ -228,7 +228,7 @@ class Controller:
 
     async def _commit(self, action: ev.Commit) -> None:
         await self._until_lease_is_confirmed()
-        identity = self._identity | {"detours": msgspec.to_builtins(self._machine.record.detours)}
+        identity = self._identity | {"detours": msgspec.to_builtins(self._machine.record.overrides)}
         try:
             done = await in_thread(self._repository.commit, action.id, action.parts, identity)
         except Error as error:

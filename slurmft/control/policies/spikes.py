@@ -4,10 +4,9 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
-from slurmft.control import rollback
-from slurmft.control.course import Course
-from slurmft.control.recovery import Recovery
-from slurmft.control.trouble import Verdict
+from slurmft.control.decisions import RestartNow, Verdict
+from slurmft.control.policies import rollback
+from slurmft.control.state import Component, ControllerState
 from slurmft.health.spikes import HISTORY_STEPS, Spikes
 from slurmft.history.entries import Noted
 from slurmft.protocol.messages import StepDone
@@ -21,16 +20,16 @@ def point(step: int, scalars: dict[str, float]) -> Point:
     return step, *(v if v is not None and math.isfinite(v) else None for v in (loss, grad_norm))  # type: ignore[return-value]
 
 
-class Curves:
-    def __init__(self, course: Course, recovery: Recovery, history: Iterable[Point]) -> None:
-        self._course = course
-        self._recovery = recovery
-        self._config = course.config.numerics
+class SpikePolicy(Component):
+    """Owns the recent losses and norms, and a detector that is rebuilt from them on a rollback."""
+
+    def __init__(self, state: ControllerState, history: Iterable[Point]) -> None:
+        super().__init__(state)
         self._history = deque(history, maxlen=KEPT_STEPS)
         self._detector: Spikes | None = None
 
-    def on_step(self, step: StepDone) -> None:
-        course, config, history = self._course, self._config, self._history
+    def on_step(self, step: StepDone) -> RestartNow | None:
+        config, history = self._config.numerics, self._history
         while history and history[-1][0] >= step.step:
             history.pop()
             self._detector = None
@@ -42,22 +41,23 @@ class Curves:
         event = self._detector.add(*history[-1])
         # A spike's onset is found by looking back, so it may lie before anything has been seen.
         onset = min(self._detector.onset or step.step, step.step - config.spike_patience_steps)
-        course.uploads.before_spike = [onset - config.rollback_steps - 1, step.step - HISTORY_STEPS]
+        self._state.pins.before_spike = [
+            onset - config.rollback_steps - 1,
+            step.step - HISTORY_STEPS,
+        ]
         if event is None:
-            return
+            return None
         if event.kind == "blip":
             summary = f"a blip at step {event.onset}: {event.summary}"
-            course.context.journal(Noted(course.context.now, "", summary, event.evidence))
-            return
+            self._context.journal(Noted(self._context.now, "", summary, event.evidence))
+            return None
         summary = f"a spike from step {event.onset}: {event.summary}"
+        verdict = Verdict("loss_spike", summary, evidence=event.evidence)
         if config.on_spike == "record":
-            course.ledger.note("loss_spike", summary, [], event.evidence)
-            return
-        verdict = Verdict("loss_spike", [], [], summary, event.evidence)
+            self._context.note_incident(verdict)
+            return None
         first = event.onset - config.rollback_steps
-        if rollback.can_reach(course, first - 1):
-            verdict = rollback.detour(course, verdict, first, step.step, may_cool=True)
-        else:
-            rollback.give_up(course, verdict)
-        self._recovery.trouble.detected = verdict
-        self._recovery.interrupt()
+        if rollback.can_reach(self._record, first - 1):
+            return rollback.go_around(self._context, verdict, first, step.step, may_cool=True)
+        # There is no rollback here, so no checkpoint is abandoned and a person can still choose.
+        return RestartNow(verdict, fail=f"{summary}, and no checkpoint from before that is left")

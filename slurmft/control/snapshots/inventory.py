@@ -15,6 +15,8 @@ Holders = list[tuple[str, list[int]]]  # the hosts that hold shards of a snapsho
 
 
 class Inventory:
+    """Owns the hosts' answers to one halt, and an index of them by snapshot."""
+
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._holders: dict[SnapshotId, Holders] | None = None
@@ -36,7 +38,7 @@ class Inventory:
         return self._index().get(id, [])
 
     def is_complete(self, id: SnapshotId) -> bool:
-        """Whether some host holds every rank's shard."""
+        """Whether every rank's shard is held by some host."""
         holders = self.holders(id)
         if id not in self._complete:
             held = {rank for _, ranks in holders for rank in ranks}
@@ -46,7 +48,7 @@ class Inventory:
     def newest(
         self, allowed: Callable[[SnapshotId], bool], stored: Collection[SnapshotId] = ()
     ) -> SnapshotId | None:
-        """Of those that are complete, or else `stored`."""
+        """The newest allowed snapshot that is complete in memory or among `stored`."""
         ids = filter(allowed, {*self._index(), *stored})
         ordered = sorted(ids, key=lambda id: (id.step, id.generation), reverse=True)
         return next((id for id in ordered if id in stored or self.is_complete(id)), None)

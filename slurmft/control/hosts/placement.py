@@ -1,7 +1,7 @@
-"""The order in which hosts take seats, and which hosts keep copies of each one's snapshots.
+"""The order in which hosts take node ranks, and which hosts keep copies of each one's snapshots.
 
-Ranks count through tp, then pp, then dp. So with neighbours in consecutive seats, a tensor group
-is inside a host, a pipeline is on one switch where it fits, and replicas go across.
+Ranks count through tp, then pp, then dp. So with neighbours at consecutive node ranks, a tensor
+group is inside a host, a pipeline is on one switch where it fits, and replicas go across.
 """
 
 import re
@@ -17,7 +17,7 @@ from slurmft.config.schema import Cluster
 class Allocation(Struct, kw_only=True, dict=True):
     """allocation.json: what one launch has to work with."""
 
-    domains: dict[str, str]  # each host's failure domain, with the hosts in seating order
+    domains: dict[str, str]  # each host's failure domain, with the hosts in placement order
     excluded: dict[str, str] = {}  # hosts that may not be used, here or not, and why
     hosts_per_step: int = 0  # this many neighbours share a Slurm step; 0 on one machine
     min_hosts: int = 0  # with no spare but this many hosts, the run shrinks; 0 is never
@@ -25,7 +25,7 @@ class Allocation(Struct, kw_only=True, dict=True):
     batch_host: str = ""
     can_requeue: bool = False
     requeued: bool = False
-    requeue_reason: str = ""  # these hosts are not worth starting on
+    requeue_reason: str = ""  # why these hosts are not worth starting on, if they are not
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -33,7 +33,7 @@ class Allocation(Struct, kw_only=True, dict=True):
 
     @cached_property
     def ring_positions(self) -> dict[str, int]:
-        """The seating order, but with each domain's hosts together."""
+        """The placement order, but with each domain's hosts together."""
         order = {domain: i for i, domain in enumerate(dict.fromkeys(self.domains.values()))}
         hosts = sorted(self.domains, key=lambda host: order[self.domains[host]])
         return {host: index for index, host in enumerate(hosts)}

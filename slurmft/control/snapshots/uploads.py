@@ -1,50 +1,48 @@
 """Turning snapshots into checkpoints, one at a time, without ever holding training up."""
 
-import bisect
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+
+from msgspec import Struct
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
-from slurmft.config import Config
-from slurmft.config.ranks import node_count
-from slurmft.control.cadence import Cadences, durable_seconds
-from slurmft.control.events import Commit, Committed, Context, Discard, Prune, Send
-from slurmft.control.ledger import Ledger
+from slurmft.control.context import Context
+from slurmft.control.decisions import Verdict
+from slurmft.control.events import Commit, Committed, Discard, Prune, Send
+from slurmft.control.snapshots.intervals import Intervals, durable_seconds
+from slurmft.control.snapshots.pins import Pins
 from slurmft.history.entries import CheckpointAdded, CheckpointRecord
 from slurmft.protocol.messages import Persist, Persisted
 
 MAX_BACKOFF_SECONDS = 60.0
 
 
-@dataclass
-class Upload:
+class Upload(Struct):
     attempt: int
     id: SnapshotId
-    waiting: set[str]
+    waiting: set[str]  # the hosts that have not yet written their shards
     started_at: float
     useful_seconds: float
     asked: bool
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part] = []
 
 
 class Uploads:
+    """Owns the upload in progress, when the next is due, and the incident of a failing store."""
+
     def __init__(
-        self, context: Context, config: Config, ledger: Ledger, cadences: Cadences
+        self, context: Context, pins: Pins, intervals: Intervals, useful_at: Callable[[int], float]
     ) -> None:
-        self._context = context
-        self._config = config.checkpoint
-        self._numerics = config.numerics
-        self._seats = node_count(config)
-        self._ledger = ledger
-        self._cadences = cadences
-        self._attempts = int(context.now * 1e3)  # unlike those of the controller before
+        self._context, self.pins, self._intervals = context, pins, intervals
+        self._config = context.config.checkpoint
+        self._useful_at = useful_at  # the useful seconds that the run had spent at a step
+        self._attempts = int(context.now * 1e3)  # so that no number repeats the last controller's
         self._owed = False  # a checkpoint came due, and none has been started since
-        self._asked = False
+        self._asked = False  # the script itself asked for the one that is owed
         self._seen_step = 0
         self._adopted_step = -1  # requests up to here are old ones, replayed
         self._requested: set[int] = set()
-        self.next_at = context.now  # the first is at once: it tests the store, and times it
+        self.next_at = context.now  # the first is due at once: it tests the store, and times it
         self._retry_at = context.now
         self._failures = 0
         unresolved = (i for i in context.record.incidents if i.recovered_at is None)
@@ -52,18 +50,14 @@ class Uploads:
         self.current: Upload | None = None
         self._last_commit: SnapshotId | None = None
         self.discarding: set[SnapshotId] = set()
-        self.before_spike: list[int] = []
         self.error = ""
         self.rejected: set[SnapshotId] = set()  # found corrupt in every tier
-        self.in_use: SnapshotId | None = None  # the generation's restore point
 
-    def on_start(self, restore: SnapshotId | None) -> None:
-        self.in_use = restore
+    def on_generation(self, step: int) -> None:
         self._requested.clear()
-        self._adopted_step = -1
-        self._seen_step = restore.step if restore else 0
-        if self.current and self.current.id.step > self._seen_step:
-            self.current, self._owed = None, True
+        self._adopted_step, self._seen_step = -1, step
+        if self.current and self.current.id.step > step:
+            self._set_current(None, owed=True)
 
     def on_adopted(self) -> None:
         stored = self._context.record.usable_checkpoints()
@@ -107,10 +101,9 @@ class Uploads:
         if id in self.discarding:
             return
         self._attempts += 1
-        useful, now = self._ledger.useful_at(id.step), self._context.now
-        self.current = Upload(self._attempts, id, set(writers), now, useful, self._asked)
-        self._owed = self._asked = False
-        attempt = self._attempts
+        useful, now = self._useful_at(id.step), self._context.now
+        attempt, asked, self._asked = self._attempts, self._asked, False
+        self._set_current(Upload(attempt, id, set(writers), now, useful, asked), owed=False)
         self._context.act(*[Send(h, Persist(attempt, id, ranks)) for h, ranks in writers.items()])
 
     def hurry(self) -> None:
@@ -140,14 +133,15 @@ class Uploads:
         if (upload := self.current) and upload.attempt == event.attempt:
             checkpoint.useful_seconds = upload.useful_seconds
             self.next_at = now + durable_seconds(
-                now - upload.started_at, self._cadences.mtbf_seconds()
+                now - upload.started_at, self._intervals.mtbf_seconds()
             )
-            self.current, self._failures = None, 0
+            self._set_current(None, self._owed)
+            self._failures = 0
         if all(known.id != event.id for known in record.checkpoints):
-            self._ledger.write_progress()
+            self._context.write_progress()
             self._context.journal(CheckpointAdded(now, checkpoint))
         if self._incident is not None:
-            self._ledger.amend(self._incident, recovered_at=now)
+            self._context.amend_incident(self._incident, recovered_at=now)
             self._incident = None
         self.prune()
 
@@ -155,33 +149,11 @@ class Uploads:
         record = self._context.record
         usable = {known.id for known in record.usable_checkpoints()} - self.rejected
         unusable = [known.id for known in record.checkpoints if known.id not in usable]
-        protect = self._fallbacks(sorted(usable, key=lambda id: id.step))
-        self._context.act(Prune([*sorted(protect), *filter(None, [self.in_use])], unusable))
-
-    def _fallbacks(self, usable: list[SnapshotId]) -> set[SnapshotId]:
-        """Those that the run may yet have to go back to, for all that it has seen so far.
-
-        A bound that moves with the run also needs the next checkpoint, to be there when it arrives.
-        """
-        record, numerics = self._context.record, self._numerics
-        if record.ending and record.ending[0] == "completed":
-            return set()
-        fixed, moving = {record.rewind_step}, {*self.before_spike}
-        if numerics.audit:
-            fixed.update(record.clean_steps.values(), record.doubts.values())
-            fixed.add(record.unaudited_from if len(record.clean_steps) < self._seats else None)
-        if every := numerics.compare_every_steps:
-            moving.add(max(record.compared_step, record.step - 2 * every))
-        kept = set()
-        for bound in fixed | moving:
-            if bound is not None:
-                after = bisect.bisect_right(usable, bound, key=lambda id: id.step)
-                kept.update(usable[max(after - 1, 0) : after + (bound in moving)])
-        return kept
+        self._context.act(Prune(sorted(self.pins.in_store(usable)), unusable))
 
     def on_host_lost(self, host: str) -> None:
         if self.current and host in self.current.waiting:
-            self.current, self._owed = None, True
+            self._set_current(None, owed=True)
 
     def on_tick(self) -> None:
         limit = self._config.upload_timeout_seconds
@@ -194,11 +166,13 @@ class Uploads:
         self.error = f"the checkpoint of step {self.current.id.step} failed: {error}"
         self._retry_at = self._context.now + min(2.0 ** min(self._failures, 9), MAX_BACKOFF_SECONDS)
         self._failures += 1
-        if self.current.id != self._last_commit:  # which may yet land
+        if self.current.id != self._last_commit:  # A commit that timed out may yet land.
             self.discarding.add(self.current.id)
             self._context.act(Discard(self.current.id))
-        self.current, self._owed = None, True
+        self._set_current(None, owed=True)
         if self._incident is None:
-            self._incident = self._ledger.open(
-                "storage", self.error, ranks=[], hosts=[], outage=False
-            )
+            self._incident = self._context.open_incident(Verdict("storage", self.error))
+
+    def _set_current(self, upload: Upload | None, owed: bool) -> None:
+        self.current, self._owed = upload, owed
+        self.pins.snapshots["uploading"] = upload.id if upload else None

@@ -39,6 +39,8 @@ def make_room(hosts: int) -> None:
 
 
 class Server:
+    """Owns the listening socket, and one connection for each agent that has joined."""
+
     def __init__(self, secret: str, epoch: int, post: Callable[[Event], None]) -> None:
         self._secret = secret
         self._authorization = auth.bearer(secret, epoch)["Authorization"].encode()

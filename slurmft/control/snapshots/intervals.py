@@ -4,8 +4,8 @@ import math
 import statistics
 from collections import deque
 
-from slurmft.config import Config
-from slurmft.control.events import Broadcast, Context
+from slurmft.control.context import Context
+from slurmft.control.events import Broadcast
 from slurmft.protocol.messages import Cadence, StepDone
 
 FAILURE_KINDS = ("worker_exit", "host_lost", "hang", "run_killed")
@@ -22,24 +22,26 @@ def durable_seconds(upload_seconds: float, mtbf_seconds: float) -> float:
     return max(young_daly_seconds(upload_seconds, mtbf_seconds), 2 * upload_seconds)
 
 
-class Cadences:
-    def __init__(self, context: Context, config: Config) -> None:
+class Intervals:
+    """Owns the recent step times and stalls, and the snapshot interval chosen from them."""
+
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._config = config.checkpoint
+        self._config = context.config.checkpoint
         self._step_seconds: deque[float] = deque(maxlen=SAMPLES)
         self._stalls: deque[float] = deque(maxlen=SAMPLES)
-        self._stall_seconds: float | None = None  # a snapshot's is reported with the next step
+        self._stall_seconds: float | None = None  # a snapshot's stall comes with the next step
         self._from_step = 0
         self.snapshot_every_steps = self._config.snapshot_every_steps or 1
 
     def mtbf_seconds(self) -> float:
-        """The prior counts as one failure seen in that much time."""
+        """The configured MTBF counts as one failure seen in that much time."""
         record = self._context.record
         failures = sum(incident.kind in FAILURE_KINDS for incident in record.incidents)
         trained = record.seconds["useful"] + record.seconds["lost_work"]
         return (self._config.mtbf_hours * 3600 + trained) / (1 + failures)
 
-    def on_start(self) -> None:
+    def on_generation(self) -> None:
         self._from_step, self._stall_seconds = 0, None
 
     def on_step(self, step: StepDone) -> None:

@@ -1,0 +1,252 @@
+"""The run's hosts: which has which node rank, which are spares, and which are cordoned.
+
+A node rank is one host's block of ranks. A spare that replaces a host takes its node rank, so no
+other rank moves.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from slurmft.config.ranks import node_count, ranks_on_node
+from slurmft.control.context import Context
+from slurmft.control.decisions import Verdict
+from slurmft.control.events import Cordoned, Readmitted, Send
+from slurmft.control.hosts.placement import Allocation, choose_peers
+from slurmft.health.liveness import Liveness
+from slurmft.history.entries import HostChanged, HostForgotten, HostRecord, HostsAdded
+from slurmft.protocol.messages import Address, Dismiss, Join
+
+
+class Membership:
+    """Owns the record's table of hosts, and what is known of their agents in this launch."""
+
+    def __init__(self, context: Context, allocation: Allocation) -> None:
+        self._context, self._hosts = context, context.record.hosts
+        self._config = config = context.config
+        self._ranks = [ranks_on_node(config, node_rank) for node_rank in range(node_count(config))]
+        self.first_ranks = range(0, config.parallel.world_size, config.cluster.ranks_per_host)
+        hosts = self._hosts.values()
+        self.by_node_rank = {h.node_rank: h.id for h in hosts if h.node_rank is not None}
+        self._cordoned_at = {h.id: h.cordoned_at for h in hosts if h.cordoned_at}
+        self._benched: set[str] = set()  # spares that have just given up a node rank
+        self._lost_early: list[str] = []  # lost before any host had joined
+        self._tolerated: set[str] = set()  # faulty hosts that had to stay
+        self.any_joined = False
+        self.job_is_ending = False  # Slurm may be killing agents, so their hosts are not blamed
+        self.liveness = Liveness(config.health.host_silence_seconds)
+        self.addresses: dict[str, Address] = {}  # of the hosts that have joined
+        self.warm: set[str] = set()  # the hosts that have passed their preflight
+        self.draining: dict[str, tuple[str, bool]] = {}  # with why, and whether it is for good
+        self.allocation = allocation  # its hosts are replaced by the journal's
+        self.add(allocation.domains)
+
+    def add(self, domains: dict[str, str]) -> None:
+        """Takes a batch of hosts into the run. Those that it has already stay as they are."""
+        record = self._context.record
+        if new := {host: domains[host] for host in domains if host not in record.domains}:
+            self._context.journal(HostsAdded(self._context.now, new))
+        self.allocation = replace(self.allocation, domains=dict(record.domains))
+        self._spares = {host for host in record.domains if self[host].state == "spare"}
+        self.size = len(record.domains.keys() - self.allocation.excluded.keys())
+        self.cordon_limit = min(self._config.health.max_cordons_per_hour, max(3, self.size // 4))
+
+    def __getitem__(self, host: str) -> HostRecord:
+        return self._hosts[host]
+
+    def is_member(self, host: str) -> bool:
+        return host in self.allocation.domains and self[host].state != "cordoned"
+
+    def ranks(self, host: str) -> list[int]:
+        node_rank = self._hosts[host].node_rank
+        return [] if node_rank is None else self._ranks[node_rank]
+
+    def host_of(self, rank: int) -> str | None:
+        return self.by_node_rank.get(rank // self._config.cluster.ranks_per_host)
+
+    def hosts_of(self, ranks: Iterable[int]) -> list[str]:
+        return sorted({host for rank in ranks if (host := self.host_of(rank))})
+
+    def active(self) -> list[str]:
+        return [self.by_node_rank[node_rank] for node_rank in sorted(self.by_node_rank)]
+
+    def spares(self) -> list[str]:
+        """The spares, with the readiest first."""
+        positions = self.allocation.positions
+        return sorted(
+            self._spares - self.draining.keys(),
+            key=lambda host: (host in self._benched, host not in self.warm, positions[host]),
+        )
+
+    def warm_spares(self) -> list[str]:
+        return [host for host in self.spares() if host in self.warm]
+
+    def has_spare(self) -> bool:
+        """Whether one more host could be replaced, after those that are already due to be."""
+        due = sum(self[host].node_rank is not None for host in self.draining)
+        free = self._spares - self.draining.keys() - self._benched
+        return len(free) > due + len(self._ranks) - len(self.by_node_rank)
+
+    def is_full(self) -> bool:
+        return len(self.by_node_rank) == len(self._ranks)
+
+    def usable_count(self) -> int:
+        return len(self.by_node_rank) + len(self._spares) - len(self.draining)
+
+    def peers(self) -> dict[str, list[str]]:
+        replicas = self._config.checkpoint.peer_replicas
+        return choose_peers(self.active(), self.spares(), self.allocation, replicas)
+
+    def needed(self) -> set[str]:
+        """The hosts that run ranks, or may hold shards that no other has."""
+        needed = {
+            *self.by_node_rank.values(),
+            *((self._benched | self.draining.keys()) & self.warm),
+        }
+        if len(self.by_node_rank) <= self._config.checkpoint.peer_replicas and self.by_node_rank:
+            needed.update(peer for peers in self.peers().values() for peer in peers)
+        return needed
+
+    def may_cordon(self) -> bool:
+        """Cordons are capped: many bad hosts at once point to a switch, file system or probe."""
+        since = self._context.now - 3600
+        self._cordoned_at = {host: at for host, at in self._cordoned_at.items() if at > since}
+        return len(self._cordoned_at.keys() | self.draining.keys()) < self.cordon_limit
+
+    def others(self, host: str) -> list[Address]:
+        """Two hosts that were heard from just now, for this one's preflight to try to reach."""
+        return [
+            self.addresses[h] for h in self.liveness.latest(3) if h != host and h in self.addresses
+        ][:2]
+
+    def join(self, message: Join) -> None:
+        self.addresses[message.host] = message.peer_address
+        self[message.host].pid = message.pid
+        self.any_joined = True
+        while self._lost_early:
+            if not self.is_member(host := self._lost_early.pop()):
+                self.cordon(host, self[host].reason, self[host].exclusion == "lasting")
+        (self.warm.add if message.warm else self.warm.discard)(message.host)
+
+    def expect_back(self) -> None:
+        """Agents that knew the last controller are lost unless they find this one."""
+        for host in self.allocation.domains:
+            if self.is_member(host) and self[host].pid:
+                self.any_joined = True
+                self.warm.add(host)
+                self.liveness.hear(host, self._context.now)
+
+    def hear(self, host: str) -> None:
+        self._hosts[host].last_heartbeat = now = self._context.now
+        self.liveness.hear(host, now)
+
+    def hear_all(self, hosts: Iterable[str]) -> None:
+        joined, now = [host for host in hosts if host in self.addresses], self._context.now
+        for host in joined:
+            self._hosts[host].last_heartbeat = now
+        self.liveness.hear_all(joined, now)
+
+    def count_error(self, host: str, kind: str) -> None:
+        counts = self[host].error_counts
+        self._change(host, error_counts=counts | {kind: counts.get(kind, 0) + 1})
+
+    def tolerate(self, verdict: Verdict, why: str) -> None:
+        """Journals, once, that the verdict's host has a fault and stays all the same."""
+        (host,) = verdict.hosts
+        if host not in self._tolerated and not self._context.record.ending:
+            self._tolerated.add(host)
+            self.count_error(host, verdict.kind)
+            summary = f"{verdict.summary}; it stays, since {why}"
+            self._context.note_incident(replace(verdict, summary=summary))
+
+    def bench(self, host: str, reason: str) -> None:
+        """Frees a host's node rank. It becomes the last spare in line, and serves its shards."""
+        self._vacate(host)
+        self._spares.add(host)
+        self._benched.add(host)
+        self._change(host, state="spare", node_rank=None, reason=reason, workers={})
+
+    def unbench(self, host: str) -> None:
+        self._benched.discard(host)
+
+    def move_elsewhere(self, host: str) -> bool:
+        """Has a host's ranks run on a spare, or else swaps them with another host's."""
+        other = next((other for other in self.active() if other != host), None)
+        if self.has_spare():
+            self.bench(host, "sits out a replay")
+        elif other:
+            trade = {host: self[other].node_rank, other: self[host].node_rank}
+            for mover, node_rank in trade.items():
+                assert node_rank is not None
+                self.by_node_rank[node_rank] = mover
+                self._change(mover, node_rank=node_rank)
+        return bool(other) or self[host].node_rank is None
+
+    def fill_node_ranks(self) -> None:
+        """Gives lost and draining hosts' node ranks to spares, if there are enough for all."""
+        for host, (reason, _) in self.draining.items():
+            if self[host].node_rank is not None:
+                self.bench(host, reason)
+        missing = len(self._ranks) - len(self.by_node_rank)
+        if not missing or len(spares := self.spares()) < missing:
+            return
+        empty = sorted(range(len(self._ranks)) - self.by_node_rank.keys())
+        for node_rank, host in zip(empty, spares, strict=False):
+            self.by_node_rank[node_rank] = host
+            self._spares.remove(host)
+            self._benched.discard(host)
+            self._change(host, state="active", node_rank=node_rank, reason="takes over a node rank")
+
+    def cordon_drained(self, all_of_them: bool = False) -> None:
+        for host, (reason, lasting) in list(self.draining.items()):
+            if all_of_them or self[host].node_rank is None:
+                self.cordon(host, reason, lasting)
+
+    def cordon(self, host: str, reason: str, lasting: bool = False) -> None:
+        """Takes a host out of this launch and, if it is to blame, out of later ones too."""
+        now = self._context.now
+        drained = self.draining.pop(host, None)
+        lasting |= bool(drained and drained[1])
+        to_blame = self.may_cordon() and bool(drained or not self.job_is_ending)
+        if not self.any_joined:  # The agents' command may be what fails, and not the host.
+            to_blame = False
+            self._lost_early.append(host)
+        exclusion = "lasting" if lasting else "expiring" if to_blame else "none"
+        if exclusion == "expiring":
+            self._cordoned_at[host] = now
+        self._vacate(host)
+        self.addresses.pop(host, None)
+        self.liveness.forget(host)
+        for group in (self.warm, self._spares, self._benched):
+            group.discard(host)
+        self._change(
+            host,
+            state="cordoned",
+            node_rank=None,
+            reason=reason,
+            workers={},
+            cordoned_at=self._cordoned_at.get(host),
+            exclusion=exclusion,
+        )
+        self._context.act(Send(host, Dismiss(reason)))
+        self._context.act(Cordoned(self[host]))
+
+    def readmit(self, host: str, reason: str) -> None:
+        self._cordoned_at.pop(host, None)
+        self._spares.add(host)
+        self._change(
+            host, state="spare", reason=reason, pid=None, cordoned_at=None, exclusion="none"
+        )
+        self._context.act(Readmitted(host))
+
+    def forget(self, host: str) -> None:
+        self._cordoned_at.pop(host, None)
+        self._context.journal(HostForgotten(self._context.now, host))
+        self._context.act(Readmitted(host))
+
+    def _vacate(self, host: str) -> None:
+        if (node_rank := self[host].node_rank) is not None:
+            del self.by_node_rank[node_rank]
+
+    def _change(self, host: str, **changes: object) -> None:
+        self._context.journal(HostChanged(self._context.now, replace(self[host], **changes)))

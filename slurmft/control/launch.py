@@ -1,0 +1,87 @@
+"""What a new launch journals about itself, given how the last one ended and what the store has."""
+
+from msgspec.structs import replace
+
+from slurmft.config.ranks import node_count
+from slurmft.control.context import Context
+from slurmft.control.decisions import Verdict
+from slurmft.control.hosts.placement import Allocation
+from slurmft.history.entries import Began, CheckpointRecord, HostRecord, State
+from slurmft.history.record import LIVE_STATES
+from slurmft.protocol.overrides import ScheduleOverrides
+
+
+def begin(
+    context: Context,
+    allocation: Allocation,
+    stored: list[CheckpointRecord],
+    stored_generation: int,
+    stored_overrides: ScheduleOverrides,
+    total_steps: int | None,
+) -> str | None:
+    """Returns the cause of the time since the last launch, or None if a person chose to wait."""
+    record, config = context.record, context.config
+    ended_as, by_hand = record.state, False
+    if record.ending and ended_as in LIVE_STATES and record.ending[0] != "completed":
+        ended_as = record.ending[0]  # Slurm killed the launch before it could end that way
+    cause: str | None
+    if ended_as == "requeued":
+        cause = "queue_wait"
+    elif record.ending and record.ending[0] == "recovering":
+        cause = "restart"
+    elif record.generation and ended_as in LIVE_STATES:
+        context.open_incident(Verdict("run_killed", "the whole run was killed"), outage=True)
+        cause = "downtime"
+    else:
+        cause, by_hand = "downtime" if record.state == "failed" else None, True
+
+    known = {checkpoint.id: checkpoint for checkpoint in record.checkpoints}
+    checkpoints = [replace(known.get(found.id, found), uri=found.uri) for found in stored]
+    if checkpoints:
+        progress = float(max((c.id.step for c in checkpoints if not c.abandoned), default=0))
+        progressed = progress != record.launch_progress
+    else:  # A script that keeps its own checkpoints has made progress if it ran for long.
+        progress = record.seconds["useful"] if not record.step else 0.0
+        progressed = progress - record.launch_progress > config.health.start_seconds
+    overrides = stored_overrides if stored and not record.ever_checkpointed else record.overrides
+    stuck = allocation.requeued and not progressed
+    began = Began(
+        context.now,
+        total_steps,
+        _place_hosts(context, allocation),
+        checkpoints,
+        max(record.generation, stored_generation),
+        node_count(config),
+        overrides.skipping(config.data.skip_batches),
+        allocation.job_id,
+        progress,
+        record.requeues_without_progress + 1 if stuck else 0,
+        resets_restarts=by_hand or (progressed and not checkpoints),
+    )
+    context.journal(began)
+    return cause
+
+
+def reason_not_to_start(context: Context, allocation: Allocation) -> tuple[State, str] | None:
+    """How a launch that has just begun must end, if it is not to start any workers."""
+    count, last = context.record.requeues_without_progress, context.record.last_ending
+    if count > context.config.slurm.max_requeues:
+        why = f"; the last was because {last}" if last else ""
+        return "failed", f"{count} requeues in a row made no progress{why}"
+    return ("requeued", allocation.requeue_reason) if allocation.requeue_reason else None
+
+
+def _place_hosts(context: Context, allocation: Allocation) -> list[HostRecord]:
+    """The usable hosts take the node ranks in order, and the excluded ones start cordoned."""
+    count, table = node_count(context.config), []
+    usable = [host for host in allocation.domains if host not in allocation.excluded]
+    for index, host in enumerate([*usable, *allocation.excluded]):
+        old = context.record.hosts.get(host) or HostRecord(id=host, state="spare")
+        new = HostRecord(id=host, state="spare", error_counts=old.error_counts)
+        if host in allocation.excluded:
+            new.state, new.reason = "cordoned", allocation.excluded[host]
+            new.cordoned_at, new.exclusion = old.cordoned_at, old.exclusion
+        elif index < count:
+            new.state, new.node_rank = "active", index
+        table.append(new)
+    return table

@@ -1,0 +1,74 @@
+"""Checks what a person asks of a live run, and turns it into a decision and an answer."""
+
+from slurmft.config.faults import parse_fault
+from slurmft.control import decisions
+from slurmft.control.decisions import Decision, Verdict
+from slurmft.control.events import Send
+from slurmft.control.state import Component
+from slurmft.errors import InputError
+from slurmft.history.record import check_rewind
+from slurmft.history.requests import Cordon, Inject, Request, Restart, Stop, Uncordon
+from slurmft.protocol.messages import Drill
+
+Outcome = tuple[Decision | None, str]  # with the answer for the person
+
+
+class OperatorPolicy(Component):
+    def on_request(self, request: Request, training: bool) -> Outcome:
+        """Raises InputError if the request is refused."""
+        match request:
+            case Stop():
+                return decisions.StopRun("stopped", "`slurmft stop` was run"), "stopping"
+            case Restart():
+                return self._restart(request)
+            case Cordon():
+                return self._cordon(request.host)
+            case Uncordon():
+                return self._uncordon(request.host)
+            case Inject():
+                return None, self._inject(request.fault, training)
+
+    def _restart(self, request: Restart) -> Outcome:
+        step, skips = request.from_step, request.skips
+        if step is None:
+            restart = decisions.RestartAfterStep(Verdict("operator", "`slurmft restart` was run"))
+            answer = "restarting the workers at the end of this step"
+            return restart if self._state.generation else None, answer
+        check_rewind(self._record, step, skips)
+        rollback = decisions.Rollback(step, self._record.overrides.skipping(skips), exact=True)
+        summary = f"`slurmft restart` took the run back to step {step}"
+        verdict = Verdict("operator", summary, skipped=skips)
+        return decisions.RestartNow(verdict, rollback=rollback), f"going back to step {step:,}"
+
+    def _inject(self, text: str, training: bool) -> str:
+        """The fault is passed on and forgotten, so that what follows is found the ordinary way."""
+        if not self._config.run.allow_inject:
+            raise InputError("the run was not started with run.allow_inject=true")
+        fault = parse_fault(text, self._config.parallel.world_size)
+        host = self._hosts.host_of(fault.rank)
+        if not training or not self._state.uses_worker or not host:
+            raise InputError("the run is not in a Worker's steps just now")
+        self._context.act(Send(host, Drill(fault.rank, text)))
+        return f"{fault.kind} is on its way to rank {fault.rank} on {host}"
+
+    def _cordon(self, host: str) -> Outcome:
+        hosts, allocation = self._hosts, self._hosts.allocation
+        if host not in self._record.hosts:
+            raise InputError(f"{host} is not one of the run's hosts")
+        if not hosts.is_member(host):
+            hosts.cordon(host, hosts[host].reason, lasting=True)
+            return None, f"{host} was cordoned already, and now stays so until it is uncordoned"
+        can_go_on = hosts.has_spare() or allocation.can_requeue or allocation.min_hosts
+        if (ranks := hosts.ranks(host)) and not can_go_on and host not in hosts.draining:
+            raise InputError(f"no spare is left to replace {host}, so that would end the run")
+        verdict = Verdict("operator", f"{host} was cordoned by an operator", [host], ranks)
+        return decisions.DrainHost(verdict, lasting=True), f"{host} is cordoned"
+
+    def _uncordon(self, host: str) -> Outcome:
+        if host not in self._record.hosts or self._hosts[host].state != "cordoned":
+            raise InputError(f"{host} is not cordoned")
+        if host not in self._hosts.allocation.domains:
+            self._hosts.forget(host)
+            return None, f"{host} may be used again after the next requeue"
+        readmit = decisions.ReadmitHosts([host], "was uncordoned by an operator")
+        return readmit, f"{host} is a spare again"

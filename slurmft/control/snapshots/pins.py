@@ -1,0 +1,72 @@
+"""The one table of what is held, and why: snapshots in memory, and checkpoints in the store.
+
+Agents may overwrite any complete snapshot that is not named here. The store keeps what is named
+here on top of what `checkpoint.keep_last` and `checkpoint.keep_daily` ask for.
+"""
+
+import bisect
+from collections.abc import Iterator
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.config.ranks import node_count
+from slurmft.control.context import Context
+from slurmft.protocol.messages import Retain
+from slurmft.protocol.pins import OWN_PINS, PEER_PINS, Pin
+
+
+class Pins:
+    """Owns one snapshot for each reason in `protocol.pins`, and the reach of a rollback."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.snapshots: dict[Pin, SnapshotId | None] = dict.fromkeys(OWN_PINS + PEER_PINS)
+        self.restore_point: SnapshotId | None = None  # what the generation started from
+        self.before_spike: list[int] = []  # the steps that a spike could take the run back to
+
+    def on_generation(self, restore: SnapshotId | None) -> None:
+        replicated = self.snapshots["replicated"]
+        if replicated and replicated.step > (restore.step if restore else 0):
+            self.snapshots["replicated"] = None
+        self.snapshots["replicating"] = None
+        self.snapshots["newest"] = self.restore_point = restore
+
+    def on_adopted(self, retain: Retain) -> None:
+        """Takes up the pins that the last controller had told the agents of."""
+        self.snapshots["newest"] = next((id for id in retain.keep if id.step == retain.floor), None)
+        self.snapshots["replicated"] = next(iter(retain.replicas), None)
+
+    def in_memory(self, reasons: tuple[Pin, ...] = OWN_PINS + PEER_PINS) -> list[SnapshotId]:
+        return [id for reason in reasons if (id := self.snapshots[reason])]
+
+    def in_store(self, usable: set[SnapshotId]) -> dict[SnapshotId, str]:
+        """The checkpoints that the run may yet have to go back to, each with a reason."""
+        ordered = sorted(usable, key=lambda id: id.step)
+        kept: dict[SnapshotId, str] = {}
+        for reason, step, moves in self._rollback_bounds():
+            after = bisect.bisect_right(ordered, step, key=lambda id: id.step)
+            kept |= dict.fromkeys(ordered[max(after - 1, 0) : after + moves], reason)
+        if self.restore_point:
+            kept[self.restore_point] = "the workers restore from it"
+        return kept
+
+    def _rollback_bounds(self) -> Iterator[tuple[str, int, bool]]:
+        """Each reason to go back, how far, and whether that step moves on with the run.
+
+        A bound that moves also holds the next checkpoint, which it will need when it gets there.
+        """
+        record, config = self._context.record, self._context.config
+        if record.ending and record.ending[0] == "completed":
+            return
+        if record.rewind_step is not None:
+            yield "the run is going back to it", record.rewind_step, False
+        for step in self.before_spike:
+            yield "a spike may have begun after it", step, True
+        if config.numerics.audit:
+            steps = {*record.clean_steps.values(), *record.unaudited_hosts.values()}
+            if len(record.clean_steps) < node_count(config):
+                steps.add(record.unaudited_from)
+            for step in steps:
+                yield "a host's work after it has not been audited", step, False
+        if every := config.numerics.compare_every_steps:
+            step = max(record.compared_step, record.step - 2 * every)
+            yield "replicas have not been compared since", step, True

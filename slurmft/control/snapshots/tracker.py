@@ -1,0 +1,85 @@
+"""One generation's snapshots: which are complete, and which to copy to peers and to the store.
+
+The controller picks the steps that go to each tier, one at a time and always the newest complete
+one. So a slow tier skips steps rather than holding training up, and all hosts skip the same ones.
+"""
+
+from collections.abc import Collection
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.control.context import Context
+from slurmft.control.events import Broadcast
+from slurmft.control.snapshots.uploads import Uploads
+from slurmft.protocol.barrier import SnapshotBarrier
+from slurmft.protocol.messages import Replicated, Retain, Snapshotted
+from slurmft.protocol.pins import PEER_PINS
+
+
+class SnapshotTracker:
+    """Owns the barrier that makes a snapshot complete, and the copy to peers that is under way."""
+
+    def __init__(self, context: Context, uploads: Uploads, writers: dict[str, list[int]]) -> None:
+        self._context, self._uploads, self._writers = context, uploads, writers
+        self._pinned = uploads.pins.snapshots
+        self._generation = context.record.generation
+        newest = self._pinned["newest"]
+        self._barrier: SnapshotBarrier[str] = SnapshotBarrier(writers, newest.step if newest else 0)
+        self._in_memory = False  # whether every active host holds the newest snapshot
+        self._offered: SnapshotId | None = None  # the last one that the peers were told to copy
+        self._waiting: set[str] = set()  # the peers that are still copying it
+        self._all_ok = True
+        self.mirrors: set[str] = set()  # the hosts that keep copies for others
+
+    def retain(self, replicate: SnapshotId | None = None) -> Retain:
+        pins, barrier = self._uploads.pins, self._barrier
+        keep, replicas = pins.in_memory(), pins.in_memory(PEER_PINS)
+        return Retain(
+            self._generation, barrier.floor, sorted(barrier.void), keep, replicas, replicate
+        )
+
+    def on_restored(self, from_memory: bool) -> None:
+        self._in_memory |= from_memory
+        self.advance()
+
+    def on_snapshotted(self, host: str, message: Snapshotted, count: int) -> bool:
+        """Returns whether the step is now complete."""
+        complete, voided = self._barrier.add(host, message.step, message.taken, count)
+        if complete:
+            self._pinned["newest"] = SnapshotId(self._generation, message.step)
+            self._in_memory = True
+            self._uploads.on_snapshot(message.step)
+            self._context.record.snapshots["memory"] = (message.step, self._context.now)
+        if complete or voided:
+            self.advance(changed=True)
+        return complete
+
+    def on_replicated(self, host: str, message: Replicated, hosts: Collection[str]) -> None:
+        if message.id != self._pinned["replicating"] or host not in self._waiting:
+            return
+        self._waiting.difference_update(hosts)
+        self._all_ok &= message.ok
+        if not self._waiting:
+            if self._all_ok:
+                self._pinned["replicated"] = message.id
+                self._context.record.snapshots["peer"] = (message.id.step, self._context.now)
+            self._pinned["replicating"] = None
+            self.advance()
+
+    def on_spare_lost(self, host: str) -> None:
+        self.mirrors.discard(host)
+        if id := self._pinned["replicating"]:
+            self.on_replicated(host, Replicated(id, ok=False), [host])
+
+    def advance(self, changed: bool = False) -> None:
+        """Offers the newest snapshot to each tier that is idle."""
+        newest, replicate = self._pinned["newest"], None
+        if newest and self._in_memory:
+            if self.mirrors and not self._pinned["replicating"] and newest != self._offered:
+                replicate = self._pinned["replicating"] = self._offered = newest
+                self._waiting, self._all_ok = set(self.mirrors), True
+            stored = self._context.record.checkpoints
+            if self._uploads.is_due() and all(checkpoint.id != newest for checkpoint in stored):
+                self._uploads.start(newest, self._writers)
+        # A pin that has lapsed can wait for the next broadcast: no slot is wanted before then.
+        if changed or replicate:
+            self._context.act(Broadcast(self.retain(replicate)))
