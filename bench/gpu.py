@@ -18,8 +18,8 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parent.parent
 LIMIT_SECONDS, REHEARSAL_LIMIT_SECONDS = 240, 1800
 PACKAGES = (
-    "aiohttp botocore hypothesis jmespath msgspec numpy pybind11 pynvml pytest pytest_timeout rich "
-    "safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard"
+    "aiohttp botocore hypothesis jmespath msgspec numpy psutil pybind11 pynvml pytest pytest_timeout "
+    "rich safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard"
 )
 DESCRIBE = """
 import torch
@@ -101,6 +101,7 @@ def main() -> int:
     if unknown := [name for name in options.parts if name not in commands]:
         parser.error(f"{unknown[0]} is neither a part nor a folder of wheels")
     check_packages()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if options.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     machine = subprocess.check_output([sys.executable, "-c", DESCRIBE], text=True).strip()

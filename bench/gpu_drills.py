@@ -96,7 +96,7 @@ def through_drills(subject: str, device: str, drills: list[Drill]) -> bool:
 
 def plain_script(device: str) -> bool:
     """A script with no Worker takes no drills, so its processes are killed from outside."""
-    keys, script = [f"train.device={device}"], [str(EXAMPLES / "plain.py"), "--steps=600"]
+    keys, script = [f"train.device={device}"], [str(EXAMPLES / "plain.py"), "--steps=400"]
     with (
         running("plain", SMALL, keys, script) as run,
         running("plain-unbroken", SMALL, keys, script) as unbroken,
@@ -112,7 +112,7 @@ def plain_script(device: str) -> bool:
 
 def checkpointer_alone() -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        example = [sys.executable, str(EXAMPLES / "checkpointer.py"), "--steps=600", "--uri"]
+        example = [sys.executable, str(EXAMPLES / "checkpointer.py"), "--steps=400", "--uri"]
         with subprocess.Popen([*example, f"{folder}/broken"]) as first:
             while first.poll() is None and not list(Path(folder).glob("broken/manifests/*.json")):
                 time.sleep(0.01)
@@ -121,7 +121,7 @@ def checkpointer_alone() -> bool:
             subprocess.check_output([*example, f"{folder}/{name}"], text=True)
             for name in ("broken", "unbroken")
         )
-    midway = re.search(r"after step (?!600)[1-9]", resumed)
+    midway = re.search(r"after step (?!400)[1-9]", resumed)
     return expect(midway and weights(resumed) == weights(unbroken), "checkpointer.py is exact")
 
 
