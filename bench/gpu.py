@@ -17,10 +17,10 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parent.parent
 LIMIT_SECONDS, REHEARSAL_LIMIT_SECONDS = 240, 1800
-PACKAGES = (
-    "aiohttp botocore hypothesis jmespath msgspec numpy psutil pybind11 pynvml pytest pytest_timeout "
-    "rich safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard"
-)
+PACKAGES = """
+    aiohttp botocore hypothesis jmespath msgspec numpy psutil pybind11 pynvml pytest pytest_timeout
+    rich safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard
+"""
 DESCRIBE = """
 import torch
 card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
