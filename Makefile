@@ -1,16 +1,20 @@
 # Each target sets up what it needs under this folder. None needs root.
 PYTHON ?= python3
 PIP := pip install --quiet --constraint constraints.txt
+PYTEST := .venv-test/bin/pytest --dist=loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-slow lint bench gpu
 
 demo: .venv-demo/installed
 	.venv-demo/bin/slurmft run demo run.dir=runs/demo-$$(date +%Y%m%d-%H%M%S) \
 		'faults=["kill-worker:rank=1,step=15", "kill-host:rank=2,step=35"]'
 
 test: .venv-test/installed
-	.venv-test/bin/pytest --numprocesses=4 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) --numprocesses=2 -m 'not slow and not gpu'
+
+test-slow: .venv-test/installed
+	$(PYTEST) --numprocesses=4 -m 'slow and not gpu'
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

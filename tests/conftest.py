@@ -29,12 +29,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# The longest first, so that none is left to run alone at the end.
-LONG = ("slurm/test_requeues", "slurm/", "train/test_loop", "e2e/", "native/test_host", "store/")
+# These start whole runs, clusters or compilers. The longest go first, so that none is left to run
+# alone at the end.
+SLOW = (
+    "e2e/test_gpu_rehearsal",
+    "slurm/",
+    "train/test_loop",
+    "e2e/",
+    "sharedfs/test_run",
+    "native/test_host",
+    "native/test_build",
+    "store/test_sanitizers",
+    "store/test_s3",
+)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: [f"tests/{name}" not in item.nodeid for name in LONG])
+    items.sort(key=lambda item: [f"tests/{name}" not in item.nodeid for name in SLOW])
+    for item in items:
+        if item.nodeid.startswith(tuple(f"tests/{name}" for name in SLOW)):
+            item.add_marker("slow")
     if "gpu" not in config.option.markexpr:
         on_gpu = [item for item in items if item.get_closest_marker("gpu")]
         config.hook.pytest_deselected(items=on_gpu)
