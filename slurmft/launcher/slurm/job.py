@@ -161,8 +161,14 @@ class Job:
             "segment": self.segment(),
             "exclude": ",".join(excluded),
         }
+        # NumCPUs shows what the job was given. On whole nodes, that is more than it asked for.
+        tasks, per_task = (
+            int(fields[key].replace("N/A", "1")) for key in ("NumTasks", "CPUs/Task")
+        )
+        cpus = max(tasks * per_task, int(fields["MinCPUsNode"]) * len(self.hosts))
+        totals = {key: fields[key] for key in ("NumTasks", "TresPerJob") if key in fields}
         return JobEntry(
             user_excluded=excluded,
             options=[f"--{name}={value}" for name, value in options.items() if value],
-            totals={key: fields[key] for key in ("NumTasks", "TresPerJob") if key in fields},
+            totals=totals | {"NumCPUs": str(cpus)},
         )

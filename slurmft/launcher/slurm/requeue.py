@@ -67,7 +67,7 @@ def exclusion(job: Job, now: dict[str, str], bad: Collection[str], min_hosts: in
         return str(math.ceil(int(total[0]) * count / wanted))
 
     changes.append(f"NumNodes={count}-{count}")
-    for name, value in ({"NumTasks": str(wanted)} | entry.totals).items():
+    for name, value in (dict.fromkeys(("NumTasks", "NumCPUs"), str(wanted)) | entry.totals).items():
         if value != "N/A":
             changes.append(f"{name}={_TOTAL.sub(scaled, value)}")
     return changes
@@ -186,7 +186,7 @@ def _follow_up(job_id: str, changes: list[str]) -> None:
             if not changes and starts_at <= time.time() + SOON_SECONDS:
                 return
             if _update(job_id, changes, SOON_SECONDS, scheduler.TIMEOUT_SECONDS):
-                return
+                changes = []  # Look once more: an update that timed out may yet undo this one.
         time.sleep(max(0.5, waited / 10))
 
 
