@@ -139,7 +139,7 @@ class LightAgent:
                     self._fleet.heard_at[type(order)].setdefault(self.host, time.monotonic())
                     if isinstance(order, msg.Start):
                         await self._before_start(order)
-                    self.post(ev.FromController(order))
+                    self.post(order)
         finally:
             self._beat.cancel()
 
@@ -156,7 +156,7 @@ class LightAgent:
     def _on_connection(self, is_open: bool) -> None:
         self.post(ev.Connection(is_open))
 
-    def _from_all(self, generation: int, *messages: local.FromWorker) -> None:
+    def _from_all(self, generation: int, *messages: msg.FromWorker) -> None:
         for message in messages if generation == self.generation else ():
             for rank in self.ranks:
                 self.post(ev.FromWorker(rank, message))

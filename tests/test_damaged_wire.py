@@ -174,7 +174,7 @@ def test_a_holder_outlives_cut_long_and_silent_requests():
 def channel():
     ours, theirs = packets.pair()
     with ours, theirs:
-        yield packets.Packets(ours, local.FromWorker), packets.Packets(theirs, local.ToWorker)
+        yield packets.Packets(ours, local.FROM_WORKER), packets.Packets(theirs, local.TO_WORKER)
 
 
 @pytest.mark.parametrize("packet", [*BAD_MESSAGES, b"a stray print\n", bytes(150_000)], ids=len)

@@ -85,7 +85,7 @@ class Agent:
     async def _listen(self) -> None:
         async with aclosing(self._uplink.orders()) as orders:
             async for order in orders:
-                self._post(ev.FromController(order))
+                self._post(order)
 
     def _post(self, event: ev.Event) -> None:
         for action in self._machine.handle(event, time.monotonic()):

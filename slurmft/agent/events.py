@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 
 
@@ -15,7 +14,7 @@ class Send(Struct, frozen=True, gc=False):
 
 class ToWorker(Struct, frozen=True, gc=False):
     rank: int
-    message: local.ToWorker
+    message: msg.ToWorker
     fd: int | None = None
 
 
@@ -70,13 +69,9 @@ class Connection(Struct, frozen=True):
     is_open: bool
 
 
-class FromController(Struct, frozen=True, gc=False):
-    order: msg.Order
-
-
 class FromWorker(Struct, frozen=True, gc=False):
     rank: int
-    message: local.FromWorker
+    message: msg.FromWorker
 
 
 class WorkerForked(Struct, frozen=True):
@@ -104,15 +99,6 @@ class SlotReleased(Struct, frozen=True):
     """A transfer has finished reading a slot."""
 
 
+Result = WorkerForked | WorkerExited | Stopped | Fetched | SlotReleased
 # An AgentMessage is the answer to a task, a probe's finding or a signal, for the controller.
-Event = (
-    Connection
-    | FromController
-    | FromWorker
-    | WorkerForked
-    | WorkerExited
-    | Stopped
-    | Fetched
-    | SlotReleased
-    | msg.AgentMessage
-)
+Event = msg.Order | Connection | FromWorker | Result | msg.AgentMessage

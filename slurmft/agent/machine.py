@@ -36,6 +36,7 @@ class AgentMachine:
         self._join = join
         self._ranks_per_host = ranks_per_host
         self._actions: list[ev.Action] = []
+        self._act = self._actions.append
         self.cache = cache
         self.group: WorkerGroup | None = None
         self.standing: msg.Standing | None = None
@@ -49,27 +50,24 @@ class AgentMachine:
         self._unsent: list[msg.AgentMessage] = []
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
-        group = self.group
         match event:
-            case ev.FromWorker():
-                if group:
-                    group.on_message(event.rank, event.message, now)
-            case ev.FromController():
-                self._queued.append(event.order)
+            case ev.FromWorker() if self.group:
+                self.group.on_message(event.rank, event.message, now)
+            case msg.Order():
+                self._queued.append(event)
             case ev.Fetched() if event.fetch.is_mirror:
                 self._on_mirrored(event.fetch.id, event.ok)
-            case ev.Fetched() | ev.WorkerForked() | ev.WorkerExited() | ev.SlotReleased():
-                if group:
-                    group.on_event(event)
+            case msg.AgentMessage():
+                self._on_news(event)
             case ev.Stopped():
                 self._on_stopped(event.rendezvous_port)
             case ev.Connection():
                 self._on_connection(event.is_open)
-            case _:
-                self._on_news(event)
+            case _ if self.group:
+                self.group.on_event(event)
         while self._queued and not self._halt:
             self._obey(self._queued.popleft())
-        actions, self._actions = self._actions, []
+        actions, self._actions[:] = self._actions[:], []
         return actions
 
     def _obey(self, order: msg.Order) -> None:
@@ -118,8 +116,7 @@ class AgentMachine:
         if self.group and not order.fork:
             self.group.begin(order, waiting=True)
         elif ranks:
-            self.group = WorkerGroup(ranks, self.cache, self._act, self._report)
-            self.group.begin(order, waiting=False)
+            self.group = WorkerGroup(order, ranks, self.cache, self._act, self._report)
             self._act(ev.StartWorkers(order, ranks))
 
     def _retain(self, order: msg.Retain) -> None:
@@ -162,7 +159,7 @@ class AgentMachine:
         if is_report and not isinstance(message, _NOT_KEPT):
             self._kept.append(message)
         if self._connected and not (is_report and self._holding_back):
-            self._actions.append(ev.Send(message))
+            self._act(ev.Send(message))
         elif isinstance(message, msg.Signalled | msg.Found):
             self._unsent.append(message)
 
@@ -170,6 +167,3 @@ class AgentMachine:
         if self._holding_back:
             self._holding_back = False
             self._actions += map(ev.Send, filter(order.wants, self._kept))
-
-    def _act(self, action: ev.Action) -> None:
-        self._actions.append(action)

@@ -80,20 +80,14 @@ class SnapshotCache:
 
     def claim(self, rank: int, nbytes: int) -> CacheEntry | None:
         """An empty entry for a worker's next snapshot, if the rank has or may add one."""
-        entry = self._oldest_free(rank)
-        if entry is None and len(self._entries[rank]) >= self._slots_per_rank:
-            return None
-        return self._empty(rank, entry, nbytes)
+        entries = self._entries[rank]
+        may = len(entries) < self._slots_per_rank or any(self._is_free(rank, e) for e in entries)
+        return self.claim_always(rank, nbytes) if may else None
 
     def claim_always(self, rank: int, nbytes: int) -> CacheEntry:
         """An empty entry, in use by the caller until it calls `release`."""
-        return self._empty(rank, self._oldest_free(rank), nbytes)
-
-    def _oldest_free(self, rank: int) -> CacheEntry | None:
         free = [entry for entry in self._entries[rank] if self._is_free(rank, entry)]
-        return min(free, key=lambda entry: entry.id.step if entry.id else -1, default=None)
-
-    def _empty(self, rank: int, entry: CacheEntry | None, nbytes: int) -> CacheEntry:
+        entry = min(free, key=lambda entry: entry.id.step if entry.id else -1, default=None)
         if entry is None or entry.slot.capacity < nbytes:
             if entry:
                 self._close(rank, entry)

@@ -26,7 +26,7 @@ from slurmft.system.threads import in_thread
 HEARTBEATS_PER_SILENCE = 12
 QUIET_SECONDS = 3.0  # three of the controller's pulses
 CONNECT_SECONDS = 30.0
-_ORDER = msgspec.msgpack.Decoder(msg.Order)
+_ORDER = msgspec.msgpack.Decoder(msg.any_of(msg.Order))
 log = logging.getLogger(__name__)
 
 

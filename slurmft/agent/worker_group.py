@@ -42,14 +42,13 @@ class WorkerGroup:
 
     def __init__(
         self,
+        start: msg.Start,
         ranks: list[int],
         cache: SnapshotCache,
         act: Callable[[ev.Action], None],
         report: Callable[[msg.AgentMessage], None],
     ) -> None:
-        self._cache = cache
-        self._act = act
-        self._report = report
+        self._cache, self._act, self._report = cache, act, report
         self._workers = {rank: WorkerState() for rank in ranks}
         self._claims: dict[int, local.Claim] = {}
         self._forked: Barrier[int, int] = Barrier(ranks)
@@ -57,13 +56,12 @@ class WorkerGroup:
         self._finished: Barrier[int, bool] = Barrier(ranks)
         self._killing = self._pausing = self._uses_worker = self._terminated = False
         self.steps_done = 0
+        self.begin(start, waiting=False)
 
     def begin(self, start: msg.Start, waiting: bool) -> None:
         """Enters a generation. Workers that are `waiting` in Worker.restore need not ask again."""
         self._start, self.generation, plan = start, start.generation, start.restore
-        self._barriers: dict[object, Barrier[int, Any]] = defaultdict(
-            lambda: Barrier(self._workers)
-        )
+        self._barriers = defaultdict[str, Barrier[int, Any]](lambda: Barrier(self._workers))
         self._snapshots = SnapshotBarrier(self._workers, start.resume_step)
         self._last_steps: dict[type, int] = {}  # of reports that one rank makes for all
         self._section = (0, 0.0)  # the step, and until when the controller has been told to wait
@@ -74,7 +72,7 @@ class WorkerGroup:
             self._restoring[rank] = RestoreState(holders, bool(plan and plan.durable), waiting)
             self._offer_copy(rank)  # A spare's fetch overlaps the start of its workers.
 
-    def tell(self, order: local.ToWorker) -> None:
+    def tell(self, order: msg.ToWorker) -> None:
         self._pausing |= isinstance(order, msg.Pause)
         for rank, worker in self._workers.items():
             if not worker.exited:
@@ -104,9 +102,7 @@ class WorkerGroup:
             if worker.wanted_bytes is not None:
                 self._grant_slot(rank, worker.wanted_bytes)
 
-    def on_event(
-        self, event: ev.WorkerForked | ev.WorkerExited | ev.Fetched | ev.SlotReleased
-    ) -> None:
+    def on_event(self, event: ev.Event) -> None:
         match event:
             case ev.WorkerForked():
                 if pids := self._forked.add(event.rank, event.pid):
@@ -122,7 +118,7 @@ class WorkerGroup:
                     self._offer_copy(rank)
         self.grant_slots()
 
-    def on_message(self, rank: int, message: local.FromWorker, now: float) -> None:
+    def on_message(self, rank: int, message: msg.FromWorker, now: float) -> None:
         worker, generation, barriers = self._workers[rank], self.generation, self._barriers
         match message:
             case msg.StepDone():

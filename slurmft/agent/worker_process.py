@@ -14,6 +14,7 @@ from slurmft.health.blame import Failure, is_communication_error
 from slurmft.health.hangs import RankState
 from slurmft.history.rundir import tail
 from slurmft.protocol import local
+from slurmft.protocol import messages as msg
 from slurmft.system import packets
 from slurmft.system.threads import in_thread
 
@@ -28,7 +29,7 @@ class WorkerProcess:
         self._post = post
         ours, self.child_socket = packets.pair()
         ours.setblocking(False)
-        self._channel = packets.Packets[local.FromWorker](ours, local.FromWorker)
+        self._channel = packets.Packets[msg.FromWorker](ours, local.FROM_WORKER)
         asyncio.get_running_loop().add_reader(ours, self._drain)
         # Stacks come through memory, since it may be the file system that hangs.
         self._stack_fd = os.memfd_create("slurmft-stacks")
@@ -39,7 +40,7 @@ class WorkerProcess:
         self._answer: RankState | None = None
         self._described = asyncio.Event()
 
-    def send(self, message: local.ToWorker, fd: int | None = None) -> None:
+    def send(self, message: msg.ToWorker, fd: int | None = None) -> None:
         with suppress(OSError):  # The worker has died, which the zygote will report.
             self._channel.send(message, fd)
 

@@ -4,7 +4,6 @@ A report that is already merged over several members arrives under one of their 
 `count`. Such groups never overlap.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
@@ -40,8 +39,7 @@ class SnapshotBarrier(Generic[M]):
 
     def __init__(self, members: Iterable[M], floor: int) -> None:
         self._count = len(frozenset(members))
-        self._holders: dict[int, set[M]] = {}
-        self._arrived: Counter[int] = Counter()
+        self._holders: dict[int, tuple[set[M], int]] = {}  # and how many members they stand for
         self._highest = floor
         self.floor = floor  # the newest complete step
         self.void: set[int] = set()  # only those above the floor
@@ -54,15 +52,14 @@ class SnapshotBarrier(Generic[M]):
         if not taken or (step <= self._highest and step not in self._holders):
             return False, self._make_void([step])
         self._highest = max(self._highest, step)
-        holders = self._holders.setdefault(step, set())
-        self._arrived[step] += 0 if member in holders else count
+        holders, arrived = self._holders.pop(step, (set(), 0))
+        arrived += 0 if member in holders else count
         holders.add(member)
-        voided = self._make_void(
-            [s for s, holders in self._holders.items() if s < step and member not in holders]
-        )
-        if self._arrived[step] < self._count:
+        passed = [s for s, (some, _) in self._holders.items() if s < step and member not in some]
+        voided = self._make_void(passed)
+        if arrived < self._count:
+            self._holders[step] = holders, arrived
             return False, voided
-        del self._holders[step], self._arrived[step]
         self.floor = step
         self.void = {s for s in self.void if s > step}
         return True, voided
@@ -70,6 +67,5 @@ class SnapshotBarrier(Generic[M]):
     def _make_void(self, steps: list[int]) -> list[int]:
         for step in steps:
             self._holders.pop(step, None)
-            del self._arrived[step]
         self.void.update(steps)
         return steps

@@ -4,43 +4,42 @@ from typing import Literal
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.health.hangs import RankState
-from slurmft.protocol import messages as msg
-from slurmft.protocol.messages import Message, Tier
+from slurmft.protocol.messages import FromWorker, Message, Tier, ToWorker, any_of
 from slurmft.protocol.overrides import ScheduleOverrides
 
 
-class Open(Message, frozen=True):
+class Open(FromWorker, frozen=True):
     """Asks for a Source: the first, or the next if the last one was corrupt."""
 
     corrupt: str = ""
 
 
-class Loaded(Message, frozen=True):
+class Loaded(FromWorker, frozen=True):
     unclaimed: bytes
 
 
-class Reserve(Message, frozen=True):
+class Reserve(FromWorker, frozen=True):
     """Asks for the slot of the next snapshot, giving back any that was granted and not used."""
 
     nbytes: int
 
 
-class Sealed(Message, frozen=True):
+class Sealed(FromWorker, frozen=True):
     """The granted slot now holds this step's shard."""
 
     step: int
     nbytes: int
 
 
-class Skipped(Message, frozen=True):
+class Skipped(FromWorker, frozen=True):
     step: int
 
 
-class Stopping(Message, frozen=True):
-    """The exit that follows is because of StopAt, not because the work is done."""
+class Stopping(FromWorker, frozen=True):
+    """The worker is about to exit because of StopAt, not because its work is done."""
 
 
-class Claim(Message, frozen=True):
+class Claim(FromWorker, frozen=True):
     """The results of an audited step's products. Comes with the evidence's descriptor, if any."""
 
     step: int
@@ -57,22 +56,22 @@ class Recomputed(Message, frozen=True):
     error: str = ""
 
 
-class Described(Message, frozen=True):
+class Described(FromWorker, frozen=True):
     """Sent at once, and again when the flight record has been written."""
 
     state: RankState
     done: bool
 
 
-class Describe(Message, frozen=True):
+class Describe(ToWorker, frozen=True):
     flight_record_path: str
 
 
-class Terminate(Message, frozen=True):
-    """For a script with no Worker: it is to get SIGTERM, as from torchrun."""
+class Terminate(ToWorker, frozen=True):
+    """Sends SIGTERM to a script that has no Worker, as torchrun would."""
 
 
-class Source(Message, frozen=True):
+class Source(ToWorker, frozen=True):
     """Where to restore from. A shard in memory comes with its slot's descriptor."""
 
     generation: int
@@ -85,43 +84,12 @@ class Source(Message, frozen=True):
     nbytes: int = 0
 
 
-class Grant(Message, frozen=True):
+class Grant(ToWorker, frozen=True):
     """Comes with the slot's descriptor."""
 
     slot_number: int
-    live_slots: list[int]  # the worker unmaps any other
+    live_slots: list[int]  # The worker unmaps any other.
 
 
-FromWorker = (
-    Open
-    | Loaded
-    | Reserve
-    | Sealed
-    | Skipped
-    | Stopping
-    | Described
-    | Claim
-    | msg.Found
-    | msg.NotFinite
-    | msg.Traced
-    | msg.Section
-    | msg.Reached
-    | msg.StepDone
-    | msg.CheckpointWanted
-    | msg.LoopEnded
-    | msg.Paused
-    | msg.Rewind
-    | msg.Failed
-)
-ToWorker = (
-    Source
-    | Grant
-    | Describe
-    | Terminate
-    | msg.Drill
-    | msg.Record
-    | msg.Cadence
-    | msg.Pause
-    | msg.StopAt
-    | msg.RewindRefused
-)
+# What each end of a worker's socket decodes.
+FROM_WORKER, TO_WORKER = any_of(FromWorker), any_of(ToWorker)

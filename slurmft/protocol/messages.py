@@ -1,6 +1,6 @@
 """What agents and the controller say to each other. An agent speaks for all its ranks at once."""
 
-from typing import Literal
+from typing import Any, Literal, Union
 
 from msgspec import Struct
 
@@ -12,12 +12,34 @@ from slurmft.health.hangs import RankState
 from slurmft.protocol.overrides import ScheduleOverrides
 
 Tier = Literal["memory", "peer", "store"]
-Checksums = dict[int, list[int]]  # for each rank
+Checksums = dict[int, list[int]]  # by rank
 Milestone = Literal["rendezvous", "build"]
 
 
 class Message(Struct, tag=True, frozen=True):
-    pass
+    """A message's base classes say on which connections it may travel."""
+
+
+class AgentMessage(Message, frozen=True):
+    """From an agent to the controller."""
+
+
+class Order(Message, frozen=True):
+    """From the controller to an agent."""
+
+
+class FromWorker(Message, frozen=True):
+    """From a worker to its agent."""
+
+
+class ToWorker(Message, frozen=True):
+    """From an agent to one of its workers."""
+
+
+def any_of(base: type[Message]) -> Any:
+    """The union of all the messages that derive from `base`, as a decoder needs it."""
+    derived = base.__subclasses__()
+    return Union[tuple(map(any_of, derived))] if derived else base  # noqa: UP007
 
 
 class Address(Struct, frozen=True, array_like=True):
@@ -29,14 +51,14 @@ class Address(Struct, frozen=True, array_like=True):
 
 
 class Standing(Struct, frozen=True):
-    """An agent's part in a generation that is still running, for a new controller."""
+    """An agent's part in the running generation, which a new controller needs to know."""
 
     node_rank: int | None
     mirrors: bool
     retain: "Retain"
 
 
-class Join(Message, frozen=True):
+class Join(AgentMessage, frozen=True):
     host: str
     pid: int
     peer_address: Address
@@ -44,38 +66,38 @@ class Join(Message, frozen=True):
     standing: Standing | None = None
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(AgentMessage, frozen=True):
     pass
 
 
-class Checked(Message, frozen=True):
+class Checked(AgentMessage, frozen=True):
     """The zygote is ready, and a preflight is over."""
 
 
-class Found(Message, frozen=True):
+class Found(AgentMessage, FromWorker, frozen=True):
     finding: Finding
 
 
-class Signalled(Message, frozen=True):
-    """Slurm sends some of its warnings only to tasks."""
+class Signalled(AgentMessage, frozen=True):
+    """The agent got this signal. Slurm sends some of its warnings only to tasks."""
 
     name: str
 
 
-class Replicated(Message, frozen=True):
+class Replicated(AgentMessage, frozen=True):
     id: SnapshotId
     ok: bool
 
 
-class Persisted(Message, frozen=True):
+class Persisted(AgentMessage, frozen=True):
     attempt: int
     part: Part | None
     error: str = ""
     corrupt: bool = False
 
 
-class Report(Message, frozen=True):
-    """News of one generation, refused once the run has moved on to another."""
+class Report(AgentMessage, frozen=True):
+    """News of one generation. It is ignored once the run has moved on to another."""
 
     generation: int
 
@@ -89,7 +111,7 @@ class Spawned(Report, frozen=True):
     pids: dict[int, int]
 
 
-class Reached(Report, frozen=True):
+class Reached(Report, FromWorker, frozen=True):
     """All ranks here have a process group, or have built their state and entered a Worker."""
 
     milestone: Milestone
@@ -105,9 +127,9 @@ class Unrestorable(Report, frozen=True):
     reason: str
 
 
-class StepDone(Report, frozen=True):
+class StepDone(Report, FromWorker, frozen=True):
     step: int
-    rank: int  # whose scalars win over those of higher ranks
+    rank: int  # When reports are merged, the lowest rank's scalars win.
     scalars: dict[str, float]
     seconds: float
     stall_seconds: float
@@ -120,14 +142,14 @@ class StepDone(Report, frozen=True):
     total_steps: int | None = None
 
 
-class NotFinite(Report, frozen=True):
+class NotFinite(Report, FromWorker, frozen=True):
     step: int
     what: str
 
 
-class Traced(Report, frozen=True):
+class Traced(Report, FromWorker, frozen=True):
     finite: bool
-    origins: dict[int, str]  # the ranks that made a bad number of good ones, and in what
+    origins: dict[int, str]  # each rank that turned finite inputs into a NaN, and the operator
 
 
 class Recorded(Report, frozen=True):
@@ -147,8 +169,8 @@ class Repeated(Report, frozen=True):
     error: str = ""
 
 
-class Section(Report, frozen=True):
-    """This step may last so much longer."""
+class Section(Report, FromWorker, frozen=True):
+    """The script has declared that this step may last `seconds` longer."""
 
     step: int
     seconds: float
@@ -163,60 +185,30 @@ class Snapshotted(Report, frozen=True):
     taken: bool
 
 
-class CheckpointWanted(Report, frozen=True):
+class CheckpointWanted(Report, FromWorker, frozen=True):
     step: int
 
 
-class LoopEnded(Report, frozen=True):
+class LoopEnded(Report, FromWorker, frozen=True):
     step: int
 
 
-class Paused(Report, frozen=True):
+class Paused(Report, FromWorker, frozen=True):
     """No rank here will begin a step after this one until it hears StopAt."""
 
     step: int
 
 
-class Rewind(Report, frozen=True):
+class Rewind(Report, FromWorker, frozen=True):
     step: int
 
 
-class Failed(Report, frozen=True):
+class Failed(Report, FromWorker, frozen=True):
     failure: Failure
 
 
 class Finished(Report, frozen=True):
     stopped: bool
-
-
-AgentMessage = (
-    Join
-    | Heartbeat
-    | Checked
-    | Signalled
-    | Replicated
-    | Persisted
-    | Halted
-    | Spawned
-    | Reached
-    | Restored
-    | Unrestorable
-    | StepDone
-    | NotFinite
-    | Traced
-    | Recorded
-    | Repeated
-    | Section
-    | Examined
-    | Found
-    | Snapshotted
-    | CheckpointWanted
-    | LoopEnded
-    | Paused
-    | Rewind
-    | Failed
-    | Finished
-)
 
 
 def merge_steps(reports: list[StepDone]) -> StepDone:
@@ -248,19 +240,19 @@ def merge_steps(reports: list[StepDone]) -> StepDone:
 # From the controller.
 
 
-class Pulse(Message, frozen=True):
+class Pulse(Order, frozen=True):
     """An agent that misses these looks for a new controller."""
 
 
-class Preflight(Message, frozen=True):
+class Preflight(Order, frozen=True):
     others: list[Address]  # hosts to try to reach
 
 
-class Examine(Message, frozen=True):
+class Examine(Order, frozen=True):
     generation: int
 
 
-class Replay(Message, frozen=True):
+class Replay(Order, frozen=True):
     """Send again the reports of later steps, and of later snapshots, than these."""
 
     step: int
@@ -272,7 +264,7 @@ class Replay(Message, frozen=True):
         return not isinstance(report, StepDone) or report.step > self.step
 
 
-class Halt(Message, frozen=True):
+class Halt(Order, frozen=True):
     """End the generation, and say which snapshots are held."""
 
     generation: int
@@ -281,7 +273,7 @@ class Halt(Message, frozen=True):
     grace_seconds: float = 0.0  # workers first get SIGTERM, and this long to end by themselves
 
 
-class Retain(Message, frozen=True):
+class Retain(Order, frozen=True):
     """What must not be overwritten: `keep`, `replicas`, and what may yet become complete."""
 
     generation: int
@@ -289,7 +281,7 @@ class Retain(Message, frozen=True):
     void: list[int]
     keep: list[SnapshotId]
     replicas: list[SnapshotId]
-    replicate: SnapshotId | None = None  # also, fetch this one from the hosts that you mirror
+    replicate: SnapshotId | None = None  # Also copy this snapshot from the mirrored hosts.
 
 
 class Restore(Struct, frozen=True):
@@ -298,7 +290,7 @@ class Restore(Struct, frozen=True):
     durable: bool
 
 
-class Start(Message, frozen=True):
+class Start(Order, frozen=True):
     generation: int
     node_rank: int | None  # a spare has none
     fork: bool
@@ -312,13 +304,13 @@ class Start(Message, frozen=True):
     trace_step: int | None
 
 
-class Persist(Message, frozen=True):
+class Persist(Order, frozen=True):
     attempt: int
     id: SnapshotId
     ranks: list[int]
 
 
-class Repeat(Message, frozen=True):
+class Repeat(Order, frozen=True):
     generation: int
     host: str
     source: Address
@@ -326,8 +318,8 @@ class Repeat(Message, frozen=True):
     ranks: list[int]
 
 
-class ForWorkers(Message, frozen=True):
-    """An agent only passes these on."""
+class ForWorkers(Order, ToWorker, frozen=True):
+    """An order that the agent only passes on to its workers."""
 
 
 class Record(ForWorkers, frozen=True):
@@ -358,25 +350,5 @@ class RewindRefused(ForWorkers, frozen=True):
     reason: str
 
 
-class Dismiss(Message, frozen=True):
+class Dismiss(Order, frozen=True):
     reason: str
-
-
-Order = (
-    Pulse
-    | Preflight
-    | Examine
-    | Drill
-    | Record
-    | Repeat
-    | Replay
-    | Halt
-    | Retain
-    | Start
-    | Persist
-    | Cadence
-    | Pause
-    | StopAt
-    | RewindRefused
-    | Dismiss
-)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Collection, Iterable
 
-MAX_PACKED_BYTES = 100_000  # some 30,000 names; with more, a rank's own checks have to do
+MAX_PACKED_BYTES = 100_000  # About 30,000 names. With more, each rank relies on its own checks.
 
 
 def pack(keys: Collection[str]) -> bytes:
@@ -12,7 +12,7 @@ def pack(keys: Collection[str]) -> bytes:
 
 
 def common(packs: Iterable[bytes]) -> set[str]:
-    """Those that every rank has left."""
+    """The keys that every rank has left unclaimed."""
     distinct = set(packs)
     if b"" in distinct:
         return set()

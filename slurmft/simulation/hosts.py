@@ -101,7 +101,7 @@ class Host:
 
     def hear(self, order: msg.Order) -> None:
         if self.joined:
-            self._inbox.put(agent.FromController(order), self._delay())
+            self._inbox.put(order, self._delay())
 
     def send(self, message: msg.AgentMessage) -> None:
         rng, chance = self._cluster.rng, self._cluster.network.duplicate_chance

@@ -203,7 +203,7 @@ class MergedFleet(Fleet):
                 case msg.Halt():
                     if job and (standing := self._agent.machine.standing):
                         job.is_over, self._retain = True, standing.retain
-                    self._agent.post(agent.FromController(order))
+                    self._agent.post(order)
                 case msg.Record() if job:
                     job.workers[0].record_from[name] = order.step
                 case msg.Repeat():
@@ -215,7 +215,7 @@ class MergedFleet(Fleet):
                 case msg.Dismiss():
                     self._members.pop(name, None)
                 case msg.Retain() | msg.ForWorkers():
-                    self._agent.post(agent.FromController(order))
+                    self._agent.post(order)
 
     def _start_generation(self, starts: dict[str, msg.Start]) -> None:
         """The merged agent restores from the slowest tier that any host needs."""
@@ -241,7 +241,7 @@ class MergedFleet(Fleet):
                 self._agent.put(OWN, plan.id)
         mirrors = [(start.master, [MIRRORED])] if self._mirrors else []
         start = replace(start, node_rank=0, restore=plan, mirrors=mirrors)
-        self._agent.post(agent.FromController(start))
+        self._agent.post(start)
 
     def _find(self, member: Member, plan: msg.Restore) -> msg.Tier | None:
         rank, held = member.own[0], member.held.get(plan.id, [])

@@ -147,11 +147,11 @@ class Worker:
         self._stop_at: int | None = None
         self._has_slot = self._paused = self._waiting = False
 
-    def send(self, message: local.FromWorker) -> None:
+    def send(self, message: msg.FromWorker) -> None:
         if self.alive:
             self._post(agent.FromWorker(self.rank, message))
 
-    def receive(self, message: local.ToWorker) -> None:
+    def receive(self, message: msg.ToWorker) -> None:
         match message:
             case local.Grant():
                 self._has_slot = True

@@ -21,7 +21,7 @@ from slurmft.worker.guards import introspection
 
 
 class Link:
-    def __init__(self, packets: Packets[local.ToWorker], generation: int) -> None:
+    def __init__(self, packets: Packets[msg.ToWorker], generation: int) -> None:
         self.send = packets.send
         self.generation = generation
         self.sources: queue.SimpleQueue[tuple[local.Source | msg.RewindRefused, int | None]] = (

@@ -34,7 +34,7 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     # A fork copies the zygote's generators; a process of its own would have had fresh ones.
     torch.default_generator.seed()
     numpy.random.seed()
-    link.current = agent = link.Link(Packets(end, local.ToWorker), generation)
+    link.current = agent = link.Link(Packets(end, local.TO_WORKER), generation)
     switch.report = lambda finding: agent.send(Found(finding))
     with suppress(OSError):  # a hang is then named with less evidence
         introspection.install(os.environ["SLURMFT_STACK_FILE"])

@@ -15,11 +15,11 @@ from aiohttp.typedefs import Handler
 from slurmft.control.events import Disconnected, Event, Received
 from slurmft.errors import Error
 from slurmft.protocol import auth
-from slurmft.protocol.messages import AgentMessage, Join, Order
+from slurmft.protocol.messages import AgentMessage, Join, Order, any_of
 
 MAX_MESSAGE_BYTES = 256 << 20
 OTHER_FILES = 256
-_MESSAGE = msgspec.msgpack.Decoder(AgentMessage)
+_MESSAGE = msgspec.msgpack.Decoder(any_of(AgentMessage))
 log = logging.getLogger(__name__)
 # Clusters are scanned, and aiohttp would put a traceback on the console for each stray request.
 log.addFilter(
