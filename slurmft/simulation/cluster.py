@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Literal
 
 import numpy as np
@@ -50,6 +50,10 @@ class Network:
         self.cut_until: dict[str, float] = {}
         self.lag_seconds: dict[str, float] = {}  # the most that a message is late
         self.controller_cut_until = self.duplicate_chance = 0.0
+
+    def healed_at(self, hosts: Container[str]) -> float:
+        """From when all these hosts can reach each other."""
+        return max((until for host, until in self.cut_until.items() if host in hosts), default=0.0)
 
 
 class Cluster:

@@ -77,6 +77,11 @@ class Controller:
         if self.machine and (actions := self.machine.handle(event, self._clock.now)):
             self._carry_out(actions)
 
+    def later(self, seconds: float, call: Callable[..., None], *arguments: object) -> None:
+        """Makes the call only if the present machine is still the controller by then."""
+        machine = self.machine
+        self._clock.after(seconds, lambda: call(*arguments) if machine is self.machine else None)
+
     def _new_machine(self, allocation: Allocation) -> Machine:
         config, now, history = self._cluster.fitted, self._clock.now, list(self._history)
         self.machine = Machine(config, self.record, allocation, self.builtin, now, history)
@@ -109,13 +114,9 @@ class Controller:
                     while self._history and self._history[-1][0] > action.entry.step:
                         self._history.pop()
             case ev.Commit() | ev.Prune() | ev.Discard():
-                self._clock.after(self._cluster.jitter(), self._use_store, self.machine, action)
+                self.later(self._cluster.jitter(), self._use_store, action)
 
-    def _use_store(self, machine: Machine, action: ev.Commit | ev.Prune | ev.Discard) -> None:
+    def _use_store(self, action: ev.Commit | ev.Prune | ev.Discard) -> None:
         """The store does its part some time before the controller hears so, if it ever does."""
-        if machine is self.machine and (event := self._cluster.store.do(action, self._clock.now)):
-            self._clock.after(self._cluster.jitter(), self._post_to, machine, event)
-
-    def _post_to(self, machine: Machine, event: ev.Event) -> None:
-        if machine is self.machine:
-            self.post(event)
+        if event := self._cluster.store.do(action, self._clock.now):
+            self.later(self._cluster.jitter(), self.post, event)

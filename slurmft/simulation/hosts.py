@@ -44,8 +44,8 @@ class Host:
         self.connected = self.joined = False
         self._sent: deque[msg.AgentMessage] = deque(maxlen=6)  # any of which may be duplicated
         self._attempt = 0
-        self._inbox = Pipe[agent.Event](cluster.clock, self.open_at, self.post)
-        self.outbox = Pipe(cluster.clock, self.open_at, self._deliver)
+        self.inbox = Pipe[agent.Event](cluster.clock, self.open_at, self.post)
+        self._outbox = Pipe(cluster.clock, self.open_at, self._deliver)
 
     def post(self, event: agent.Event) -> None:
         for action in self.machine.handle(event, self._clock.now) if self.alive else ():
@@ -66,7 +66,7 @@ class Host:
                 seconds = cluster.timings.peer_seconds
                 if not action.is_mirror:
                     seconds = min(seconds, cluster.timings.start_seconds)
-                after(seconds + self._delay(), self.fetch, action)
+                after(seconds + self.delay(), self.fetch, action)
             case msg.Persist():
                 self._persist(action)
             case agent.StartWorkers():
@@ -95,23 +95,19 @@ class Host:
 
     def disconnect(self) -> None:
         self.connected = self.joined = False
-        for queue in (self._sent, self._inbox, self.outbox):
+        for queue in (self._sent, self.inbox, self._outbox):
             queue.clear()
         self.post(agent.Connection(False))
 
-    def hear(self, order: msg.Order) -> None:
-        if self.joined:
-            self._inbox.put(order, self._delay())
-
     def send(self, message: msg.AgentMessage) -> None:
         rng, chance = self._cluster.rng, self._cluster.network.duplicate_chance
-        self.outbox.put(message, self._delay())
+        self._outbox.put(message, self.delay())
         if not isinstance(message, msg.Join):
             self._sent.append(message)
         if chance and self._sent and rng.random() < chance:
-            self.outbox.put(rng.choice(self._sent), self._delay())
+            self._outbox.put(rng.choice(self._sent), self.delay())
 
-    def _delay(self) -> float:
+    def delay(self) -> float:
         cluster = self._cluster
         lag_seconds = cluster.network.lag_seconds.get(self.name)
         return cluster.jitter() + (cluster.rng.random() * lag_seconds if lag_seconds else 0.0)
@@ -132,22 +128,19 @@ class Host:
             self.post(agent.WorkerForked(rank, 1))
 
     def stop(self) -> None:
-        seconds = 0.0
-        if self.machine.group:
-            seconds = self._cluster.timings.stop_seconds
-            self._kill_workers()
+        seconds = self._cluster.timings.stop_seconds * bool(self.machine.group)
+        self._kill_workers()
         self._clock.after(seconds, self.post, agent.Stopped(0))
 
     def die(self) -> None:
         self.alive = False
         self.disconnect()
-        if self.machine.group:
-            self._kill_workers()
+        self._kill_workers()
 
     def _kill_workers(self) -> None:
-        for worker in self.workers.values():
+        for worker in self.workers.values() if self.machine.group else ():
             worker.alive = False
-        worker.job.block(self.name)
+            worker.job.block(self.name)
 
     def _check(self) -> None:
         for message in preflight(self._cluster, self.name):
@@ -156,19 +149,26 @@ class Host:
     # Transfers.
 
     def fetch(self, fetch: agent.Fetch) -> None:
-        cut_until, ok = self._cluster.network.cut_until, self.alive
-        for source, rank in fetch.shards:
-            holder = self._fleet.hosts.get(source.ip)
-            healed_at = max(cut_until.get(source.ip, 0.0), cut_until.get(self.name, 0.0))
-            reachable = self.alive and holder and holder.alive and healed_at <= self._clock.now
-            if holder and reachable and holder.sound_copy(rank, fetch.id):
-                self.put(rank, fetch.id)
-            else:
-                ok = False
-        self.post(agent.Fetched(fetch, ok))
+        copied = [
+            rank for source, rank in fetch.shards if self._can_copy(source.ip, rank, fetch.id)
+        ]
+        for rank in copied:
+            self.put(rank, fetch.id)
+        self.post(agent.Fetched(fetch, ok=len(copied) == len(fetch.shards)))
 
-    def sound_copy(self, rank: int, id: SnapshotId) -> CacheEntry | None:
-        return None if (rank, id) in self.rotten else self.cache.find(rank, id)
+    def _can_copy(self, source: str, rank: int, id: SnapshotId) -> bool:
+        holder = self._fleet.hosts.get(source)
+        if not (self.alive and holder and holder.alive and holder.cache.find(rank, id)):
+            return False
+        reachable = self._cluster.network.healed_at((source, self.name)) <= self._clock.now
+        return reachable and (rank, id) not in holder.rotten
+
+    def _verified(self, rank: int, id: SnapshotId) -> CacheEntry | None:
+        """A copy that fails verification is forgotten."""
+        if (entry := self.cache.find(rank, id)) and (rank, id) in self.rotten:
+            self.rotten.remove((rank, id))
+            entry.id = None
+        return self.cache.find(rank, id)
 
     def put(self, rank: int, id: SnapshotId) -> None:
         entry = self.cache.claim_always(rank, 0)
@@ -177,12 +177,8 @@ class Host:
 
     def _persist(self, order: msg.Persist) -> None:
         cluster, self._attempt = self._cluster, order.attempt
-        entries = [entry for rank in order.ranks if (entry := self.sound_copy(rank, order.id))]
+        entries = [entry for rank in order.ranks if (entry := self._verified(rank, order.id))]
         if len(entries) < len(order.ranks):
-            for rank in order.ranks:  # A copy that fails verification is forgotten.
-                if (rank, order.id) in self.rotten and (bad := self.cache.find(rank, order.id)):
-                    self.rotten.remove((rank, order.id))
-                    bad.id = None
             self.post(msg.Persisted(order.attempt, None, "a shard is not in memory", corrupt=True))
             return
         for entry in entries:
@@ -237,13 +233,11 @@ class Fleet:
         return job
 
     def deliver(self, sends: list[ev.Send]) -> None:
+        """An order with no host is for all."""
         for send in sends:
-            if host := self.hosts.get(send.host):
-                host.hear(send.order)
-
-    def broadcast(self, order: msg.Order) -> None:
-        for host in self.hosts.values():
-            host.hear(order)
+            for name in [send.host] if send.host else self.hosts:
+                if (host := self.hosts.get(name)) and host.joined:
+                    host.inbox.put(send.order, host.delay())
 
     def report(self, name: str, message: msg.AgentMessage) -> None:
         if host := self.hosts.get(name):
@@ -293,7 +287,7 @@ class Fleet:
             self.deliver(cast(list[ev.Send], actions))
         elif isinstance(actions[0], ev.Broadcast):
             for action in cast(list[ev.Broadcast], actions):
-                self.broadcast(action.order)
+                self.deliver([ev.Send("", action.order)])
                 if isinstance(action.order, msg.Halt):
                     self.cluster.start_ticking()
 

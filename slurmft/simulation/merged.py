@@ -21,7 +21,7 @@ from slurmft.protocol import messages as msg
 from slurmft.simulation.cluster import Cluster
 from slurmft.simulation.controller import Controller
 from slurmft.simulation.hosts import Fleet, Host, preflight, repeat
-from slurmft.simulation.training import Worker
+from slurmft.simulation.training import Job, Worker
 
 OWN, MIRRORED = 0, 1  # the merged agent's ranks for all hosts' own shards, and for their copies
 
@@ -94,7 +94,7 @@ class MergedFleet(Fleet):
         self._mirrors: list[str] = []
         self._tiers: list[msg.Tier] = []  # that the hosts restore from
         self._lacking_rank = 0  # one that has no copy to restore from, if there is any
-        self._retain: msg.Retain | None = None  # the last of the generation that is being halted
+        self._halted: tuple[Job, msg.Retain] | None = None  # until the agent has answered
         self._attempt = 0
         self.active: dict[str, int] = {}  # each training host's node rank
         self.stored_at = 0.0  # when the upload in hand will be done
@@ -119,16 +119,13 @@ class MergedFleet(Fleet):
             self._clock.after(0, self._obey)
         self._inbox += sends
 
-    def broadcast(self, order: msg.Order) -> None:
-        self.deliver([ev.Send("", order)])
-
     def report(self, name: str, message: msg.AgentMessage) -> None:
         if name in self._members:
             self.controller.post(ev.Received(name, message))
 
     def kill(self, name: str, silently: bool) -> None:
         if self._members.pop(name, None):
-            if self.job and not self.job.is_over:
+            if self.job:
                 self.job.block(name)
             if not silently:
                 self.controller.post(ev.Disconnected(name))
@@ -137,7 +134,7 @@ class MergedFleet(Fleet):
         super().close()
         self._members.clear()
         self._agent.die()
-        self._agent, self._retain = self._new_agent(), None
+        self._agent, self._halted = self._new_agent(), None
 
     def is_up(self, name: str) -> bool:
         return name in self._members
@@ -150,8 +147,7 @@ class MergedFleet(Fleet):
         return [host for host, other in self._members.items() if own and own[0] in other.mirrored]
 
     def has_lost_a_host(self) -> bool:
-        job = self.job
-        return bool(job and job.is_blocked and not all(map(self.is_up, job.absent)))
+        return bool(self.job and not all(map(self.is_up, self.job.absent)))
 
     def speak_for_all(self, message: msg.AgentMessage) -> None:
         post = self.controller.post
@@ -192,7 +188,7 @@ class MergedFleet(Fleet):
         inbox, self._inbox = self._inbox, []
         starts = {send.host: send.order for send in inbox if isinstance(send.order, msg.Start)}
         for send in inbox:
-            name, job = send.host, self.job if self.job and not self.job.is_over else None
+            name, job = send.host, self.job
             match order := send.order:
                 case msg.Start():
                     if starts:
@@ -202,7 +198,8 @@ class MergedFleet(Fleet):
                     self._answer_halt(order.generation, [name])
                 case msg.Halt():
                     if job and (standing := self._agent.machine.standing):
-                        job.is_over, self._retain = True, standing.retain
+                        self._halted = job, standing.retain
+                    self._end_job()
                     self._agent.post(order)
                 case msg.Record() if job:
                     job.workers[0].record_from[name] = order.step
@@ -260,9 +257,9 @@ class MergedFleet(Fleet):
 
     def _update_holdings(self, holdings: list[tuple[SnapshotId, list[int]]]) -> None:
         """Works out each host's snapshots from the merged agent's. Only pinned ones count."""
-        job, retain, self._retain = self.job, self._retain, None
-        if not job or not retain:
+        if not self._halted:
             return
+        (job, retain), self._halted = self._halted, None
         pinned, generation = set(retain.keep), job.start.generation
         taken = [id for id, ranks in holdings if OWN in ranks and id.generation == generation]
         taken = [id for id in taken if id in pinned or id.step > retain.floor]

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from slurmft.config.ranks import node_count
 from slurmft.control import events as ev
 from slurmft.control.hosts.placement import Allocation, arrange
-from slurmft.control.machine import Machine
 from slurmft.launcher.shrink import smaller_layouts
 from slurmft.simulation.hosts import Fleet
 from slurmft.simulation.timings import Timings
@@ -99,14 +98,14 @@ class Supervisor:
                 self._clock.after(1, self._tell, launch, ev.StepLost(hosts))
 
     def _on_actions(self, actions: list[ev.Action]) -> None:
-        for action in actions if isinstance(actions[0], ev.Exit | ev.Relayed) else ():
-            self._clock.after(0, self._carry_out, self._controller.machine, action)
+        for action in actions if isinstance(actions[0], (ev.Exit, ev.Relayed)) else ():
+            self._clock.after(0, self._carry_out, action)
 
-    def _carry_out(self, machine: Machine, action: ev.Action) -> None:
+    def _carry_out(self, action: ev.Action) -> None:
         config, now = self._config, self._clock.now
         match action:
             case ev.Exit():
-                self._clock.after(CLEAN_UP_SECONDS, self._on_exit, machine)
+                self._controller.later(CLEAN_UP_SECONDS, self._on_exit)
             case ev.StartAgents() if self.in_job:
                 self._start_agents(action.hosts)
             case ev.Cordoned(host=host):
@@ -118,7 +117,7 @@ class Supervisor:
             case ev.Readmitted():
                 self._excluded.pop(action.host, None)
             case ev.CheckNetwork():
-                self._check_network(machine, False)
+                self._check_network(False)
 
     def _start_agents(self, hosts: list[str]) -> None:
         hosts = sorted(hosts, key=self.allocation.positions.__getitem__)
@@ -137,9 +136,7 @@ class Supervisor:
                 self._controller.post(request)
             self._cluster.start_ticking()
 
-    def _on_exit(self, machine: Machine) -> None:
-        if machine is not self._controller.machine:
-            return
+    def _on_exit(self) -> None:
         record = self._controller.record
         self._controller.summarise()
         self.kill_job(requeue=record.state == "requeued")
@@ -156,11 +153,9 @@ class Supervisor:
         if limit_at == self.limit_at and self.in_job:
             self.stop(ev.StopRequested("the job is about to reach its time limit", "requeued"))
 
-    def _check_network(self, machine: Machine, interrupted: bool) -> None:
-        if machine is not self._controller.machine:
-            return
+    def _check_network(self, interrupted: bool) -> None:
         if self._cluster.network.controller_cut_until > self._clock.now:
-            self._clock.after(1, self._check_network, machine, True)
+            self._controller.later(1, self._check_network, True)
         else:
             self._controller.post(ev.NetworkChecked(interrupted))
 

@@ -60,6 +60,7 @@ class Job:
             self.cluster.start_ticking()
 
     def crash(self, host: str, summary: str, **details: bool) -> None:
+        self.block(host)
         rank = self.node_ranks[host] * self.config.cluster.ranks_per_host
         worker = next(worker for worker in self.workers if rank in worker.ranks)
         worker.fail(host, Failure(rank, self._clock.now, summary, "", **details))
@@ -97,9 +98,7 @@ class Job:
         """A collective ends only when every host can be reached."""
         if self.is_blocked or self.is_over:
             return
-        cuts = self.cluster.network.cut_until.items()
-        healed_at = max((until for host, until in cuts if host in self.node_ranks), default=0.0)
-        if healed_at > self._clock.now:
+        if (healed_at := self.cluster.network.healed_at(self.node_ranks)) > self._clock.now:
             self._clock.at(healed_at, self._together, call, *arguments)
         else:
             call(*arguments)
@@ -132,8 +131,7 @@ class Worker:
         self._cluster = job.cluster
         self._post = post
         self._generation = job.start.generation
-        self.job = job
-        self.host, self.rank = host, rank
+        self.job, self.host, self.rank = job, host, rank
         self.hosts: Collection[str] = [host]  # These two are wider in a merged fleet.
         self.ranks = range(rank, rank + 1)
         self.alive = True
@@ -189,10 +187,10 @@ class Worker:
         if not self.alive:
             return
         step, total = self.state.step, self.job.config.train.steps
-        self._waiting = False
-        if self._paused and step < total:
-            self._waiting = True
-        elif step < total and (self._stop_at is None or step < self._stop_at):
+        self._waiting = self._paused and step < total
+        if self._waiting:
+            return
+        if step < total and (self._stop_at is None or step < self._stop_at):
             self.begin_step()
         elif self._snapshot_step == step or self._snapshot():
             if step < total:
@@ -240,7 +238,6 @@ class Worker:
         if id is None or source.tier != "store":
             self._loaded()
         elif not cluster.store.is_up:
-            self.job.block(self.host)
             self.job.crash(self.host, "raised StoreError")
         elif cluster.store.has_sound(id):
             cluster.clock.after(self.job.timings.store_seconds, self._loaded)

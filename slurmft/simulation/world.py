@@ -110,7 +110,6 @@ class World:
 
     def cause(self, kind: Kind, host: str) -> None:
         cluster, hardware, job = self.cluster, self.cluster.hardware, self.fleet.job
-        job = job if job and not job.is_over else None
         if not self.fleet.is_up(host):
             return
         self.faults_made += 1
@@ -121,7 +120,6 @@ class World:
             self._follow_up(seconds, self._report, host, finding)
         match kind:
             case "crash" | "gpu" if job and host in job.node_ranks:
-                job.block(host)
                 job.crash(host, "was ended by signal 6", signalled=True)
             case "hang" | "link" if job and host in job.node_ranks:
                 job.hung.update([host] * (kind == "hang"))

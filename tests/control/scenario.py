@@ -153,9 +153,7 @@ class Scenario(World):
     # Faults, and people.
 
     def crash(self, rank, summary="raised", **details):
-        host = self.host_of(rank)
-        self.fleet.job.block(host)
-        self.fleet.job.crash(host, summary, **details)
+        self.fleet.job.crash(self.host_of(rank), summary, **details)
 
     def hang(self, rank):
         self.cause("hang", self.host_of(rank))

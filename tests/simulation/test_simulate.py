@@ -164,3 +164,9 @@ def test_the_real_trace_at_full_size_for_two_days():
     assert result["state"] == "completed" and result["faults"] > 10
     assert result["goodput"]["seconds"]["useful"] == pytest.approx(28800 * 6, rel=0.001)
     assert result["goodput"]["fraction"] > 0.97
+
+
+def test_no_import_hides_from_the_contract_that_forbids_circles():
+    """import-linter is set to skip imports under TYPE_CHECKING, for the whole project."""
+    files = Path(study.__file__).parent.glob("*.py")
+    assert [file.name for file in files if "TYPE_CHECKING" in file.read_text()] == []
