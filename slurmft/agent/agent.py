@@ -19,12 +19,13 @@ from slurmft.agent.probes import Watch, wait_for_gpu_memory
 from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.agent.uplink import Uplink
 from slurmft.agent.uploader import Uploader
-from slurmft.agent.worker_process import WorkerProcess, explain_exit
+from slurmft.agent.worker_process import WorkerProcess
 from slurmft.agent.zygote import SLURM_SIGNALS, Fork
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
+from slurmft.health import blame
 from slurmft.health.findings import Finding
-from slurmft.history.rundir import RunDir
+from slurmft.history.rundir import RunDir, tail
 from slurmft.protocol import messages as msg
 from slurmft.protocol.pins import slots_per_rank
 from slurmft.system.network import own_ip
@@ -109,7 +110,9 @@ class Agent:
             case ev.Stop():
                 self._spawn(self._stop(action))
             case ev.ExplainExit():
-                failure = explain_exit(action.rank, action.status, self._run.rank_log(action.rank))
+                text = tail(self._run.rank_log(action.rank), blame.LOG_LINES)
+                text = text.rpartition("slurmft: generation")[2].partition("\n")[2]
+                failure = blame.describe_exit(action.rank, action.status, time.time(), text)
                 self._post(msg.Failed(action.generation, failure))
             case ev.OfferEvidence():
                 fds = {rank: worker.swap_evidence() for rank, worker in self._workers.items()}

@@ -1,18 +1,14 @@
-"""The agent's handle on one worker process: its socket, its stacks, and how it died."""
+"""The agent's handle on one worker process: its socket, its stacks, and its audit evidence."""
 
 import asyncio
 import os
-import signal
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from slurmft.agent import events as ev
 from slurmft.agent import stacks
-from slurmft.health.blame import Failure, is_communication_error
 from slurmft.health.hangs import RankState
-from slurmft.history.rundir import tail
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.system import packets
@@ -98,16 +94,6 @@ class WorkerProcess:
         if self._channel.socket.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._channel.socket)
             self._channel.socket.close()
-
-
-def explain_exit(rank: int, status: int, log: Path) -> Failure:
-    evidence = tail(log).rpartition("slurmft: generation")[2].partition("\n")[2]
-    summary = f"exited with status {status}"
-    if status < 0:
-        summary = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    # NCCL's watchdog and gloo's threads abort the process when another rank is gone.
-    communication = status != -signal.SIGKILL and is_communication_error(evidence)
-    return Failure(rank, time.time(), summary, evidence, communication, signalled=status < 0)
 
 
 def _close(fd: int | None) -> None:
