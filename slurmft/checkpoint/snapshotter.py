@@ -26,7 +26,7 @@ from slurmft.checkpoint.snapshot import Snapshot
 from slurmft.errors import CorruptError, InputError
 from slurmft.torch_private import required
 
-_MAX_THREADS = 8  # More only compete for memory bandwidth.
+_MAX_THREADS = 8  # More threads would only compete for memory bandwidth.
 _RANKS_PER_MARKER = 1024
 
 _lazy: "weakref.WeakSet[Snapshotter]" = weakref.WeakSet()
@@ -50,19 +50,18 @@ def _automatic_threads() -> int:
 
 
 class Snapshotter:
-    """For the training thread, except where a method says otherwise."""
+    """Owns the copy engine, the pinning of slots, and the snapshots that are in flight.
+
+    Only the training thread may call it, except where a method says otherwise.
+    """
 
     def __init__(
         self, state: Mapping[Any, Any], rank: int, world_size: int, threads: int = 0
     ) -> None:
         required.check()
-        if not isinstance(state, Mapping):
-            raise InputError(
-                f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}"
-            )
+        self.bind(state)
         self.fence_seconds = 0.0
-        self.unclaimed: set[str] = set()  # What the last `load_checkpoint` left for other ranks.
-        self._state = state
+        self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
         self._rank = rank
         self._world_size = world_size
         self._engine = Engine(threads or _automatic_threads())
@@ -70,6 +69,14 @@ class Snapshotter:
         self._snapshots: list[Snapshot] = []  # The newest, and older ones that are not sealed.
         self._pinned: dict[Slot, Pinned] = {}
         self._pinning = threading.Lock()
+
+    def bind(self, state: Mapping[Any, Any]) -> None:
+        """Sets the state that later calls save and fill."""
+        if not isinstance(state, Mapping):
+            raise InputError(
+                f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}"
+            )
+        self._state = state
 
     def take(
         self,
@@ -113,19 +120,19 @@ class Snapshotter:
         return snapshot
 
     def fence(self) -> None:
-        """After it the state may change."""
+        """Returns once the state may change without spoiling a lazy snapshot."""
         if self._snapshots and not self._snapshots[-1].fenced:
             start = time.perf_counter()
             self._snapshots[-1].fence()
             self.fence_seconds += time.perf_counter() - start
 
     def nbytes(self) -> int:
-        """What a shard of the state needs now."""
+        """The size of a shard of the state as it is now."""
         _, layout, sections = self._describe(None)
         return shard.length(layout.data_bytes, sections)
 
     def expected_nbytes(self) -> int:
-        """The same, plus the moments that fresh optimizers will make in their first step."""
+        """`nbytes`, plus the moments that fresh optimizers will make in their first step."""
         sources, layout, sections = self._describe(None)
         total = shard.length(layout.data_bytes, sections)
         for key, optimizer in sources.walk.optimizers:
@@ -143,7 +150,7 @@ class Snapshotter:
         self._pin(slot)
 
     def forget(self, slot: Slot) -> None:
-        """Call it before closing a slot."""
+        """Waits for copies into a slot and unpins it. Call this before closing the slot."""
         self._settle(slot)
         with self._pinning:
             if pinned := self._pinned.pop(slot, None):
@@ -159,12 +166,13 @@ class Snapshotter:
 
         Bytes are verified as they are copied, so after CorruptError another load must follow.
         """
-        return self.open(shard).run()
+        self.fence()
+        return restore.from_memory(self._target(), shard).run()
 
     def load_checkpoint(
         self, repository: Repository, id: SnapshotId, *, warm_start: bool = False
     ) -> dict[str, Any]:
-        """The same from a checkpoint of any layout. A warm start takes only its tensors."""
+        """Fills the state from a checkpoint of any layout. A warm start takes only its tensors."""
         with contextlib.ExitStack() as stack:
             if self._rank % _RANKS_PER_MARKER == 0:
                 # Another run may prune what a warm start reads, after this rank has finished.
@@ -172,11 +180,6 @@ class Snapshotter:
             opened = stack.enter_context(self.open_checkpoint(repository, id, warm_start))
             self.unclaimed = opened.unclaimed
             return opened.run()
-
-    def open(self, shard: memoryview) -> Restore:
-        """The first half of `load`, which changes nothing."""
-        self.fence()
-        return restore.from_memory(self._target(), shard)
 
     def open_checkpoint(
         self, repository: Repository, id: SnapshotId, warm_start: bool = False
@@ -214,7 +217,7 @@ class Snapshotter:
         if not layout.on_gpu:
             snapshot.hold([dense[i] for i in members])
         keys, watched = [walk.keys[i] for i in members], [walk.tensors[i] for i in members]
-        if sources.locals is not walk.tensors:  # A DTensor and its local tensor count apart.
+        if sources.locals is not walk.tensors:  # A DTensor and its local tensor have two versions.
             keys, watched = keys * 2, watched + [sources.locals[i] for i in members]
         snapshot.watch(keys, watched)
         _fence_optimizers()
@@ -224,7 +227,7 @@ class Snapshotter:
         """Ends earlier snapshots' use of a slot, so that none of them writes to it later."""
         for snapshot in [snapshot for snapshot in self._snapshots if snapshot.slot is slot]:
             snapshot.fence()
-            with contextlib.suppress(CorruptError):  # Whoever waits for it is told.
+            with contextlib.suppress(CorruptError):  # The snapshot's own waiter gets the error.
                 snapshot.wait()
             self._snapshots.remove(snapshot)
 

@@ -1,4 +1,4 @@
-"""Finds the models in a state and their repeated blocks, and gets in around a block's passes."""
+"""Finds the models in a state and their repeated blocks, and hooks into a block's passes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from slurmft.torch_private.optional import Undo
 
 def models_in(value: Any, wrapped: bool = False) -> Iterator[nn.Module]:
     if isinstance(value, nn.DataParallel):
-        return  # its replicas would all call the original's blocks
+        return  # Its replicas would all call the original's blocks.
     if isinstance(value, nn.Module):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -22,8 +22,17 @@ def models_in(value: Any, wrapped: bool = False) -> Iterator[nn.Module]:
             yield from models_in(item, wrapped)
     elif isinstance(getattr(value, "submod", None), nn.Module):  # a pipeline stage of either kind
         yield value.submod
-    elif hasattr(value, "state_dict") and not wrapped:  # a user's wrapper, as DCP has them write
+    elif hasattr(value, "state_dict") and not wrapped:  # a wrapper such as DCP's AppState
         yield from models_in(getattr(value, "__dict__", None), wrapped=True)
+
+
+def values_in(state: Mapping[str, Any]) -> Iterator[Any]:
+    for value in state.values():
+        yield from values_in(value) if isinstance(value, Mapping) else [value]
+
+
+def tensors_in(state: Mapping[str, Any]) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, values_in(state)))
 
 
 def blocks_in(models: list[nn.Module]) -> list[nn.Module]:
@@ -31,20 +40,20 @@ def blocks_in(models: list[nn.Module]) -> list[nn.Module]:
 
 
 def _blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The items of the outermost lists of layers. With no such list, the largest waitless parts."""
-    return _listed(module) or _waitless(module)
+    """The items of the outermost lists of layers, or else the largest parts that never wait."""
+    return _listed(module) or _local_parts(module)
 
 
 def _listed(module: nn.Module) -> list[nn.Module]:
     if required.COMPILED in required.module_children(module):
         return []
     if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-        return _waitless_children(module)
+        return _local_children(module)
     return [block for child in module.children() for block in _listed(child)]
 
 
-def _waitless(module: nn.Module) -> list[nn.Module]:
-    """The module, unless it is never called, has no weights, or fetches some during its pass."""
+def _local_parts(module: nn.Module) -> list[nn.Module]:
+    """The largest parts of a module that have weights, are called, and gather no weights."""
     if next(module.parameters(), None) is None:
         return []
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or any(
@@ -52,18 +61,18 @@ def _waitless(module: nn.Module) -> list[nn.Module]:
         or (isinstance(part, FSDPModule) and part is not module)
         for part in module.modules()
     ):
-        return _waitless_children(module)
+        return _local_children(module)
     return [module]
 
 
-def _waitless_children(module: nn.Module) -> list[nn.Module]:
-    return [block for child in module.children() for block in _waitless(child)]
+def _local_children(module: nn.Module) -> list[nn.Module]:
+    return [block for child in module.children() for block in _local_parts(child)]
 
 
 def surround(block: nn.Module, begin: Callable[[], None], end: Callable[[Any], None]) -> Undo:
     """Calls `begin` and `end` around the block's passes, inside of FSDP and of earlier calls."""
     if isinstance(block, FSDPModule):
-        # Like FSDP's own hooks, these are kept from the compiler; and it rules out copies anyway.
+        # Hooks are safe here: an FSDP module cannot be copied, and the compiler skips these two.
         before = torch.compiler.disable(lambda _block, _args: begin())
         after = torch.compiler.disable(lambda _block, _args, output: end(output))
         first = block.register_forward_pre_hook(before)
@@ -81,8 +90,11 @@ def surround(block: nn.Module, begin: Callable[[], None], end: Callable[[Any], N
 
 
 class _Call:
-    """Sits where `Module.compile` puts its code, the one place that neither copies nor pickles of a
-    module take along, and that the compiler does not look at. Hooks would go into all three."""
+    """Owns the callbacks around one block's calls.
+
+    It is stored where `Module.compile` stores its code. Unlike hooks, that attribute is left out of
+    a module's copies and pickles, and the compiler does not trace it.
+    """
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block

@@ -21,6 +21,8 @@ from slurmft.worker.guards import introspection
 
 
 class Link:
+    """Owns the socket, the threads that serve it, and the orders that wait for the loop."""
+
     def __init__(self, packets: Packets[msg.ToWorker], generation: int) -> None:
         self.send = packets.send
         self.generation = generation
@@ -30,9 +32,9 @@ class Link:
         self.grants: queue.SimpleQueue[tuple[local.Grant, int]] = queue.SimpleQueue()
         self.cadence: msg.Cadence | None = None
         self.audit_step: int | None = None
-        self.in_use = False
+        self.in_use = False  # whether the script has entered a Worker
         self.phase = "start-up"
-        self._rank = int(os.environ["RANK"])
+        self.rank = int(os.environ["RANK"])
         self._inherited_handler = signal.getsignal(signal.SIGTERM)
         self._drills: list[str] = []
         self._packets = packets
@@ -49,7 +51,7 @@ class Link:
         return [self._drills.pop() for _ in range(len(self._drills))]
 
     def may_begin(self, step: int) -> bool:
-        """False if the run stops before this step."""
+        """Waits out a pause. Returns False if the run stops before this step."""
         with self._gate:
             self._gate.wait_for(lambda: not self._paused)
             if self._stop_at is not None and step > self._stop_at:
@@ -62,7 +64,7 @@ class Link:
             try:
                 order, fd = self._packets.receive()
             except EOFError:
-                os._exit(1)  # the agent is gone, and with it all that this process could save
+                os._exit(1)  # The agent is gone, so this process can save nothing more.
             match order:
                 case local.Source() | msg.RewindRefused():
                     self.sources.put((order, fd))
@@ -72,7 +74,7 @@ class Link:
                     threading.Thread(target=self._describe, args=[order], daemon=True).start()
                 case local.Terminate():
                     self._terminate()
-                case msg.Drill() if order.rank == self._rank:
+                case msg.Drill() if order.rank == self.rank:
                     self._drills.append(order.fault)
                 case msg.Record():
                     self.audit_step = order.step
@@ -88,13 +90,13 @@ class Link:
                         self._gate.notify_all()
 
     def _terminate(self) -> None:
-        """Only this process gets it, so that its loaders live to the end of its step."""
+        """Sends SIGTERM to this process alone, so that its loaders last until its step ends."""
         if signal.getsignal(signal.SIGTERM) is self._inherited_handler:
-            os._exit(128 + signal.SIGTERM)  # under Slurm, that one would outlast the signal
+            os._exit(128 + signal.SIGTERM)  # Under Slurm the inherited handler ignores it.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _describe(self, order: local.Describe) -> None:
-        state = introspection.describe(self._rank, self._begun, self.phase)
+        state = introspection.describe(self.rank, self._begun, self.phase)
         self.send(local.Described(state, done=False))
         with suppress(OSError):
             Path(order.flight_record_path).parent.mkdir(exist_ok=True)
@@ -102,7 +104,7 @@ class Link:
         self.send(local.Described(state, done=True))
 
     def _watch_rendezvous(self) -> None:
-        """By looking, since it is the script that calls init_process_group."""
+        """Polls for the rendezvous, since the script calls init_process_group itself."""
         began_at = time.monotonic()
         while not self.in_use:
             if dist.is_initialized():

@@ -23,7 +23,7 @@ from slurmft.protocol import local
 from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
 from slurmft.worker import link, preflight
-from slurmft.worker.drills.drills import afflict_auditor
+from slurmft.worker.drills.drills import apply_host_faults
 from slurmft.worker.guards import introspection, replay, switch
 from slurmft.worker.guards.checks import chip_name
 
@@ -116,7 +116,7 @@ def run_audit(end: socket.socket, local_rank: str, choice: str) -> None:
     _, fd = agent.receive()
     assert fd is not None
     try:
-        afflict_auditor(Config.load(os.environ["SLURMFT_CONFIG"]))
+        apply_host_faults(Config.load(os.environ["SLURMFT_CONFIG"]))
         gpus = 0 if choice == "cpu" else torch.cuda.device_count()
         device = torch.device("cuda", int(local_rank) % gpus) if gpus else torch.device("cpu")
         answer = local.Recomputed(replay(Slot(fd).view, device), chip_name(device))

@@ -1,154 +1,91 @@
-"""A Worker's dealings with the run that launched it: restoring, snapshots and reports."""
+"""One `with Worker(...)` block under `slurmft run`: each step's checks, report and snapshot."""
 
-import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.checkpoint.repository import Repository
-from slurmft.checkpoint.snapshotter import Snapshotter
-from slurmft.config import Config
-from slurmft.errors import CorruptError, InputError, StoreError
-from slurmft.history.rundir import RunDir
-from slurmft.protocol import local, unclaimed
+from slurmft.protocol import local
 from slurmft.protocol import messages as msg
-from slurmft.protocol.overrides import ScheduleOverrides
-from slurmft.worker.drills.drills import Drills
 from slurmft.worker.guards.checks import Checks
 from slurmft.worker.guards.timing import ComputeTimer
-from slurmft.worker.link import Link
-from slurmft.worker.slots import Slots
-
-LAST_SNAPSHOT_SECONDS = 1.0  # how long a failing worker waits for a copy in flight
-STORE_RETRY_SECONDS = 2.0
+from slurmft.worker.runtime import Runtime
 
 
 class Session:
-    def __init__(self, link: Link, state: dict[str, Any], lazy: bool) -> None:
-        if link.in_use:
-            raise InputError("a script may enter only one slurmft.Worker; put all state in it")
-        self._link = link
+    """Owns the guards that are hooked into the script's state, and the current step's timing."""
+
+    def __init__(self, runtime: Runtime, state: dict[str, Any], lazy: bool) -> None:
+        runtime.enter(state)
+        self._runtime, self._link, self._config = runtime, runtime.link, runtime.config
+        self._snapshotter = runtime.snapshotter
+        self._state = state
         self._lazy = lazy
-        self._rank = int(os.environ["RANK"])
-        config = Config.load(os.environ["SLURMFT_CONFIG"])
-        self._config = config.checkpoint
-        self._store_patience_seconds = config.health.start_seconds / 2
-        self._uri = RunDir(config.run.dir).checkpoint_uri(config.checkpoint.uri)
-        self._snapshotter = Snapshotter(
-            state, self._rank, config.parallel.world_size, config.checkpoint.copy_threads
-        )
-        self._slots = Slots(link, self._snapshotter)
-        self._timer = ComputeTimer(state if config.health.straggler_slowdown else {})
-        self._drills = Drills(config, self._rank, state, self._snapshotter.fence)
-        self._checks = Checks(link, config.numerics, state, self._rank)
-        self.detours = ScheduleOverrides()
-        self._trace_step: int | None = None
+        self._timer = ComputeTimer(state if self._config.health.straggler_slowdown else {})
+        self._checks = Checks(self._link, self._config.numerics, state)
         self._total: int | None = None
-        self._validation_seconds = 0.0
-        self._section_seconds = config.health.section_seconds
-        self._every_steps = 1
-        self._snapshot_step = 0
-        self._stall_seconds = self._fence_seconds = 0.0
-        self._step_began_at = time.perf_counter()
-        link.in_use = True
-        link.send(msg.Reached(link.generation, "build"))
+
+    def batch_of(self, step: int) -> int:
+        return self._runtime.generation.overrides.batch_of(step)
 
     def restore(self, step: int | None = None) -> int:
-        """Fills the state from the best tier that verifies, and returns its step."""
-        self._link.phase = "restore"
+        """Restores `step`, or with None the step that the block starts from, and returns it."""
+        self._checks.abandon_step()
         if step is None:
-            self._link.send(local.Open())
+            self._runtime.resume()
         else:
-            self._checks.abandon_step()
-            self._snapshotter.fence()
-            self._slots.flush()
-            self._link.send(msg.Rewind(self._link.generation, step))
-        while True:
-            source, fd = self._link.sources.get()
-            if isinstance(source, msg.RewindRefused):
-                raise InputError(f"cannot restore: {source.reason}")
-            try:
-                self._load(source, fd)
-                break
-            except CorruptError as error:
-                print(f"slurmft: the copy in {source.tier} is corrupt: {error}", flush=True)
-                self._link.send(local.Open(corrupt=f"{source.tier}: {str(error)[:1000]}"))
-        self._link.generation, self._link.cadence = source.generation, None
-        self._every_steps = source.snapshot_every_steps
-        self.detours, self._trace_step = source.overrides, source.trace_step
-        self._snapshot_step = source.id.step if source.id else 0
-        self._link.send(local.Loaded(unclaimed.pack(self._snapshotter.unclaimed)))
-        self._snapshotter.unclaimed = set()
-        self._slots.reserve_ahead()
+            self._runtime.rewind(step)
+        return self._start_timing()
+
+    def _start_timing(self) -> int:
+        """Starts the clocks anew after a restore, and returns the restored step."""
+        self._stall_seconds = self._validation_seconds = 0.0
+        self._fence_seconds = self._snapshotter.fence_seconds
         self._step_began_at = time.perf_counter()
-        return self._snapshot_step
-
-    def _load(self, source: local.Source, fd: int | None) -> None:
-        if fd is not None:
-            self._snapshotter.load(self._slots.adopt(source.slot_number, fd).view[: source.nbytes])
-        elif source.id:
-            self._load_from_store(source.id)
-        elif self._config.warm_start:
-            origin = Repository(os.environ["SLURMFT_WARM_START_URI"])
-            id = SnapshotId(*map(int, os.environ["SLURMFT_WARM_START_ID"].split()))
-            try:
-                self._snapshotter.load_checkpoint(origin, id, warm_start=True)
-            except CorruptError as error:
-                raise InputError(f"checkpoint.warm_start is corrupt: {error}") from None
-
-    def _load_from_store(self, id: SnapshotId) -> None:
-        """Waits out an outage, which as a crash would use up restarts and be held against hosts."""
-        deadline = time.monotonic() + self._store_patience_seconds
-        while True:
-            try:
-                self._snapshotter.load_checkpoint(Repository(self._uri), id)
-                return
-            except StoreError as error:
-                if time.monotonic() > deadline:
-                    raise
-                print(f"slurmft: waiting for the store: {error}", flush=True)
-                time.sleep(STORE_RETRY_SECONDS)
+        return self._runtime.generation.snapshot_step
 
     def begin_step(self, step: int, total: int | None = None) -> None:
-        """Raises SystemExit, with the state safe, if the run stops here."""
-        self._link.phase = "pause"
-        if not self._link.may_begin(step):
+        """If the run stops here, this takes a snapshot and raises SystemExit."""
+        link, generation = self._link, self._runtime.generation
+        link.phase = "pause"
+        if not link.may_begin(step):
             self.snapshot(step - 1, required=True)
-            self._link.send(local.Stopping())
+            link.send(local.Stopping())
             raise SystemExit(0)
-        self._link.phase = "step"
-        self._checks.begin_step(
-            step, self.detours.lr_factor(step), step == self._trace_step, step == total
-        )
-        self._total = total
-        self._drills.before(step, self.detours.batch_of(step), self._link.take_drills())
+        link.phase, self._total = "step", total
+        lr_factor = generation.overrides.lr_factor(step)
+        self._checks.begin_step(step, lr_factor, step == generation.trace_step, step == total)
+        self._runtime.drills.before(self._state, step, self.batch_of(step), link.take_drills())
 
-    def end_step(self, step: int, scalars: dict[str, float]) -> None:
-        """Never returns if the step's numbers are bad: the controller will end this process."""
-        self._drills.after(step)
+    def end_step(self, step: int, scalars: dict[str, float]) -> int | None:
+        """Checks and reports the step, and returns None if it is kept.
+
+        After an alarm the rank is held until the controller ends its process or orders a restore.
+        In that case the restored step is returned.
+        """
+        runtime, link = self._runtime, self._link
+        runtime.drills.after(step)
         outcome = self._checks.end_step(step, scalars)
+        timed = self._timer.take()
         if outcome.alarm:
-            self._slots.flush()
-            self._link.send(outcome.alarm)
-            self._link.phase = "held"
-            threading.Event().wait()
-        if (factor := self.detours.lr_factor(step)) != 1:
+            runtime.slots.flush()
+            link.send(outcome.alarm)
+            runtime.await_restore(phase="held")
+            return self._start_timing()
+        if (factor := runtime.generation.overrides.lr_factor(step)) != 1:
             scalars["lr_factor"] = factor
         now, fenced = time.perf_counter(), self._snapshotter.fence_seconds
         stall = self._stall_seconds + fenced - self._fence_seconds
         seconds = now - self._step_began_at
         self._stall_seconds, self._fence_seconds, self._step_began_at = 0.0, fenced, now
-        timed = self._timer.take()
-        compute = [(self._rank, self._timer.work, timed)] if timed and not outcome.audited else []
+        compute = [(link.rank, self._timer.work, timed)] if timed and not outcome.audited else []
         validation, self._validation_seconds = self._validation_seconds, 0.0
-        self._link.send(
+        link.send(
             msg.StepDone(
-                self._link.generation,
+                link.generation,
                 step,
-                self._rank,
+                link.rank,
                 scalars,
                 seconds,
                 stall,
@@ -161,12 +98,14 @@ class Session:
                 self._total,
             )
         )
-        self._link.phase = "snapshot"
+        link.phase = "snapshot"
+        return None
 
     @contextmanager
     def section(self, step: int, name: str, seconds: float | None) -> Iterator[None]:
         link, outer = self._link, self._link.phase
-        link.send(msg.Section(link.generation, step, seconds or self._section_seconds))
+        seconds = seconds or self._config.health.section_seconds
+        link.send(msg.Section(link.generation, step, seconds))
         link.phase, began_at = name, time.perf_counter()
         try:
             yield
@@ -175,22 +114,23 @@ class Session:
             if name == "validation":
                 self._validation_seconds += time.perf_counter() - began_at
 
-    def is_due(self, step: int) -> bool:
+    def is_snapshot_due(self, step: int) -> bool:
+        generation = self._runtime.generation
         if (cadence := self._link.cadence) and step >= cadence.from_step:
-            self._every_steps = cadence.snapshot_every_steps
-        durable_every = self._config.durable_every_steps
-        return step % self._every_steps == 0 or bool(durable_every and step % durable_every == 0)
+            generation.snapshot_every_steps = cadence.snapshot_every_steps
+        intervals = (generation.snapshot_every_steps, self._config.checkpoint.durable_every_steps)
+        return any(every and step % every == 0 for every in intervals)
 
     def snapshot(self, step: int, *, required: bool) -> None:
-        """A required snapshot waits for a slot, and blocks, since anything may follow it."""
+        """A required snapshot waits for a slot. It is never lazy, since any code may follow it."""
         began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
-        id = SnapshotId(self._link.generation, step)
-        if step <= self._snapshot_step:
+        generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
+        if step <= generation.snapshot_step:
             self._snapshotter.fence()
-        elif self._slots.take(
-            id, self.detours.batch_of(step + 1), lazy=self._lazy and not required, required=required
+        elif self._runtime.slots.take(
+            id, self.batch_of(step + 1), lazy=self._lazy and not required, required=required
         ):
-            self._snapshot_step = step
+            generation.snapshot_step = step
         counted = self._snapshotter.fence_seconds - fenced
         self._stall_seconds += time.perf_counter() - began_at - counted
 
@@ -203,9 +143,6 @@ class Session:
         self._link.send(msg.LoopEnded(self._link.generation, step))
 
     def close(self, failing: bool) -> None:
-        self._link.phase = "after the loop"
         self._checks.close()
         self._timer.close()
-        self._slots.flush(LAST_SNAPSHOT_SECONDS if failing else None)
-        if not failing:
-            self._snapshotter.close()
+        self._runtime.leave(failing)

@@ -1,4 +1,4 @@
-"""A rank's snapshots into its agent's slots, with all waiting kept off the training thread.
+"""Takes a rank's snapshots into its agent's slots, and keeps all waiting off the training thread.
 
 After each snapshot a background thread waits for the copy, tells the agent, then reserves and
 warms the next slot, so that it is ready by the end of the next step.
@@ -21,6 +21,8 @@ PATIENCE_SECONDS = 5.0
 
 
 class Slots:
+    """Owns this process's mappings of the slots, and the thread that seals and reserves them."""
+
     def __init__(self, link: Link, snapshotter: Snapshotter) -> None:
         self._link = link
         self._snapshotter = snapshotter
@@ -87,7 +89,7 @@ class Slots:
                     self._sealed.set()
                 result.set_result(self._reserve(nbytes))
             except Exception as error:
-                result.set_exception(error)  # the next snapshot raises it in the training thread
+                result.set_exception(error)  # The next snapshot raises it in the training thread.
                 self._sealed.set()
 
     def _reserve(self, nbytes: int) -> Slot:

@@ -1,8 +1,8 @@
-"""The public face of fault tolerance for a training loop."""
+"""`Worker`, the public class that makes a training loop fault-tolerant."""
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
@@ -10,8 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from slurmft.errors import InputError
+from slurmft.errors import Error, InputError
 from slurmft.worker import link
+from slurmft.worker.runtime import runtime_of
 from slurmft.worker.session import Session
 
 MAX_SCALARS = 256
@@ -21,9 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Restores `state` on entry, and snapshots it between steps.
+    """Restores `state` on entry, and snapshots it between steps. It owns the count of steps.
 
-    Every rank enters one Worker, after `init_process_group`, and makes the same calls on it.
+    Every rank enters a Worker after `init_process_group`, and makes the same calls on it. A script
+    may leave it and enter one again with the same models, which restores the newest snapshot.
     Outside `slurmft run` it only counts steps, so the script also runs under python or torchrun.
 
     With `lazy`, each copy overlaps the next step. That is safe if parameters and other large
@@ -37,18 +39,21 @@ class Worker:
         self._entered = False
         self._done = 0
         self._current: int | None = None
-        self._save_current = False
+        self._is_last = self._save_current = False
         self._updated_in: int | None = None  # the last step in which an optimizer stepped
         self._scalars: dict[str, float] = {}
-        self._may_ignore_skips = True  # the script has not read `batch_index`, nor been told to
+        self._may_ignore_skips = True  # until the script reads `batch_index`, or is warned
 
     def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            if link.current:
+                self._session = session = Session(runtime_of(link.current), self._state, self._lazy)
+                exits.push(lambda _kind, error, _trace: session.close(_is_failure(error)))
+                self._resume_at(session.restore())
+                note = torch.compiler.disable(lambda *_: self._note_update())
+                exits.enter_context(register_optimizer_step_post_hook(note))
+            self._exits = exits.pop_all()
         self._entered = True
-        if link.current:
-            self._session = Session(link.current, self._state, self._lazy)
-            self._done = self._session.restore()
-            note = torch.compiler.disable(lambda *_: self._note_update())
-            self._counter = register_optimizer_step_post_hook(note)
         return self
 
     def __exit__(
@@ -58,15 +63,14 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         self._entered = False
-        if not self._session:
+        if not self._session or _is_failure(error):
+            self._current = None
+            self._exits.__exit__(kind, error, traceback)
             return
-        self._counter.remove()
-        failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        if not failing:
+        with self._exits:
             self._finish_broken_step()
             self._session.snapshot(self._done, required=True)
             self._session.end_loop(self._done)
-        self._session.close(failing)
 
     @property
     def step(self) -> int:
@@ -77,7 +81,7 @@ class Worker:
     def batch_index(self) -> int:
         """The batch that the current step trains on, from 0. Some may have been skipped."""
         self._may_ignore_skips = False
-        return self._session.detours.batch_of(self._done + 1) if self._session else self._done
+        return self._session.batch_of(self._done + 1) if self._session else self._done
 
     def steps(self, total: int) -> Iterator[int]:
         """Yields the steps from 1 to `total` that are not done yet.
@@ -87,17 +91,34 @@ class Worker:
         """
         self._check_entered()
         self._finish_broken_step()
-        session = self._session
         while self._done < total:
-            step = self._done + 1
-            if session:
-                session.begin_step(step, int(total) if total < 2**63 else None)
-            self._current = step
-            yield step
-            if self._current is not None:  # or else the step restored an earlier one
-                self._end_step(step, last=step == total)
-        if session:
-            session.end_loop(self._done)
+            yield self.begin_step(total)
+            self.end_step()
+        if self._session:
+            self._session.end_loop(self._done)
+
+    def begin_step(self, total: int | None = None) -> int:
+        """Begins the next step and returns its number, for a loop that a framework runs.
+
+        `total` is the run's last step, if it is known. If the run is told to stop, this saves and
+        raises SystemExit(0).
+        """
+        self._check_entered()
+        if self._current is not None:
+            raise InputError(f"cannot begin a step during step {self._current}: call end_step()")
+        step = self._done + 1
+        if self._session:
+            self._session.begin_step(step, int(total) if total and total < 2**63 else None)
+        self._current, self._is_last = step, step == total
+        return step
+
+    def end_step(self) -> None:
+        """Checks, reports and snapshots the current step. After a `restore` there is none.
+
+        The next step is then `step + 1`, which is an earlier one if the run has gone back.
+        """
+        if self._current is not None:
+            self._end_step(self._current, self._is_last)
 
     def report(self, **scalars: SupportsFloat) -> None:
         """Adds numbers to the current step's metrics. Of each, the lowest rank's value is kept."""
@@ -113,7 +134,7 @@ class Worker:
     def section(self, name: str, seconds: float | None = None) -> AbstractContextManager[None]:
         """Declares work that is long but is no hang, such as an evaluation: `with w.section(...)`.
 
-        One rank's word is enough for all. `seconds` defaults to health.section_seconds.
+        It is enough that one rank declares it. `seconds` defaults to health.section_seconds.
         """
         self._check_entered()
         if seconds is not None and not seconds > 0:
@@ -139,7 +160,7 @@ class Worker:
         elif step > self._done:
             self._save_current = True
             if self._session:
-                self._end_step(step, last=False)
+                self._end_step_for_good(step, last=False)
                 self._session.begin_step(step + 1)
             self._done = step
         elif self._session:
@@ -150,37 +171,52 @@ class Worker:
         self._check_entered()
         if not self._session:
             raise InputError("there is nothing to restore outside `slurmft run`")
-        self._done = self._session.restore(step)
-        self._current, self._save_current, self._scalars = None, False, {}
+        self._resume_at(self._session.restore(step))
+
+    def _resume_at(self, step: int) -> None:
+        self._done, self._current, self._save_current, self._scalars = step, None, False, {}
+        self._updated_in = self._updated_in and 0  # That step's update has been undone.
 
     def _end_step(self, step: int, last: bool) -> None:
         scalars, self._scalars = self._scalars, {}
         save, self._save_current = self._save_current, False
         self._done, self._current = step, None
-        if session := self._session:
-            if self._may_ignore_skips and session.detours.batch_of(step) != step - 1:
-                self._may_ignore_skips = False
-                log.warning(
-                    "slurmft: the run is to skip batches before step %d, but the script does not "
-                    "read worker.batch_index, so it trains on them: see slurmft.Batches",
-                    step,
-                )
-            session.end_step(step, scalars)
-            if save:
-                session.checkpoint(step)
-            elif last or session.is_due(step):
-                session.snapshot(step, required=last)
+        if not (session := self._session):
+            return
+        if self._may_ignore_skips and session.batch_of(step) != step - 1:
+            self._may_ignore_skips = False
+            log.warning(
+                "slurmft: the run is to skip batches before step %d, but the script does not "
+                "read worker.batch_index, so it trains on them: see slurmft.Batches",
+                step,
+            )
+        if (restored := session.end_step(step, scalars)) is not None:
+            self._resume_at(restored)
+        elif save:
+            session.checkpoint(step)
+        elif last or session.is_snapshot_due(step):
+            session.snapshot(step, required=last)
+
+    def _end_step_for_good(self, step: int, last: bool) -> None:
+        """Ends a step that the script cannot repeat. If it must be, the error restarts the rank."""
+        self._end_step(step, last)
+        if self._done != step:
+            raise Error(f"the run went back to step {self._done}, and the script's loop cannot")
 
     def _note_update(self) -> None:
         self._updated_in = self._current
 
     def _finish_broken_step(self) -> None:
-        """A loop was left with `break`. That step counts, unless its update was still to come."""
+        """Counts a step that was left with `break`, unless its update was still to come."""
         updated = self._updated_in in (None, self._current)
         if self._current is not None and (updated or self._save_current):
-            self._end_step(self._current, last=True)
+            self._end_step_for_good(self._current, last=True)
         self._current = None
 
     def _check_entered(self) -> None:
         if not self._entered:
             raise InputError("use the Worker inside its block: `with slurmft.Worker(state) as w:`")
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)

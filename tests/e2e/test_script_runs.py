@@ -179,6 +179,20 @@ def test_a_script_saves_and_restores_for_itself(new_run):
     assert (status["incidents"], status["checkpoints"][-1]["step"]) == ([], 5)
 
 
+def test_a_process_leaves_its_worker_and_enters_one_again(new_run):
+    run = new_run(
+        *TWO_RANKS,
+        "cluster.ranks_per_host=2",
+        "checkpoint.snapshot_every_steps=1",
+        script=[SCRIPTS / "reenter.py"],
+    )
+    status = run.start().finish().status()
+    assert run.metrics("loss") == [(total,) for total in (1, 3, 6, 10, 15, 21)]
+    assert (status["incidents"], status["generation"]) == ([], 3)
+    assert status["checkpoints"][-1]["step"] == 6
+    assert (run.path / "logs/rank-00001.log").read_text().count(", pid ") == 1
+
+
 def test_a_script_without_a_worker_gets_torchruns_variables_and_restarts(new_run, tmp_path):
     script = tmp_path / "plain.py"
     script.write_text(

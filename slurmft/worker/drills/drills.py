@@ -1,4 +1,4 @@
-"""Fire drills. They only cause the fault: nothing that detects or decides can see this module."""
+"""Causes each fault of `faults=` and `slurmft inject` at its step, once in the run."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,37 +22,36 @@ SPIKE_FACTOR = 10.0
 
 
 def _host_file(config: Config, kind: str) -> Path:
-    """Some faults belong to the host, whichever ranks it runs and however often they restart."""
+    """The file that marks a fault of the host, which outlasts any restart of its ranks."""
     return RunDir(config.run.dir).faults / f"{kind}-host-{os.environ['SLURMFT_HOST']}"
 
 
-def afflict_auditor(config: Config) -> None:
+def apply_host_faults(config: Config) -> None:
+    """Makes an audit's process compute as wrongly as the workers on its host do."""
     if (config.run.allow_inject or config.faults) and _host_file(config, "sdc").exists():
         _corrupt_products()
 
 
 def _corrupt_products() -> None:
-    """In a place of this host's own, or two wrong hosts would bear each other out."""
+    """Each host corrupts another element, or else two faulty hosts would agree in an audit."""
     fault_injection.corrupt_products(place=random.Random(os.environ["SLURMFT_HOST"]).random())
 
 
 class Drills:
-    """Owns the faults that are still to come on this rank, and those that it already suffers."""
+    """Owns the faults that are still to come on this rank, and those that are in force."""
 
-    def __init__(
-        self, config: Config, rank: int, state: dict[str, Any], fence: Callable[[], None]
-    ) -> None:
+    def __init__(self, config: Config, rank: int, fence: Callable[[], None]) -> None:
         self._config = config
         self._folder = RunDir(config.run.dir).faults
         self._faults = list(map(parse_fault, config.faults))
         self._rank = rank
-        self._state = state
         self._fence = fence
         self._armed = config.run.allow_inject or bool(config.faults)
-        self._afflictions: set[str] = set()
+        self._host_faults: set[str] = set()
+        self._hooks = ExitStack()
 
-    def before(self, step: int, batch: int, injected: Iterable[str]) -> None:
-        """Faults in the numbers come before the step's work."""
+    def before(self, state: dict[str, Any], step: int, batch: int, injected: Iterable[str]) -> None:
+        """Causes the faults in numbers and in speed, which come before the step's work."""
         if not self._armed:
             return
         for fault in map(parse_fault, injected):
@@ -62,25 +62,25 @@ class Drills:
             elif fault.kind == "flip":
                 self._fence()
                 with Switch("the flip drill"):
-                    fault_injection.flip_parameter(self._state)
+                    self._hooks.callback(fault_injection.flip_parameter(state))
             else:
                 _host_file(self._config, fault.kind).write_text(str(fault.factor))
         for kind, factor in (("nan", math.nan), ("spike", SPIKE_FACTOR)):
             if (self._folder / f"{kind}-batch-{batch}-rank-{self._rank}").exists():
                 self._fence()
-                for weight in weights(self._state):
+                for weight in weights(state):
                     weight.mul_(factor)
-        for kind in {"slow", "sdc"} - self._afflictions:
+        for kind in {"slow", "sdc"} - self._host_faults:
             if (file := _host_file(self._config, kind)).exists():
-                self._afflictions.add(kind)
+                self._host_faults.add(kind)
                 with Switch(f"the {kind} drill"):
                     if kind == "slow":
-                        slow_down(self._state, float(file.read_text() or 1))
+                        self._hooks.callback(slow_down(state, float(file.read_text() or 1)))
                     else:
                         _corrupt_products()
 
     def after(self, step: int) -> None:
-        """The others come when its work is done but not yet reported, so that all of it is lost."""
+        """Causes kills and hangs just before the step is reported, so that all its work is lost."""
         for fault in self._due(step, ("kill-worker", "kill-host", "hang")):
             if fault.kind == "hang":
                 threading.Event().wait()
@@ -88,8 +88,16 @@ class Drills:
                 os.kill(int(os.environ["SLURMFT_AGENT_PID"]), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def remove_hooks(self) -> None:
+        """Takes the drills out of the script's models. A slow host is slowed again next step."""
+        self._hooks.close()
+        self._host_faults.discard("slow")
+
     def _due(self, step: int, kinds: tuple[str, ...]) -> list[Fault]:
-        """Each once. A spike is every rank's: one stage's damage may be normalised away."""
+        """This rank's faults that are due and have not been caused yet.
+
+        A spike strikes every rank, since a later stage might normalise one stage's damage away.
+        """
         mine = (
             fault._replace(rank=self._rank)
             for fault in self._faults

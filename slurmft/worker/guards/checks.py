@@ -1,4 +1,4 @@
-"""One rank's checks on each step's numbers, and its part in the controller's inquiries."""
+"""Runs a rank's numeric guards in each step, with any audit or trace that has been ordered."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ from slurmft.worker.link import Link
 
 
 class Outcome(NamedTuple):
-    """With an `alarm`, the step must not be kept."""
+    """What the guards found in one step. A step with an `alarm` must not be kept."""
 
     alarm: msg.NotFinite | msg.Traced | None
     audited: bool = False
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def chip_name(device: torch.device) -> str:
-    """Products repeat exactly only on the same kind of chip, with the same libraries."""
+    """Names the chip and torch's version. A product repeats exactly only where both match."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     with open("/proc/cpuinfo") as file:
@@ -36,11 +36,10 @@ def chip_name(device: torch.device) -> str:
 class Checks:
     """Owns the rank's guards, and whatever is in force only during the current step."""
 
-    def __init__(self, link: Link, config: Numerics, state: dict[str, Any], rank: int) -> None:
+    def __init__(self, link: Link, config: Numerics, state: dict[str, Any]) -> None:
         self._link = link
         self._config = config
         self._state = state
-        self._rank = rank
         self._guards = Guards(state if config.audit or config.compare_every_steps else {})
         self._during_step = ExitStack()
         self._tracer: nans.Tracer | None = None
@@ -59,7 +58,7 @@ class Checks:
         self._guards.begin_step(step, compare=compare, audit=self._auditing)
         if lr_factor != 1:
             self._during_step.callback(nans.lower_rates(self._state, lr_factor))
-        self._tracer = None  # Without one, the controller gets a plain replay of the step.
+        self._tracer = None  # Without a tracer, the step is replayed as a plain step.
         if trace:
             with self._tracing:
                 tracer = nans.Tracer()
@@ -67,7 +66,7 @@ class Checks:
                 self._tracer = self._during_step.enter_context(tracer)
 
     def end_step(self, step: int, scalars: dict[str, float]) -> Outcome:
-        generation, rank = self._link.generation, self._rank
+        generation, rank = self._link.generation, self._link.rank
         tracer, begun, self._begun = self._tracer, self._begun, False
         self._during_step.close()
         readings = self._guards.end_step() if begun else None
@@ -80,22 +79,22 @@ class Checks:
         if readings is None:
             return Outcome(None)
         if self._auditing:
-            self._hand_over(step, readings.evidence)
+            self._send_evidence(step, readings.evidence)
         norms = [(rank, *readings.grad_norm)] if readings.grad_norm else []
         return Outcome(None, self._auditing, [(rank, *pair) for pair in readings.checksums], norms)
 
     def abandon_step(self) -> None:
-        """The script has left the step by `break`, by an exception, or by going back."""
+        """Drops a step that the script has left by `break`, by an exception, or by a restore."""
         self._during_step.close()
         if self._begun:
             self._begun = False
-            self._guards.begin_step(0, compare=False, audit=False)  # which drops the last
+            self._guards.begin_step(0, compare=False, audit=False)  # This drops its readings.
 
     def close(self) -> None:
         self.abandon_step()
         self._guards.close()
 
-    def _hand_over(self, step: int, evidence: Any) -> None:
+    def _send_evidence(self, step: int, evidence: Any) -> None:
         if evidence is None:  # The controller waits for a claim, even if the audit is off.
             self._link.send(local.Claim(step, self._last, "", []))
             return

@@ -1,27 +1,20 @@
-"""What a worker does about bad numbers: notices them, traces them, and lowers its rate on order."""
+"""Finds NaNs and infinities, traces their origin, and lowers the learning rate after a rollback."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from slurmft.torch_private import optional
-from slurmft.worker.blocks import models_in
-
-
-def _values(state: Any) -> Iterator[Any]:
-    for value in state.values():
-        yield from _values(value) if isinstance(value, Mapping) else [value]
+from slurmft.worker.blocks import models_in, tensors_in, values_in
 
 
 def weights(state: Mapping[str, Any]) -> list[torch.Tensor]:
     """This rank's part of the parameters or, with no module, of the state's own tensors."""
-    found: list[torch.Tensor] = [
-        weight for model in models_in(state) for weight in model.parameters()
-    ]
-    return _local(found or [value for value in _values(state) if torch.is_tensor(value)])
+    found = [weight for model in models_in(state) for weight in model.parameters()]
+    return _local(found or tensors_in(state))
 
 
 def _local(found: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -39,13 +32,13 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
 
     Under a GradScaler an overflow is ordinary, and only the parameters count.
     """
-    scaled = any(isinstance(v, torch.amp.GradScaler) and v.is_enabled() for v in _values(state))
+    scaled = any(isinstance(v, torch.amp.GradScaler) and v.is_enabled() for v in values_in(state))
     for name, words in (("loss", "the loss"), ("grad_norm", "the gradient norm")):
         if not scaled and not math.isfinite(scalars.get(name, 0.0)):
             return words
     found = (w for model in models_in(state) for w in model.parameters() if w.requires_grad)
     trained = _local(found)
-    # A sum is the quickest pass that any NaN or infinity spoils. The exact one settles an overflow.
+    # The norm is the quickest test, but it may overflow, so an exact test confirms it.
     if (
         trained
         and not torch.nn.utils.get_total_norm(trained).isfinite()
@@ -58,7 +51,7 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
 class Tracer:
     """Names the first operation that makes a NaN or +inf out of operands that had none.
 
-    What comes from other ranks is not made here. -inf is left alone, since masks are full of it.
+    Values from other ranks are not blamed on this one. -inf is ignored, since masks are full of it.
     """
 
     def __init__(self) -> None:
@@ -75,7 +68,7 @@ class Tracer:
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if DTensor in types:
-            return NotImplemented  # and come back with its local operations
+            return NotImplemented  # DTensor then dispatches its local operations here.
         name = str(func)
         # Uninitialised memory may hold anything, and a view's may be filled at any moment.
         blind = not name.startswith("aten.") or func.is_view or "empty" in name or "resize" in name
@@ -83,7 +76,7 @@ class Tracer:
             return func(*args, **kwargs)
         clean = not self._is_bad((args, kwargs))
         result = func(*args, **kwargs)
-        if clean and self._is_bad((result, args[:1])):  # the _foreach_ operations return nothing
+        if clean and self._is_bad((result, args[:1])):  # _foreach_ operations return nothing.
             self.origin = name
         return result
 
@@ -95,7 +88,7 @@ def _is_readable(value: Any) -> bool:
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.is_floating_point()
-        and value.itemsize > 1  # few operations take FP8
+        and value.itemsize > 1  # Few operations accept FP8.
         and value.layout == torch.strided
         and not value.is_meta
     )
@@ -115,7 +108,7 @@ def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    for value in _values(state):
+    for value in values_in(state):
         if isinstance(value, torch.optim.Optimizer):
             handles += [value.register_step_pre_hook(before), value.register_step_post_hook(after)]
 

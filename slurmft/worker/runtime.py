@@ -1,0 +1,162 @@
+"""What a worker keeps for as long as its process lives, and how it enters each generation.
+
+    process     Runtime      the link, the mapped and pinned slots, and their threads
+    generation  Generation   the schedule that the controller gave, and the newest snapshot
+    `with`      Session      the guards' hooks in the script's model, and the step's timing
+
+A process may see several generations and several `with Worker(...)` blocks. Each block after the
+first starts a generation, and so does `Worker.restore`.
+"""
+
+import atexit
+import functools
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.repository import Repository
+from slurmft.checkpoint.snapshotter import Snapshotter
+from slurmft.config import Config
+from slurmft.errors import CorruptError, Error, InputError, StoreError
+from slurmft.history.rundir import RunDir
+from slurmft.protocol import local, unclaimed
+from slurmft.protocol import messages as msg
+from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.worker.blocks import models_in, tensors_in
+from slurmft.worker.drills.drills import Drills
+from slurmft.worker.link import Link
+from slurmft.worker.slots import Slots
+
+LAST_SNAPSHOT_SECONDS = 1.0  # how long a failing worker waits for a copy in flight
+STORE_RETRY_SECONDS = 2.0
+
+
+@dataclass
+class Generation:
+    """Owns this rank's part of one generation. Each restore replaces it."""
+
+    overrides: ScheduleOverrides = field(default_factory=ScheduleOverrides)
+    trace_step: int | None = None
+    snapshot_every_steps: int = 1
+    snapshot_step: int = 0  # the step of the newest snapshot, taken or restored
+
+
+class Runtime:
+    """Owns what outlives a generation: the link, the snapshotter, its slots and the fire drills."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.config = config = Config.load(os.environ["SLURMFT_CONFIG"])
+        self.snapshotter = Snapshotter(
+            {}, link.rank, config.parallel.world_size, config.checkpoint.copy_threads
+        )
+        self.slots = Slots(link, self.snapshotter)
+        self.drills = Drills(config, link.rank, self.snapshotter.fence)
+        self.generation = Generation()
+        self._trained: list[Any] = []  # the models, or else the tensors, of the first block
+        self._entered = self._left_by_error = False
+
+    def enter(self, state: dict[str, Any]) -> None:
+        """Makes `state` the one that is saved and restored, until `leave`."""
+        if self._entered:
+            raise InputError("a script may be in only one slurmft.Worker; put all state in it")
+        self.snapshotter.bind(state)
+        trained = list(models_in(state)) or tensors_in(state)
+        # A second training, as in a sweep, would silently start from the first one's weights.
+        if self.link.in_use and set(map(id, trained)) != set(map(id, self._trained)):
+            raise InputError(
+                "a later slurmft.Worker continues the same run, so its state must have the same "
+                "models as the first: start another run to train another model"
+            )
+        self._trained, self._entered = trained, True
+        atexit.unregister(self.snapshotter.close)
+
+    def resume(self) -> None:
+        """Restores the state as a block begins. A later block gets the newest snapshot."""
+        link, step = self.link, self.generation.snapshot_step
+        if not link.in_use:
+            link.in_use = True
+            link.send(msg.Reached(link.generation, "build"))
+            link.send(local.Open())
+            self.await_restore()
+        elif step:
+            self.rewind(step)
+        elif self._left_by_error:
+            raise Error("cannot enter a Worker again: an error came before the first snapshot")
+
+    def leave(self, failing: bool) -> None:
+        self._entered, self._left_by_error = False, failing
+        self.link.phase = "after the loop"
+        self.drills.remove_hooks()
+        self.slots.flush(LAST_SNAPSHOT_SECONDS if failing else None)
+        if not failing:  # After an error the GPU may be stuck, and unpinning would wait for it.
+            atexit.register(self.snapshotter.close)
+
+    def rewind(self, step: int) -> None:
+        """Asks for a generation that starts from `step`. Every rank must ask for the same."""
+        self.snapshotter.fence()
+        self.slots.flush()
+        self.link.send(msg.Rewind(self.link.generation, step))
+        self.await_restore()
+
+    def await_restore(self, phase: str = "restore") -> None:
+        """Waits for the agent to offer a copy of the state, and enters that copy's generation.
+
+        If a copy is corrupt, the agent offers the one in the next tier.
+        """
+        link = self.link
+        link.phase = phase
+        while True:
+            source, fd = link.sources.get()
+            if isinstance(source, msg.RewindRefused):
+                raise InputError(f"cannot restore: {source.reason}")
+            link.phase = "restore"
+            try:
+                self._load(source, fd)
+                break
+            except CorruptError as error:
+                print(f"slurmft: the copy in {source.tier} is corrupt: {error}", flush=True)
+                link.send(local.Open(corrupt=f"{source.tier}: {str(error)[:1000]}"))
+        step = source.id.step if source.id else 0
+        link.generation, link.cadence = source.generation, None
+        self.generation = Generation(
+            source.overrides, source.trace_step, source.snapshot_every_steps, step
+        )
+        link.send(local.Loaded(unclaimed.pack(self.snapshotter.unclaimed)))
+        self.snapshotter.unclaimed = set()
+        self.slots.reserve_ahead()
+
+    def _load(self, source: local.Source, fd: int | None) -> None:
+        if fd is not None:
+            self.snapshotter.load(self.slots.adopt(source.slot_number, fd).view[: source.nbytes])
+        elif source.id:
+            self._load_from_store(source.id)
+        elif source.generation != self.link.generation:
+            # Only a new process has the initial weights, and this error brings one about.
+            raise Error("the run starts again from step 0, which this process cannot go back to")
+        elif self.config.checkpoint.warm_start:
+            origin = Repository(os.environ["SLURMFT_WARM_START_URI"])
+            id = SnapshotId(*map(int, os.environ["SLURMFT_WARM_START_ID"].split()))
+            try:
+                self.snapshotter.load_checkpoint(origin, id, warm_start=True)
+            except CorruptError as error:
+                raise InputError(f"checkpoint.warm_start is corrupt: {error}") from None
+
+    def _load_from_store(self, id: SnapshotId) -> None:
+        """Waits out an outage of the store: a crash would use up restarts and blame the host."""
+        uri = RunDir(self.config.run.dir).checkpoint_uri(self.config.checkpoint.uri)
+        deadline = time.monotonic() + self.config.health.start_seconds / 2
+        while True:
+            try:
+                self.snapshotter.load_checkpoint(Repository(uri), id)
+                return
+            except StoreError as error:
+                if time.monotonic() > deadline:
+                    raise
+                print(f"slurmft: waiting for the store: {error}", flush=True)
+                time.sleep(STORE_RETRY_SECONDS)
+
+
+runtime_of = functools.cache(Runtime)  # A process has one link, and so one runtime.
