@@ -1,4 +1,4 @@
-"""The engine alone, for one process or any torch.distributed job. `Checkpointer` is public."""
+"""`Checkpointer`, the public engine without a controller, for one process or a distributed job."""
 
 import contextlib
 import logging
@@ -7,14 +7,16 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from slurmft.checkpoint import resume
+from slurmft.checkpoint.catalog import CheckpointCatalog
+from slurmft.checkpoint.coordinator import GRACE_SECONDS, PATIENCE_SECONDS, Coordinator
 from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.manifest import Manifest
 from slurmft.checkpoint.repository import Repository
+from slurmft.checkpoint.restore import Restore, extra, mismatch, unclaimed
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.checkpoint.store import Compression
-from slurmft.checkpoint.team import GRACE_SECONDS, PATIENCE_SECONDS, Team
 from slurmft.checkpoint.writer import SaveRef, Writer
-from slurmft.errors import Error, InputError
+from slurmft.errors import CorruptError, Error, InputError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ class Checkpointer:
 
     In a distributed job, make it after `init_process_group`, and make the same calls on every
     rank. It keeps the last `keep_last` checkpoints and, with `keep_daily`, the last of each day.
+    It owns two slots of memory and a thread that writes them, until `close`.
     """
 
     def __init__(
@@ -38,24 +41,24 @@ class Checkpointer:
         self._keep_last = _whole_number("keep_last", keep_last, 1)
         self._keep_daily = keep_daily
         self._repository = Repository(os.fspath(uri), compression)
-        self._team = team = Team()
+        self._coordinator = coordinator = Coordinator()
         self._last: SaveRef | None = None
         self._last_step = -1
         self._unusable: set[SnapshotId] = set()
-        self._abandoned: set[SnapshotId] = set()  # Later than the step that was restored.
+        self._abandoned: set[SnapshotId] = set()  # those after the step that was restored
         self._closed = False
         with contextlib.ExitStack() as self._resources:
-            self._resources.callback(team.leave)
-            self._snapshotter = Snapshotter(state, team.rank, team.size)
+            self._resources.callback(coordinator.leave)
+            self._snapshotter = Snapshotter(state, coordinator.rank, coordinator.size)
             self._resources.callback(self._snapshotter.close)
-            self._generation, self._inherited = team.ask(
+            self._generation, self._inherited = coordinator.ask(
                 lambda: (self._repository.newest_generation() + 1, self._repository.find()),
                 tuple[int, list[SnapshotId]],
             )
-            self._writer = Writer(self._repository, self._snapshotter, team, self._prune)
+            self._writer = Writer(self._repository, self._snapshotter, coordinator, self._prune)
             self._resources.callback(self._writer.close)
             self._resources = self._resources.pop_all()
-        team.patience_seconds = None
+        coordinator.patience_seconds = None
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +67,7 @@ class Checkpointer:
         if kind is None:
             self.close()
         elif not self._closed:
-            # The first error is the one to show, and other ranks may never come.
+            # Keep the script's error, and wait only briefly: other ranks may never close.
             with self._resources, self._idle(GRACE_SECONDS):
                 self._closed = True
 
@@ -77,15 +80,14 @@ class Checkpointer:
         newest one at `warm_start`, if that is given. If all are damaged, it raises.
         """
         step = step if step is None else _whole_number("step", step, 0)
-        team, snapshotter = self._team, self._snapshotter
         with self._idle(PATIENCE_SECONDS):
-            id = resume.newest_sound(team, snapshotter, self._repository, step, self._unusable)
+            id = self._restore_best(self._repository, step, warm_start=False)
             if id is None and warm_start is not None:
                 other = Repository(os.fspath(warm_start))
-                if not resume.newest_sound(team, snapshotter, other, None, set(), warm_start=True):
+                if not self._restore_best(other, None, warm_start=True):
                     raise InputError(f"cannot warm-start from {other.uri}: it has no checkpoint")
         self._inherited = []
-        if id and team.rank == 0:
+        if id and self._coordinator.rank == 0:
             self._abandoned = {c for c in self._repository.find(None) if c.step > id.step}
         if id and id.step < self._last_step:
             self._start_generation()
@@ -99,7 +101,7 @@ class Checkpointer:
         """
         step = _whole_number("step", step, 0)
         self._check_open()
-        if self._inherited and not self._last and self._team.rank == 0:
+        if self._inherited and not self._last and self._coordinator.rank == 0:
             log.warning(
                 "saving to %s without restoring from it: its older checkpoints are kept, but "
                 "the next restore() will take the new ones",
@@ -112,7 +114,7 @@ class Checkpointer:
         return self._last
 
     def fence(self) -> None:
-        """After it the state may change."""
+        """Returns once the state may change without spoiling a lazy save."""
         self._snapshotter.fence()
 
     def wait(self) -> None:
@@ -131,21 +133,87 @@ class Checkpointer:
                 if self._last:
                     self._last.wait()
 
+    def _restore_best(
+        self, repository: Repository, step: int | None, warm_start: bool
+    ) -> SnapshotId | None:
+        """Restores the best checkpoint that is sound on every rank. None if the store is empty."""
+        problems: dict[SnapshotId, str] = {}
+
+        def untried() -> SnapshotId | None:
+            # List them each time: a job that is still writing may have pruned the last choice.
+            ids = CheckpointCatalog(repository).candidates(step)
+            return next((id for id in ids if id not in problems), None)
+
+        while id := self._coordinator.ask(untried, SnapshotId | None):
+            try:
+                self._load(repository, id, warm_start)
+                return id
+            except CorruptError as error:
+                if not warm_start:
+                    self._unusable.add(id)
+                problems[id] = f"{id}: {error}"
+                if self._coordinator.rank == 0:
+                    log.warning("cannot restore %s", problems[id])
+        if not problems:
+            return None
+        advice = "to start from scratch, move it away" if step is None else "try another step"
+        summary = f"no usable checkpoint in {repository.uri} ({advice}):"
+        raise CorruptError("\n  ".join([summary, *list(problems.values())[:10]]))
+
+    def _load(self, repository: Repository, id: SnapshotId, warm_start: bool) -> None:
+        """No rank changes its state until all have found that the checkpoint fits."""
+        opened: Restore
+        manifest: Manifest
+
+        def find() -> None:
+            nonlocal manifest
+            stack.enter_context(repository.reading(id))
+            manifest = repository.manifest(id)
+
+        def open_own() -> tuple[bool, int | None]:
+            nonlocal opened
+            opened = self._snapshotter.open_checkpoint(repository, id, warm_start)
+            stack.enter_context(opened)
+            return opened.resharded, opened.checksum
+
+        def check_shards(reports: list[tuple[bool, int | None]]) -> bool:
+            for record, (_, checksum) in zip(manifest.shards, reports, strict=False):
+                if checksum not in (None, record.checksum):
+                    where = repository.store.uri_of(record.uri)
+                    raise CorruptError(f"{where} is not the shard that its manifest names")
+            return any(resharded for resharded, _ in reports)
+
+        def check_keys(claims: list[list[str]]) -> None:
+            saved = {key for group in manifest.tensors for key in group.keys}
+            if left := unclaimed(saved, set().union(*claims), warm_start):
+                raise mismatch(f"{id} in {repository.uri}", extra(left))
+
+        def run() -> None:
+            opened.run()
+
+        agree = self._coordinator.agree
+        with contextlib.ExitStack() as stack:
+            self._coordinator.ask(find, None)
+            if agree(open_own, tuple[bool, int | None], check_shards, bool):
+                # After resharding, no rank can tell by itself that a tensor belongs to none.
+                agree(lambda: opened.keys, list[str], check_keys, None)
+            agree(run, None, lambda _: None, None)
+
     def _check_open(self) -> None:
         if self._closed:
             raise Error("the Checkpointer is closed")
 
     def _start_generation(self) -> None:
-        """Time has gone back, and what is saved from now on must still count as newer."""
+        """The step has gone back, and later saves must still count as newer than earlier ones."""
         self._generation, self._last_step = self._generation + 1, -1
 
     @contextlib.contextmanager
     def _patience(self, seconds: float) -> Iterator[None]:
-        self._team.patience_seconds = seconds
+        self._coordinator.patience_seconds = seconds
         try:
             yield
         finally:
-            self._team.patience_seconds = None
+            self._coordinator.patience_seconds = None
 
     @contextlib.contextmanager
     def _idle(self, patience_seconds: float) -> Iterator[None]:

@@ -13,13 +13,13 @@ import threading
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from slurmft.checkpoint.coordinator import Coordinator
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshot import Snapshot
 from slurmft.checkpoint.snapshotter import Snapshotter
-from slurmft.checkpoint.team import Team
 from slurmft.errors import Error, StoreError
 
 log = logging.getLogger(__name__)
@@ -75,14 +75,14 @@ class Writer:
         self,
         repository: Repository,
         snapshotter: Snapshotter,
-        team: Team,
+        coordinator: Coordinator,
         tidy: Callable[[], None],
     ) -> None:
         if repository.store.remote:
-            team.ask(lambda: _probe(repository), None)
+            coordinator.ask(lambda: _probe(repository), None)
         self._repository = repository
         self._snapshotter = snapshotter
-        self._team = team
+        self._coordinator = coordinator
         self._tidy = tidy
         self._changed = threading.Condition()
         self._queue: list[_Save] = []
@@ -113,7 +113,7 @@ class Writer:
         return save.ref
 
     def drain(self) -> None:
-        """Returns once the thread is idle, and so not using the team."""
+        """Returns once the thread is idle, and so not using the coordinator."""
         with self._changed:
             self._changed.wait_for(lambda: not self._queue and not self._busy)
 
@@ -123,7 +123,7 @@ class Writer:
             self._closed = True
             self._changed.notify_all()
         self._cancel.set()
-        self._team.patience_seconds = 0
+        self._coordinator.patience_seconds = 0
         self._thread.join()
         for slot in list(self._slots):
             self._free(slot)
@@ -178,7 +178,7 @@ class Writer:
                 error = caught
             with self._changed:
                 self._queue.pop(0).ref._settle("failed" if error else "written", error)
-            if not error and self._team.rank == 0:
+            if not error and self._coordinator.rank == 0:
                 try:
                     self._tidy()
                 except Exception as caught:
@@ -197,7 +197,7 @@ class Writer:
             return self._queue[0]
 
     def _is_agreed(self, save: _Save) -> bool:
-        oldest, newest = self._team.agree(
+        oldest, newest = self._coordinator.agree(
             lambda: save.id,
             SnapshotId,
             lambda ids: (min(ids), max(ids)),
@@ -213,7 +213,9 @@ class Writer:
 
         def write_shard() -> Part:
             shard = save.snapshot.slot.view[: save.snapshot.wait()]
-            part = self._repository.write_shard(save.id, self._team.rank, shard, self._cancel)
+            part = self._repository.write_shard(
+                save.id, self._coordinator.rank, shard, self._cancel
+            )
             save.snapshot.wait()  # An unfenced change that was under way has been counted by now.
             return part
 
@@ -223,10 +225,10 @@ class Writer:
             return self._repository.commit(save.id, parts).uri
 
         try:
-            return self._team.agree(write_shard, Part, commit, str)
+            return self._coordinator.agree(write_shard, Part, commit, str)
         except Error:
             # A failed commit may still have landed. Other shards would only keep a disk full.
-            if self._team.rank == 0 and not committing:
+            if self._coordinator.rank == 0 and not committing:
                 with contextlib.suppress(Error):
-                    self._repository.discard(save.id, self._team.size)
+                    self._repository.discard(save.id, self._coordinator.size)
             raise

@@ -1,6 +1,7 @@
 """Lists checkpoints, checks every byte of them, hashes their tensors, or exports one.
 
-verify checks all checkpoints, and digest and export take the newest, unless --step names one.
+Unless --step names one, verify checks all checkpoints, and digest and export take the newest that
+the run has not abandoned.
 Neither the digest nor an export depends on how the tensors were sharded.
 
 examples:
@@ -20,7 +21,7 @@ from slurmft.checkpoint.reader import Reader
 from slurmft.checkpoint.repository import Repository
 from slurmft.convert.export import DTYPES, export_dcp, export_hf
 from slurmft.errors import CorruptError, Error, InputError
-from slurmft.report.locate import checkpoint_uri, find_run
+from slurmft.launcher.checkpoints import open_catalog, run_of
 from slurmft.report.text import printable
 
 
@@ -52,23 +53,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    repository = Repository(checkpoint_uri(args.where))
+    catalog = open_catalog(args.where)
+    repository = catalog.repository
     ids = repository.find(args.step)
     if args.action == "list":
         print(f"{'step':>10} {'generation':>10} {'ranks':>6} {'MB':>12}  created (UTC)")
         for id in ids:
             print(f"{id.step:>10} {id.generation:>10} {_summary(repository, id)}")
         return 0
-    if not ids:
-        raise Error(f"{repository.uri} has no complete checkpoint")
-    if args.action == "verify":
+    if args.action == "verify" and ids:
         return 0 if all([_verify(repository, id) for id in ids]) else 1  # noqa: C419
-    if args.action == "export":
-        _export(args, repository, ids[-1])
-        return 0
-    with repository.reading(ids[-1]), Reader(repository, ids[-1]) as reader:
-        print(f"{ids[-1]}: {len(reader.groups)} tensors", flush=True)
-        print(reader.digest())
+    if not (chosen := catalog.choose(args.step)):
+        raise Error(f"{repository.uri} has no complete checkpoint")
+    with repository.reading(chosen):
+        if args.action == "export":
+            _export(args, repository, chosen)
+            return 0
+        with Reader(repository, chosen) as reader:
+            print(f"{chosen}: {len(reader.groups)} tensors", flush=True)
+            print(reader.digest())
     return 0
 
 
@@ -86,16 +89,12 @@ def _check_options(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace, repository: Repository, id: SnapshotId) -> None:
     out = Path(args.out).expanduser().absolute()
-    with repository.reading(id):
-        if args.format == "dcp":
-            export_dcp(repository, id, out)
-        else:
-            try:
-                run_dir = find_run(args.where).path
-            except InputError:  # only a place with checkpoints
-                run_dir = None
-            options = {"dtype": args.dtype, "module": args.module, "like": args.like}
-            export_hf(repository, id, out, run_dir=run_dir, **options)
+    if args.format == "dcp":
+        export_dcp(repository, id, out)
+    else:
+        run = run_of(args.where)
+        options = {"dtype": args.dtype, "module": args.module, "like": args.like}
+        export_hf(repository, id, out, run_dir=run.path if run else None, **options)
     print(printable(f"{id}: exported to {out}"))
 
 

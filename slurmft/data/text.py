@@ -16,7 +16,11 @@ _HEAD_BYTES = 64 << 10
 
 
 def read(path: str) -> Source:
-    """A BOM and CRLF line ends tell of the editor, not of the text, so they are not tokens."""
+    """A BOM and CRLF line ends come from the editor, so they are not tokens.
+
+    Only the head decides about line ends, so that a large file is read in place. Stored runs depend
+    on this rule: Python's universal newlines would also change a lone CR, or a CRLF further on.
+    """
     if path != STDLIB:
         with open(path, "rb") as file:
             head, size = file.read(_HEAD_BYTES), os.fstat(file.fileno()).st_size

@@ -19,9 +19,9 @@ from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import Launch, RunDir, RunInfo
+from slurmft.launcher.checkpoints import open_catalog
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report import export
-from slurmft.report.locate import checkpoint_uri
 from slurmft.system.files import patient, raise_if_transient, replace_file
 from slurmft.train import layout
 
@@ -102,7 +102,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         if saved.simulated:
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
         if record.step or record.ever_checkpointed:  # or else it is a false start, free to mend
-            check_same_run(_completed(saved.identity), current, str(run.path))
+            check_same_run(saved.identity, current, str(run.path))
         if record.ever_checkpointed and not stored:
             raise InputError(
                 f"the run in {run.path} had checkpoints in "
@@ -113,7 +113,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     for checkpoint in reversed(stored):
         try:
             saved_identity = repository.manifest(checkpoint.id).identity or {}
-            check_same_run(_completed(saved_identity), current, uri)
+            check_same_run(saved_identity, current, uri)
             detours = msgspec.convert(saved_identity.get("detours", {}), ScheduleOverrides)
             break
         except (CorruptError, msgspec.ValidationError):
@@ -133,16 +133,8 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     return Plan(config, list(script), current, warm_start, detours, files, data)
 
 
-def _completed(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run from before a model key existed had that key's default."""
-    if saved.get("trainer") != "built-in":
-        return saved
-    defaults = msgspec.structs.asdict(Config().model)
-    return {f"model.{key}": value for key, value in defaults.items()} | saved
-
-
 def _check_tied(uri: str, id: SnapshotId) -> None:
-    saved = _completed(Repository(uri).manifest(id).identity or {})
+    saved = Repository(uri).manifest(id).identity or {}
     if saved.get("model.tie_embeddings") is False:
         raise InputError(
             f"checkpoint.warm_start: the model in {uri} has a head of its own, which cannot be "
@@ -193,9 +185,9 @@ def _check_store(repository: Repository, resuming: bool) -> None:
 
 
 def _find_warm_start(origin: str) -> tuple[str, SnapshotId]:
-    """Chosen once, so that every rank reads the same one even if that run is still going."""
-    uri = checkpoint_uri(origin)
-    stored = Repository(uri).checkpoints()
-    if not stored:
+    """The launcher chooses, so that all ranks read one checkpoint even if that run is live."""
+    catalog = open_catalog(origin)
+    uri = catalog.repository.uri
+    if not (id := catalog.choose()):
         raise InputError(f"checkpoint.warm_start: there are no checkpoints in {uri}")
-    return uri, stored[-1].id
+    return uri, id

@@ -25,7 +25,7 @@ from slurmft.system.packets import Packets
 from slurmft.worker import link, preflight
 from slurmft.worker.drills.drills import apply_host_faults
 from slurmft.worker.guards import introspection, replay, switch
-from slurmft.worker.guards.checks import chip_name
+from slurmft.worker.guards.matmul_settings import machine
 
 MAX_TRACEBACK_CHARACTERS = 16_000
 
@@ -119,7 +119,7 @@ def run_audit(end: socket.socket, local_rank: str, choice: str) -> None:
         apply_host_faults(Config.load(os.environ["SLURMFT_CONFIG"]))
         gpus = 0 if choice == "cpu" else torch.cuda.device_count()
         device = torch.device("cuda", int(local_rank) % gpus) if gpus else torch.device("cpu")
-        answer = local.Recomputed(replay(Slot(fd).view, device), chip_name(device))
+        answer = local.Recomputed(replay(Slot(fd).view, device), machine(device))
     except Exception as error:
         answer = local.Recomputed([], "", _printable(f"{type(error).__name__}: {error}")[:2000])
     agent.send(answer)

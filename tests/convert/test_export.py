@@ -230,17 +230,12 @@ def test_copies_that_differ_are_never_passed_off_as_one(here, tmp_path, caplog):
     torch.testing.assert_close(theirs.state_dict(), drifted.state_dict(), rtol=0, atol=0)
 
 
-def test_a_run_from_before_the_keys_for_tying_and_scaling_has_neither(tmp_path):
-    old = save(tmp_path / "old", {}, identity={"trainer": "built-in", "model.layers": 2})
-
-    def plan(*keys):
-        return prepare(Config.load("demo", f"run.dir={tmp_path / 'run'}", *keys), ())
-
-    plan(f"checkpoint.uri={old}")
-    with pytest.raises(InputError, match=r"model\.rope_factor was 1\.0"):
-        plan(f"checkpoint.uri={old}", "model.rope_factor=8")
+def test_a_head_of_its_own_cannot_be_tied_by_a_warm_start(tmp_path):
+    identity = {"trainer": "built-in", "model.tie_embeddings": False}
+    untied = save(tmp_path / "untied", {}, identity=identity)
+    keys = (f"checkpoint.warm_start={untied}", "model.tie_embeddings=true")
     with pytest.raises(InputError, match="a head of its own"):
-        plan(f"checkpoint.warm_start={old}", "model.tie_embeddings=true")
+        prepare(Config.load("demo", f"run.dir={tmp_path / 'run'}", *keys), ())
 
 
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, request):

@@ -20,6 +20,24 @@ def test_released_fingerprints_never_change(tmp_path):
     assert of(large, small) == "10002000 tokens, hash 15c94b72e6236722"
 
 
+LINES = b"".join(b"line %d\n" % number for number in range(9000))
+
+
+@pytest.mark.parametrize(
+    ("text", "released"),
+    [
+        (b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n"), "88890 tokens, hash 1e30ddec272857d0"),
+        (b"a\r\nb\rc\r\r\n" + LINES, "88897 tokens, hash 67d1f0ca9662c5fe"),
+        (LINES + b"a\r\nb\r\n", "88896 tokens, hash c757cba2a040b3b5"),
+        (LINES.replace(b"\n", b"\r"), "88890 tokens, hash ffadc6d103a262e9"),
+    ],
+    ids=["BOM and CRLF", "CRLF and CR", "CRLF only past the head", "CR"],
+)
+def test_text_gives_the_bytes_that_stored_runs_were_trained_on(tmp_path, text, released):
+    (tmp_path / "a.txt").write_bytes(text)
+    assert of(str(tmp_path / "a.txt")) == released
+
+
 def test_moved_data_is_the_same_and_other_data_is_not(tmp_path):
     tokens = np.arange(100_000) % 251
     a, b = megatron.write(tmp_path / "a", tokens), megatron.write(tmp_path / "b", tokens[::-1])

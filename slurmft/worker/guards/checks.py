@@ -1,7 +1,6 @@
 """Runs a rank's numeric guards in each step, with any audit or trace that has been ordered."""
 
 import os
-import platform
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from slurmft.config.schema import Numerics
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards import Guards, claimed, nans
+from slurmft.worker.guards.matmul_settings import machine
 from slurmft.worker.guards.switch import Switch
 from slurmft.worker.link import Link
 
@@ -22,15 +22,6 @@ class Outcome(NamedTuple):
     audited: bool = False
     checksums: list[tuple[int, int, int]] = []  # noqa: RUF012
     grad_norms: list[tuple[int, int, float]] = []  # noqa: RUF012
-
-
-def chip_name(device: torch.device) -> str:
-    """Names the chip and torch's version. A product repeats exactly only where both match."""
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    with open("/proc/cpuinfo") as file:
-        model = next((line for line in file if line.startswith(("model name", "CPU part"))), "")
-    return f"{platform.machine()}{model.partition(':')[2].rstrip()}, torch {torch.__version__}"
 
 
 class Checks:
@@ -102,5 +93,5 @@ class Checks:
         with open(os.memfd_create("slurmft-evidence"), "wb") as file:
             file.write(evidence)
             file.flush()
-            claim = local.Claim(step, self._last, chip_name(device), claimed(evidence))
+            claim = local.Claim(step, self._last, machine(device), claimed(evidence))
             self._link.send(claim, file.fileno())

@@ -20,7 +20,7 @@ from slurmft.errors import Error
 PATIENCE_SECONDS = 1800.0
 """How long a blocked caller waits for other ranks. Background work waits without limit."""
 GRACE_SECONDS = 30.0
-"""The same for a process that is ending."""
+"""How long a process that is ending waits for them."""
 
 M = TypeVar("M")
 A = TypeVar("A")
@@ -34,8 +34,11 @@ class _Outcome(msgspec.Struct, array_like=True):
     error: str = ""
 
 
-class Team:
-    """All ranks make the same calls in the same order, from one thread at a time."""
+class Coordinator:
+    """Owns a connection to the job's key-value store, and the count of rounds on it.
+
+    All ranks must make the same calls in the same order, from one thread at a time.
+    """
 
     def __init__(self) -> None:
         distributed = dist.is_available() and dist.is_initialized()
@@ -45,10 +48,10 @@ class Team:
         self._round = 0
         self._broken: Error | None = None
         if self.size > 1:
-            # Holding it keeps the server up if the process group is destroyed before the last save.
+            # This reference keeps the server up if the group is destroyed before the last save.
             self._shared = cast(Any, dist.group.WORLD).get_group_store()
             self._store: Any = dist.PrefixStore("slurmft", self._shared.clone())
-            self._store = dist.PrefixStore(self._meet(), self._store)
+            self._store = dist.PrefixStore(self._rendezvous(), self._store)
 
     def agree(
         self,
@@ -92,7 +95,7 @@ class Team:
         return result
 
     def ask(self, question: Callable[[], A], answer_type: Any) -> A:
-        """Rank 0 finds something out for everyone."""
+        """Rank 0 calls `question`, and all ranks get its answer."""
         return self.agree(lambda: None, None, lambda _: question(), answer_type)
 
     def leave(self) -> None:
@@ -104,10 +107,10 @@ class Team:
                 self.patience_seconds = GRACE_SECONDS
                 self._poll(lambda: self._store.add("left", 0) == self.size)
         except (Error, RuntimeError):
-            pass  # Whoever needed this rank has been told, or is gone.
+            pass  # The other ranks have either seen this one leave, or are gone.
 
-    def _meet(self) -> str:
-        """A new name for the team. The store may hold what a killed attempt left in it."""
+    def _rendezvous(self) -> str:
+        """Agrees on a fresh prefix for keys, since a killed attempt may have left its own."""
         store, nonce = self._store, secrets.token_hex(16)
         if self.rank:
             store.set(f"hello/{self.rank}", nonce)
@@ -152,7 +155,7 @@ class Team:
         return False
 
     def _poll(self, ready: Callable[[], bool]) -> None:
-        """The store's own wait cannot be cut short. The pause grows with the load on it."""
+        """Polls, since the store's own wait cannot be cut short. Larger jobs poll less often."""
         since, pause = time.monotonic(), 0.0002
         while not ready():
             limit = self.patience_seconds if threading.main_thread().is_alive() else GRACE_SECONDS

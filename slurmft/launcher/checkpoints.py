@@ -1,0 +1,31 @@
+"""Opens the catalog of the checkpoints that a user names, with what their run knows of them."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from slurmft.checkpoint.catalog import CheckpointCatalog
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.repository import Repository
+from slurmft.errors import InputError
+from slurmft.history.journal import read_record
+from slurmft.history.rundir import RunDir
+from slurmft.report.locate import checkpoint_uri, find_run
+
+
+def open_catalog(run_or_uri: str) -> CheckpointCatalog:
+    def abandoned() -> set[SnapshotId]:
+        run = run_of(run_or_uri)
+        return {c.id for c in read_record(run).checkpoints if c.abandoned} if run else set()
+
+    return CheckpointCatalog(Repository(checkpoint_uri(run_or_uri)), abandoned)
+
+
+def run_of(run_or_uri: str) -> RunDir | None:
+    """The run that is named, or that holds the named folder as its checkpoints."""
+    with suppress(InputError):
+        return find_run(run_or_uri)
+    folder = Path(run_or_uri).expanduser().resolve()
+    run = RunDir(folder.parent)
+    if run.exists() and Path(run.checkpoint_uri(run.info().checkpoint_uri)).resolve() == folder:
+        return run
+    return None
