@@ -29,7 +29,7 @@ _ABSENT = object()
 
 @dataclass
 class Saved:
-    """What a shard or a whole checkpoint has."""
+    """The tensors and values in a shard or in a whole checkpoint."""
 
     tensors: Mapping[str, Kind]
     value_keys: Collection[str]
@@ -39,12 +39,14 @@ class Saved:
 
 
 class Binding(walk.Walk):
+    """Owns the result of the match: the tensors to fill, the later changes and the problems."""
+
     def __init__(self, state: Mapping[Any, Any], saved: Saved, warm_start: bool) -> None:
         super().__init__()
         self.targets: dict[str, Tensor] = {}
         self.changes: list[Callable[[], object]] = []
         self.problems: list[str] = []
-        self.unsaved: list[str] = []  # Plain values that keep what they have.
+        self.unsaved: list[str] = []  # Plain values that were not saved, and so stay as they are.
         self.module_keys: list[str] = []
         self._saved = saved
         self._warm_start = warm_start
@@ -238,7 +240,7 @@ class Binding(walk.Walk):
         return state
 
     def _add_new_values(self) -> None:
-        """Plain values that were put in the state's dicts after the script set them up."""
+        """Restores plain values that the script added to the state's dicts during training."""
         for key in self._saved.value_keys:
             parent, slash, segment = key.rpartition("/")
             container = self._dicts.get(parent + slash)
@@ -292,13 +294,13 @@ class _SkipSelfCopies(TorchFunctionMode):
 
 
 def _reload(key: str, module: nn.Module) -> None:
-    """Runs a filled module's load hooks. DTensor would plan a copy for each shape, for nothing."""
+    """Runs a filled module's load hooks. Self-copies are skipped, as DTensor plans each."""
     with _SkipSelfCopies():
         _load(key, module, module.state_dict(keep_vars=True))
 
 
 def _assign(container: Any, name: Any, value: Any) -> None:
-    """In place where it can be, as the script may have other references to the old value."""
+    """Assigns in place where it can, since the script may have other references to the value."""
     old = container[name]
     if type(old) is not type(value):
         container[name] = value

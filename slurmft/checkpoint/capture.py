@@ -33,6 +33,8 @@ def outline(tree: Any) -> Any:
 
 
 class Capture(Walk):
+    """Owns one save's list of tensors and its encoded plain values."""
+
     def __init__(self, state: Mapping[Any, Any]) -> None:
         super().__init__()
         self.values: Values = []
@@ -61,7 +63,7 @@ class Capture(Walk):
     def optimizer(
         self, key: str, optimizer: Optimizer, groups: list[tuple[dict[str, Any], list[str]]]
     ) -> None:
-        # By id, because hashing a tensor runs Python code.
+        # Parameters are looked up by id, because hashing a tensor runs Python code.
         states = {id(parameter): state for parameter, state in optimizer.state.items()}
         keys, tensors = [], []
         for number, (group, names) in enumerate(groups):

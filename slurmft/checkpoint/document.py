@@ -44,7 +44,7 @@ def decode(data: bytes, kind: type[D], where: str) -> D:
 
 
 def decode_part(data: bytes, kind: type[Document], fields: type[D], where: str) -> D:
-    """Checks the whole of it, and makes objects of only these fields."""
+    """Verifies the whole document, and decodes only the fields of `fields`."""
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format != _format(kind) or crc32c(bytes(envelope.body)) != envelope.crc32c:

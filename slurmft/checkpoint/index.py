@@ -42,7 +42,7 @@ class _Node(Struct, frozen=True, array_like=True, gc=False):
     offset: Shape
     shape: Shape
     ranks: list[Count]
-    ranks_at: Span | None = None  # If they are many.
+    ranks_at: Span | None = None  # Where the ranks are, if there are too many to inline.
     children: Span | None = None
 
 
@@ -94,7 +94,10 @@ def encode(manifest: Manifest) -> bytes:
 
 
 class Index:
-    """`rank` chooses one of a piece's copies. Anything wrong with the index is a CorruptError."""
+    """Owns the verified pages that it has read. Any damage to the index raises CorruptError.
+
+    `rank` chooses among a piece's copies.
+    """
 
     def __init__(self, blob: Blob, id: SnapshotId, rank: int) -> None:
         self._blob = blob
@@ -115,7 +118,7 @@ class Index:
         self._require(len(bare.values) == len(outline.values))
         self._require(0 < outline.world_size <= blob.size // _SHARD.size)
         self.manifest = replace(bare, shards=_Shards(self, outline.world_size))
-        """Its groups have no pieces or ranks: ask for those."""
+        """The manifest without pieces or ranks, which `pieces` and `value_rank` look up."""
 
     def shard(self, rank: int) -> ShardRecord:
         row = self._read(self._body + rank * _SHARD.size, _SHARD.size)
@@ -125,7 +128,7 @@ class Index:
         return self._copy(self._outline.values[group])
 
     def pieces(self, group: int, wanted: Box) -> list[Piece]:
-        """Those that overlap the box."""
+        """The group's pieces that overlap the box."""
         found, spans, seen = [], [self._outline.tensors[group]], set()
         while spans:
             start, nbytes = spans.pop()

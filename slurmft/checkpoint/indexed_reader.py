@@ -30,10 +30,10 @@ class _Outlined(Repository):
 
 
 class IndexedReader(Reader):
-    """For `shard`, `value` and `read` alone.
+    """Also owns the open index. It supports only `shard`, `value` and `read`.
 
-    The index names one copy of each piece. At the first sign of damage, to either, the manifest
-    takes over, since it has them all.
+    The index names one copy of each piece. If the index or that copy is damaged, the reader
+    switches to the manifest, which names all copies.
     """
 
     def __init__(self, repository: Repository, id: SnapshotId, rank: int) -> None:
@@ -61,13 +61,13 @@ class IndexedReader(Reader):
         self._resources.close()
 
     def shard(self, rank: int) -> StoredShard:
-        return self._either_way(lambda _: None, functools.partial(super().shard, rank))
+        return self._with_fallback(lambda _: None, functools.partial(super().shard, rank))
 
     def value(self, key: str) -> bytes:
         def look_up(index: Index) -> None:
             self.value_ranks[key] = [index.value_rank(self._value_groups[key])]
 
-        return self._either_way(look_up, functools.partial(super().value, key))
+        return self._with_fallback(look_up, functools.partial(super().value, key))
 
     def read(self, requests: Iterable[tuple[str, Box, Sink]]) -> None:
         wanted = list(requests)
@@ -78,15 +78,15 @@ class IndexedReader(Reader):
                 boxes = {(piece.offset, piece.shape) for piece in known}
                 known += [p for p in index.pieces(number, box) if (p.offset, p.shape) not in boxes]
 
-        self._either_way(look_up, functools.partial(super().read, wanted))
+        self._with_fallback(look_up, functools.partial(super().read, wanted))
 
-    def _either_way(self, look_up: Callable[[Index], None], action: Callable[[], T]) -> T:
+    def _with_fallback(self, look_up: Callable[[Index], None], action: Callable[[], T]) -> T:
         if self._index:
             try:
                 look_up(self._index)
                 return action()
             except CorruptError as error:
-                if self._index:  # Unless `action` has come through here already.
+                if self._index:  # `action` may have switched to the manifest already.
                     log.warning("%s; reading the manifest", error)
                     super().__exit__()
                     self._use_manifest()

@@ -1,4 +1,4 @@
-"""Where things lie in a store.
+"""The keys of the files in a store.
 
     manifests/ID.json               a checkpoint is complete exactly when this exists
     shards/NN/ID/rank-R.shard       NN is R mod 64, as S3 limits the request rate of each prefix
@@ -6,7 +6,7 @@
     started/ID-wWORLD               written before any shard, so that no sweep has to list them all
     readers/ID-NONCE                someone is reading ID
 
-The folder may hold other files too, so nothing is taken for ours unless its whole key matches.
+The folder may hold other files too, so a file counts as slurmft's only if its whole key matches.
 """
 
 import re

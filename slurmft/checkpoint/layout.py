@@ -1,6 +1,6 @@
 """Where each tensor goes in a shard, and the copy plans that put it there.
 
-Working this out costs far more than a lazy save may, so it is kept for as long as it holds. Most
+Working this out costs far more than a lazy save may, so it is kept while it is valid. Most
 saves only compare names, dtypes and a native fingerprint. When that differs, torch is asked what
 has changed: if addresses alone, the plans are made again, and otherwise the layout too.
 """
@@ -34,7 +34,7 @@ def _round_up(nbytes: int, multiple: int) -> int:
 
 
 class Sources:
-    """The tensors of one save, and all about them that a layout depends on."""
+    """Owns the local tensors of one save, and the facts about them that a layout depends on."""
 
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
@@ -65,7 +65,7 @@ class Sources:
         try:
             return list(map(ask, self.locals))
         except RuntimeError:
-            self.checked()  # Says which tensor, and why.
+            self.checked()  # This raises an error that names the tensor.
             raise
 
 
@@ -82,6 +82,8 @@ class Region(NamedTuple):
 
 
 class Layout:
+    """Owns a shard's regions and index entries, and the copy plans for the latest addresses."""
+
     def __init__(self, sources: Sources) -> None:
         walk, held = sources.walk, sources.checked()
         if len(set(walk.keys)) < len(walk.keys):

@@ -1,6 +1,6 @@
 """The state of torchdata's StatefulDataLoader, taken and given back without side effects.
 
-Asked for its state before it has an iterator, it makes one: that starts processes, draws from
+If it is asked for its state too early, it makes an iterator. That starts processes, draws from
 torch's generator, and fixes the order before the script has called `set_epoch`. And the iterator
 that resumes draws a seed that the unbroken run had drawn long before, which would shift dropout.
 """
@@ -34,7 +34,7 @@ def load_state_dict(owner: Any, state: Any) -> None:
     if not _is_stateful_loader(owner):
         owner.load_state_dict(state)
         return
-    owner.next_iter_state = None  # which an empty state would leave in place
+    owner.next_iter_state = None  # Loading an empty state would leave the old one here.
     vars(owner).pop(LOADER_NEW_ITERATOR, None)
     owner.load_state_dict(state)
 

@@ -26,7 +26,7 @@ _MAX_DIMENSIONS = 63  # With one more for an item's bytes, numpy's limit.
 
 
 class Kind(Struct, frozen=True, order=True, array_like=True):
-    """What is the same about a tensor in every layout, and whether it was a DTensor."""
+    """A tensor's type and global shape, which no layout changes, and whether it was a DTensor."""
 
     dtype: str
     item_bytes: Count
@@ -34,7 +34,7 @@ class Kind(Struct, frozen=True, order=True, array_like=True):
     distributed: bool
 
 
-_VALUE = Kind("", 0, (), False)  # In a part, plain values pass for tensors of this kind.
+_VALUE = Kind("", 0, (), False)  # A part lists plain values as tensors of this kind.
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
@@ -166,12 +166,12 @@ def merge(parts: Iterable[Part]) -> Part:
 
 
 def _join(pieces: list[Piece]) -> Iterator[tuple[Piece, int, list[int]]]:
-    """One piece for each box, in order, and the places of those that it was made of."""
+    """Yields one merged piece for each box, with the indexes of the pieces that went into it."""
     boxes = [piece.offset + piece.shape for piece in pieces]  # flat, as they compare faster
     places = sorted(range(len(boxes)), key=boxes.__getitem__)
     for _, (first, *others) in itertools.groupby(places, boxes.__getitem__):
         piece = pieces[first]
-        if others:  # Most boxes have only one, which need not be made again.
+        if others:  # Most boxes have only one piece, which is reused.
             ranks = set(piece.ranks).union(*(pieces[place].ranks for place in others))
             piece = Piece(piece.offset, piece.shape, sorted(ranks))
         yield piece, first, others
@@ -247,7 +247,7 @@ def decode(data: bytes, id: SnapshotId, where: str) -> Manifest:
 
 
 def created_at(data: bytes, where: str) -> float:
-    """Much quicker than `decode`: a new controller asks it of every daily checkpoint."""
+    """Decodes only the time, since a new controller needs that of every daily checkpoint."""
     return document.decode_part(data, Manifest, _Dated, where).created_at
 
 

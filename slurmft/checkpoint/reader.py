@@ -34,7 +34,7 @@ Sink = Callable[[tuple[slice, ...], np.ndarray], None]
 
 
 class StoredShard:
-    """An open shard whose tail is verified."""
+    """Owns an open shard, whose tail has been verified."""
 
     def __init__(self, repository: Repository, id: SnapshotId, rank: int) -> None:
         self.blob = repository.store.open_blob(keys.shard(id, rank))
@@ -46,7 +46,7 @@ class StoredShard:
             raise
 
     def read_into(self, start: int, window: memoryview) -> None:
-        """Whole chunks of tensor bytes, verified."""
+        """Reads whole chunks of tensor bytes, and verifies them."""
 
         def attempt() -> None:
             self.blob.read_into(start, window)
@@ -81,7 +81,7 @@ class _Read(NamedTuple):
 
 
 class Reader:
-    """`rank` spreads readers over a piece's copies."""
+    """Owns the open shards and one buffer. `rank` spreads readers over a piece's copies."""
 
     def __init__(self, repository: Repository, id: SnapshotId, rank: int = 0) -> None:
         self._repository = repository
@@ -89,7 +89,7 @@ class Reader:
         self.where = repository.store.uri_of(keys.manifest(id))
         self.manifest = repository.manifest(id)
         self.groups: dict[str, list[TensorGroup]] = defaultdict(list)
-        """More than one group for a key only if ranks disagree about its shape or dtype."""
+        """A key has several groups only if ranks disagree about its shape or dtype."""
         for group in self.manifest.tensors:
             for key in group.keys:
                 self.groups[key].append(group)

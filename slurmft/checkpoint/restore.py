@@ -54,13 +54,13 @@ def unclaimed(saved: Iterable[str], claimed: Collection[str], warm_start: bool) 
     left = {key for key in saved if key not in claimed}
     if not warm_start:
         return left
-    # It may take the weights alone, and never takes hyperparameters.
+    # A warm start may take the weights alone, and never takes hyperparameters.
     taken = {key.partition("/")[0] for key in claimed}
     return {k for k in left if k.partition("/")[0] in taken and "/param_groups/" not in k}
 
 
 class Restore:
-    """An opened shard or checkpoint that fits the state. Close it after use."""
+    """Owns an opened shard or checkpoint that fits the state. Close it after use."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Restore:
         self.resharded = resharded
         self.checksum = own.checksum if own else None  # Of this rank's own shard.
         self.keys = list(binding.targets)
-        self.unclaimed: set[str] = set()  # Saved tensors that other ranks had better have.
+        self.unclaimed: set[str] = set()  # Saved tensors that some other rank must have.
         self.resources = contextlib.ExitStack()
         self._binding = binding
         self._read = read
@@ -130,7 +130,7 @@ def from_store(target: Target, repository: Repository, id: SnapshotId, warm_star
             if not warm_start:
                 own = StoredShard(repository, id, target.rank)
                 resources.callback(own.close)
-        except CorruptError as error:  # Unless the checkpoint just had fewer ranks.
+        except CorruptError as error:  # This is no damage if the checkpoint had fewer ranks.
             damage = error
         if own and own.tail.world_size == target.world_size:
             restore = _from_own_shard(target, own)
@@ -207,7 +207,7 @@ def _rng_of(tail: Tail) -> dict[str, Any]:
 
 
 def _inherited_rng(reader: Reader, rank: int) -> dict[str, Any]:
-    """In another world size. Rank 0's prevail, so that ranks that share a seed stay in step."""
+    """The RNG states for a new world size. Rank 0's win, so ranks that share a seed stay alike."""
     found: dict[str, Any] = {}
     for donor in (rank, 0):
         if donor < reader.manifest.world_size:
@@ -217,7 +217,7 @@ def _inherited_rng(reader: Reader, rank: int) -> dict[str, Any]:
 
 
 def _nobody_has(unclaimed: Collection[str], binding: Binding) -> set[str]:
-    """What one rank can tell by itself: pipeline stages do not split a weight from its bias."""
+    """Saved keys that no rank can have: no other stage holds the bias of this rank's weight."""
     modules = tuple(key + "/" for key in binding.module_keys)
     return {
         key
@@ -259,7 +259,7 @@ def _load(target: Target, tail: Tail, shard: memoryview, dense: dict[str, Tensor
 def _load_windows(
     tail: Tail, windows: Iterable[tuple[int, memoryview]], dense: dict[str, Tensor]
 ) -> None:
-    """The windows are verified already."""
+    """Copies windows, which are verified already, into the tensors."""
     pending = [entry for key, entry in reversed(tail.entries.items()) if key in dense]
     for start, window in windows:
         data, end = np.frombuffer(window, np.uint8), start + len(window)

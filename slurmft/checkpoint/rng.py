@@ -50,7 +50,7 @@ def capture() -> dict[str, Any]:
 
 
 def same_seed(states: dict[str, Any]) -> dict[str, Any]:
-    """Those of another rank's streams that this process, seeded as it is, would only repeat.
+    """The states, among another rank's, whose generator has the same seed in this process.
 
     Only torch's states tell their seed, in their first bytes.
     """
@@ -69,7 +69,7 @@ def restore(states: dict[str, Any]) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """What is drawn from the global generators in here leaves no mark on them."""
+    """Puts the global generators back as they were when the block ends."""
     states = capture()
     try:
         yield

@@ -13,7 +13,7 @@ from slurmft.checkpoint import _copy
 
 
 class Slot:
-    """Never resized: a bigger shard gets a new slot."""
+    """Owns a memfd and its mapping. It is never resized: a bigger shard gets a new slot."""
 
     def __init__(self, fd: int) -> None:
         """Takes over `fd`, and maps all of it."""

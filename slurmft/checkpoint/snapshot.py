@@ -17,6 +17,8 @@ from slurmft.torch_private import required
 
 
 class Snapshot:
+    """Owns the copies into one slot, and keeps their sources alive until they are done."""
+
     def __init__(self, slot: Slot, seal: Callable[[], int]) -> None:
         self.slot = slot
         self._seal = seal
@@ -35,7 +37,7 @@ class Snapshot:
         return self._length > 0
 
     def hold(self, sources: list[Tensor]) -> None:
-        """Keeps their memory alive until it is copied, even if the tensors are rebound."""
+        """Keeps the sources' memory alive until it is copied, even if the tensors are rebound."""
         self._storages = list(map(Tensor.untyped_storage, sources))
 
     def watch(self, keys: list[str], sources: list[Tensor]) -> None:
@@ -46,7 +48,7 @@ class Snapshot:
         self._copies.append((copy, device))
 
     def fence(self) -> None:
-        """After it the state may change. On a GPU the current stream waits, not the host."""
+        """Makes it safe to change the state. On a GPU the current stream waits, not the host."""
         with self._lock:
             self._look_for_changes()
             self._watched = []

@@ -14,7 +14,7 @@ ORDINARY = frozenset({Tensor, nn.Parameter})
 
 
 def dtensor_type() -> type | None:
-    # Importing it takes most of a second, and until someone has, there are no DTensors.
+    # The import takes most of a second, and no DTensor exists until the script has made it.
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 

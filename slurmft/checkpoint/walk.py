@@ -141,6 +141,8 @@ def _bare(name: str) -> str:
 
 
 class Walk(ABC):
+    """Owns the keys, tensors and optimizers that one walk has found, in order."""
+
     def __init__(self) -> None:
         self.keys: list[str] = []
         self.tensors: list[Tensor] = []
@@ -152,7 +154,7 @@ class Walk(ABC):
             self._container("", state)
         except RecursionError:
             raise InputError("cannot save a state that contains itself") from None
-        if self.optimizers:  # Last, when all parameters have their names.
+        if self.optimizers:  # Optimizers come last, when all parameters have their names.
             names = dict(zip(map(id, reversed(self.tensors)), reversed(self.keys), strict=True))
             for key, optimizer in self.optimizers:
                 self.optimizer(key, optimizer, self._groups(key, optimizer, names))
@@ -171,7 +173,7 @@ class Walk(ABC):
 
     @abstractmethod
     def tree(self, key: str, container: dict[Any, Any], name: Any) -> None:
-        """`container[name]` is an object's state, whose structure is the object's business."""
+        """`container[name]` is an object's state, whose structure only the object knows."""
 
     @abstractmethod
     def optimizer(

@@ -29,6 +29,6 @@ def run(args: argparse.Namespace) -> int:
     check_cluster(config)
     layout.check(config)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # TOML is, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")  # TOML is UTF-8, whatever the locale.
     print(to_toml(config), end="")
     return 0

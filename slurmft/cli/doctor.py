@@ -89,7 +89,7 @@ def _checks(config: Config, whole_run: bool) -> Iterator[tuple[str, Callable[[],
 
 
 def _attempt(check: Callable[[], Result]) -> Result:
-    """Checks import what needs the extensions themselves, so that a broken build is reported."""
+    """Runs one check. Each imports the extensions itself, so that a broken build is reported."""
     try:
         return within(LIMIT_SECONDS, check)
     except TimeoutError:
@@ -118,7 +118,7 @@ def _extensions() -> Result:
 
 
 def _crc32c() -> Result:
-    """Against the definition, bit by bit, on enough data to reach the widest kernel."""
+    """Tests the CRC against its definition, on enough data to reach the widest kernel."""
     from slurmft.checkpoint import _copy
 
     data, crc = secrets.token_bytes(20_011), 0xFFFFFFFF
@@ -199,7 +199,7 @@ def _probe(probe: Probe) -> Result:
 
 
 class _TorchChecks:
-    """One subprocess imports torch, and forks the preflight's ranks."""
+    """Owns the result of one subprocess, which imports torch and forks the preflight's ranks."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -280,7 +280,7 @@ def _run_dir(config: Config) -> Result:
 
 
 def _store(config: Config) -> Result:
-    """By the paths that manifests and shards take. The blob is large enough to have parts."""
+    """Tests the store as manifests and shards use it, with a blob large enough to have parts."""
     from slurmft.checkpoint.store import open_store
     from slurmft.history.rundir import RunDir
 

@@ -17,7 +17,7 @@ from slurmft.report.status import UNFINISHED_STATES
 from slurmft.report.text import render
 
 WATCH_SECONDS = 1.0
-QUEUE_SECONDS = 5.0  # then each look is a call to Slurm
+QUEUE_SECONDS = 5.0  # While the job is queued, each refresh is a call to Slurm.
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -50,6 +50,6 @@ def _screen(
     size = shutil.get_terminal_size()
     colour = not os.environ.get("NO_COLOR")
     screen = render(status, rows, columns=size.columns, colour=colour, blocks=blocks)
-    if again:  # or the state would scroll off the top of a short terminal
+    if again:  # Cut it short, or the state would scroll off the top of a small terminal.
         screen = "\n".join(screen.split("\n")[: size.lines - 1])
     return CLEAR_SCREEN + screen if args.watch else screen

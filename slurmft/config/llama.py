@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 from slurmft.errors import InputError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -82,7 +82,7 @@ def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Confi
 
 
 def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
-    """The model's files are read once: a resolved config has every key, and a run has one."""
+    """Fills in the model's shape. Its files are read only if the run has no resolved config."""
     if given.keys() >= set(llama.SHAPE_KEYS):
         return config
     name, resolved = config.model.pretrained, os.path.join(config.run.dir, "config.toml")
@@ -125,7 +125,7 @@ def _read(source: str) -> dict[str, Any]:
         )
         if at := re.search(r"\(at line (\d+), column \d+\)$", cause):
             line = text.split("\n", int(at[1]))[int(at[1]) - 1]
-            cause += f": {line[:100]!a}"  # which shows a curly quote or a no-break space
+            cause += f": {line[:100]!a}"  # Escapes reveal curly quotes and no-break spaces.
         raise InputError(f"cannot read {source}: {cause}. {_SYNTAX}") from None
 
 
@@ -150,7 +150,7 @@ def _parse(text: str, kind: Any) -> Any:
         if kind is bool:
             return {"true": True, "false": False}.get(text.lower(), text)
         if get_origin(kind) is tuple and text.startswith("[") and text.endswith("]"):
-            # The shell ate the quotes. A comma before `name=` is inside a fault, not after it.
+            # The shell removed the quotes. A comma before `name=` is inside a fault, not after it.
             return [_plain(word.strip(), item) for word in re.split(r",(?!\s*\w+=)", text[1:-1])]
         return _plain(text, item)
     wanted = (str, list) if get_origin(kind) is tuple else str
@@ -158,7 +158,7 @@ def _parse(text: str, kind: Any) -> Any:
 
 
 def _plain(text: str, kind: Any) -> Any:
-    """Numbers that Python takes and TOML does not, as .5 and 007."""
+    """Also reads numbers that Python accepts and TOML does not, such as .5 and 007."""
     try:
         return kind(text) if kind in (int, float) else text
     except ValueError:
@@ -188,7 +188,7 @@ def _convert(key: str, value: Any, annotated: Any) -> Any:
 
 
 def _check_item(item: Any) -> None:
-    """What would otherwise fail only in a worker, or when it is sent to one."""
+    """Refuses values that would otherwise fail only in a worker, or on the way to one."""
     if isinstance(item, float) and not math.isfinite(item):
         raise ValueError("expected a finite number")
     if isinstance(item, int) and abs(item) >> 63:

@@ -11,7 +11,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from slurmft.config import llama
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 from slurmft.errors import InputError
 from slurmft.system.files import exists, read_file
 
@@ -58,7 +58,7 @@ def fetch(name: str, files: Sequence[str] = COMPANIONS) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # those of its HTTP client have no common base with its own
+    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
         raise InputError(
             f"{name} is not a folder, and the Hugging Face hub did not give it (a gated model "
             f"needs HF_TOKEN): {' '.join(str(error).split())}"
@@ -96,7 +96,7 @@ def gather(model: Model, with_weights: bool) -> dict[str, bytes]:
     """Checks model.pretrained, and gives the files of KEPT_FOLDER."""
     shape = read_shape(folder := fetch(model.pretrained))
     llama.check_agreement(msgspec.structs.asdict(model), shape, model.pretrained)
-    if with_weights:  # only now, since the download may take hours
+    if with_weights:  # This comes after the cheap checks, since the download may take hours.
         _check_weights(folder := fetch(model.pretrained, COMPANIONS + WEIGHTS), model)
     return {SOURCE: msgspec.json.encode(Source(folder=str(folder)))} | companions(folder)
 
@@ -175,7 +175,7 @@ def _check_weights(folder: Path, model: Model) -> None:
 
 
 def _head_is_embedding(files: dict[str, Path]) -> bool:
-    """Compares bytes, since only torch could be given bf16 by the library."""
+    """Compares raw bytes, since safetensors can return bf16 only to torch."""
     import numpy as np
 
     def mapped(name: str) -> memoryview:

@@ -44,7 +44,7 @@ def reference() -> str:
         for key, annotated in entries:
             kind = inspect.type_info(annotated)
             assert isinstance(kind, inspect.Metadata)
-            default = json.dumps(defaults[key])  # which for these is also TOML
+            default = json.dumps(defaults[key])  # For these types, JSON is also TOML.
             meaning = get_args(annotated)[1].description.replace("<", "&lt;").replace("|", "\\|")
             cells = [f"`{key}`", _name(kind.type), f"`{default}`", _range(kind.type), meaning]
             text += f"| {' | '.join(cells)} |\n"

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from slurmft.config.assume import Assume
-from slurmft.config.data import Data
-from slurmft.config.section import Section
-from slurmft.config.simulate import Simulate
-from slurmft.config.training import Model, Parallel, Train
+_Count = Annotated[int, Meta(ge=0, le=2**48)]
+Dtype = Literal["", "uint8", "uint16", "uint32", "int32", "int64"]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One table of a config."""
 
 
 class Run(Section, frozen=True, kw_only=True):
@@ -19,6 +20,134 @@ class Run(Section, frozen=True, kw_only=True):
         int, Meta(ge=0, le=2**63 - 1, description="Seeds the weights, sample order and dropout.")
     ] = 0
     allow_inject: Annotated[bool, Meta(description="Accept `slurmft inject`.")] = False
+
+
+class Model(Section, frozen=True, kw_only=True):
+    vocab_size: Annotated[int, Meta(ge=2, description="Number of token ids.")] = 256
+    dim: Annotated[int, Meta(ge=2, description="Width of the residual stream.")] = 64
+    layers: Annotated[int, Meta(ge=1, le=4096, description="Number of decoder layers.")] = 4
+    heads: Annotated[int, Meta(ge=1, description="Query heads.")] = 4
+    kv_heads: Annotated[int, Meta(ge=1, description="Key and value heads.")] = 2
+    ffn_dim: Annotated[int, Meta(ge=1, description="Hidden width of the SwiGLU block.")] = 192
+    rope_theta: Annotated[float, Meta(gt=0, description="Base of the rotary embedding.")] = 500000.0
+    norm_eps: Annotated[float, Meta(gt=0, description="RMSNorm's epsilon.")] = 1e-5
+    init_std: Annotated[float, Meta(gt=0, description="Deviation of the initial weights.")] = 0.02
+    dropout: Annotated[
+        float, Meta(ge=0, lt=1, description="Dropout on the attention and SwiGLU outputs.")
+    ] = 0.0
+    tie_embeddings: Annotated[
+        bool, Meta(description="The output head has the same weights as the embedding.")
+    ] = False
+    rope_factor: Annotated[
+        float, Meta(ge=1, description="Llama 3.1's scaling: slow rotations get this much slower.")
+    ] = 1.0
+    rope_low_freq_factor: Annotated[
+        float, Meta(gt=0, description="A rotation with fewer turns in the original length is slow.")
+    ] = 1.0
+    rope_high_freq_factor: Annotated[
+        float, Meta(gt=0, description="One with more turns is not scaled; those between, in part.")
+    ] = 4.0
+    rope_original_seq_len: Annotated[
+        int, Meta(ge=1, description="The length that the model was trained on before scaling.")
+    ] = 8192
+    pretrained: Annotated[
+        str, Meta(description="A Hugging Face Llama to start from: a folder or a hub name.")
+    ] = ""
+
+
+class Parallel(Section, frozen=True, kw_only=True):
+    tp: Annotated[int, Meta(ge=1, description="Tensor and sequence parallel size.")] = 1
+    pp: Annotated[int, Meta(ge=1, description="Pipeline parallel size.")] = 1
+    dp: Annotated[int, Meta(ge=1, description="Data parallel size, replicas included.")] = 1
+    dp_replicas: Annotated[
+        int, Meta(ge=1, description="Whole copies of the model; each is sharded dp / this ways.")
+    ] = 1
+    stages_per_rank: Annotated[
+        int, Meta(ge=1, description="Pipeline stages on a rank: 1 is 1F1B, more is interleaved.")
+    ] = 1
+    keep_gathered: Annotated[
+        bool, Meta(description="Gather weights and reduce gradients once a step. Off saves memory.")
+    ] = True
+    timeout_seconds: Annotated[
+        float, Meta(gt=0, description="Timeout of every collective, in every process group.")
+    ] = 300.0
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp * self.dp
+
+
+class Train(Section, frozen=True, kw_only=True):
+    steps: Annotated[int, Meta(ge=1, description="Optimizer steps in the whole run.")] = 100
+    global_batch: Annotated[int, Meta(ge=1, description="Samples in one step, on all ranks.")] = 16
+    micro_batch: Annotated[int, Meta(ge=1, description="Samples in one forward pass.")] = 1
+    lr: Annotated[float, Meta(gt=0, description="Peak learning rate.")] = 3e-4
+    min_lr_fraction: Annotated[
+        float, Meta(ge=0, le=1, description="Where the decay ends, as a fraction of the peak.")
+    ] = 0.1
+    warmup_steps: Annotated[int, Meta(ge=0, description="Length of the linear warm-up.")] = 0
+    decay: Annotated[Literal["cosine", "linear"], Meta(description="Shape of the decay.")] = (
+        "cosine"
+    )
+    decay_steps: Annotated[
+        int, Meta(ge=0, description="The step at which the decay ends. 0: train.steps.")
+    ] = 0
+    weight_decay: Annotated[float, Meta(ge=0, description="AdamW's decay, on matrices only.")] = 0.1
+    beta1: Annotated[float, Meta(ge=0, lt=1, description="AdamW's first moment decay.")] = 0.9
+    beta2: Annotated[float, Meta(ge=0, lt=1, description="AdamW's second moment decay.")] = 0.95
+    eps: Annotated[float, Meta(gt=0, description="AdamW's epsilon.")] = 1e-8
+    clip_norm: Annotated[
+        float, Meta(ge=0, description="Limit on the global gradient norm. 0: no clipping.")
+    ] = 1.0
+    dtype: Annotated[
+        Literal["bf16", "fp32"], Meta(description="Compute type. Weights and moments stay fp32.")
+    ] = "bf16"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Meta(description="auto: GPUs if the first launch has any.")
+    ] = "auto"
+    activation_checkpointing: Annotated[
+        bool, Meta(description="Recompute each layer's activations in the backward pass.")
+    ] = False
+    compile: Annotated[bool, Meta(description="Run torch.compile on each layer.")] = False
+    deterministic: Annotated[
+        bool, Meta(description="On GPUs, use only kernels and reductions that repeat exactly.")
+    ] = False
+    validate_every_steps: Annotated[
+        int, Meta(ge=0, description="Steps between validations. 0: never.")
+    ] = 0
+    validation_batches: Annotated[
+        int, Meta(ge=1, description="Global batches in one validation.")
+    ] = 1
+
+
+class Data(Section, frozen=True, kw_only=True):
+    paths: Annotated[
+        tuple[str, ...],
+        Meta(description="Token or text files, Megatron prefixes, folders or globs."),
+    ] = ()
+    weights: Annotated[
+        tuple[float, ...],
+        Meta(description="Each path's share of the samples. Empty: all are read as one stream."),
+    ] = ()
+    dtype: Annotated[
+        Dtype, Meta(description="The token type of files that do not state it, as nanoGPT's.")
+    ] = ""
+    seq_len: Annotated[int, Meta(ge=1, description="Tokens in one sample.")] = 64
+    validation_fraction: Annotated[
+        float,
+        Meta(
+            ge=0,
+            lt=1,
+            description="The share held out at the end of the data, or of each weighted path.",
+        ),
+    ] = 0.0
+    validation_paths: Annotated[
+        tuple[str, ...], Meta(description="Separate validation data, in place of a fraction.")
+    ] = ()
+    skip_batches: Annotated[
+        tuple[tuple[_Count, _Count], ...],
+        Meta(description="Global batches to leave out, from 0, as [[first, count], ...]."),
+    ] = ()
 
 
 class Cluster(Section, frozen=True, kw_only=True):
@@ -248,6 +377,80 @@ class Alerts(Section, frozen=True, kw_only=True):
         str, Meta(description="A file, or env:NAME, with a URL to get while the controller lives.")
     ] = ""
     ping_every_seconds: Annotated[float, Meta(ge=0.01, description="Between pings.")] = 60.0
+
+
+class Assume(Section, frozen=True, kw_only=True):
+    """What `plan` and `simulate` take the cluster to be. A real run reads none of these keys."""
+
+    chip_flops: Annotated[float, Meta(gt=0, description="A chip's peak FLOP/s.")] = 1e15
+    mfu: Annotated[float, Meta(gt=0, le=1, description="The share of that peak in use.")] = 0.4
+    step_seconds: Annotated[
+        float, Meta(ge=0, description="The time of one step. 0: from the model's FLOPs.")
+    ] = 0.0
+    chip_memory_gb: Annotated[float, Meta(gt=0, description="A chip's memory.")] = 80.0
+    chip_mtbf_hours: Annotated[
+        float, Meta(gt=0, description="Hours of one chip for each interruption of the job.")
+    ] = 50_000.0
+    stall_seconds: Annotated[
+        float, Meta(ge=0, description="What one snapshot costs the training.")
+    ] = 0.002
+    restart_seconds: Annotated[
+        float, Meta(ge=0, description="From the order to restart until training goes on.")
+    ] = 60.0
+    repair_hours: Annotated[
+        float, Meta(gt=0, description="Until a host that failed can be used again.")
+    ] = 24.0
+    peer_gb_per_second: Annotated[
+        float, Meta(gt=0, description="From one host to its peer, beside the training.")
+    ] = 10.0
+    store_gb_per_second: Annotated[
+        float, Meta(gt=0, description="Into the store, from all hosts together.")
+    ] = 100.0
+    spare_confidence: Annotated[
+        float, Meta(gt=0, le=0.999999, description="The share of failures that must find a spare.")
+    ] = 0.999
+    runtime_memory_gb: Annotated[
+        float, Meta(ge=0, description="Of a chip's memory, for CUDA, NCCL, audits and fragments.")
+    ] = 10.0
+    parameters: Annotated[
+        float, Meta(ge=0, description="The size of your own script's model. 0: that of [model].")
+    ] = 0.0
+    snapshot_bytes_per_parameter: Annotated[
+        float, Meta(gt=0, description="What your own script saves. Needs assume.parameters.")
+    ] = 12.0
+
+
+class Simulate(Section, frozen=True, kw_only=True):
+    """What `simulate` assumes beyond [assume]. A real run reads none of these keys."""
+
+    causes: Annotated[
+        Literal["llama3", "crashes"],
+        Meta(description="With no trace: Llama 3's mix of faults, or only workers that crash."),
+    ] = "llama3"
+    trace_hosts: Annotated[
+        int, Meta(ge=1, description="The size of the cluster that the trace is of.")
+    ] = 400
+    spikes_per_day: Annotated[
+        float, Meta(ge=0, description="Batches that ruin the loss until they are skipped.")
+    ] = 0.2
+    slowdown: Annotated[
+        float, Meta(gt=0, le=100, description="How much longer a straggler takes over a step.")
+    ] = 0.1
+    peer_loss_fraction: Annotated[
+        float, Meta(ge=0, le=1, description="With no trace: dead hosts that take their peer along.")
+    ] = 0.05
+    reboot_fraction: Annotated[
+        float, Meta(ge=0, le=1, description="Dead hosts that reboot, which ends their Slurm step.")
+    ] = 0.5
+    agent_start_seconds: Annotated[
+        float, Meta(ge=0, description="For srun, an agent's imports and its preflight.")
+    ] = 60.0
+    audit_step_fraction: Annotated[
+        float, Meta(ge=0, le=100, description="How much longer an audited step takes.")
+    ] = 0.048
+    job_hours: Annotated[
+        float, Meta(ge=0, description="The time limit, at which the job requeues. 0: none.")
+    ] = 0.0
 
 
 class Config(Section, frozen=True, kw_only=True):

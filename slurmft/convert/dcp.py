@@ -29,7 +29,7 @@ def write(reader: Reader, job: Job) -> None:
     slabs.check_copies(reader, reader.groups.keys() | reader.value_ranks.keys())
     flat, paths = optional.flatten_state_dict(nested_state(reader))
     entries: dict[str, Any] = {}
-    names: dict[str, list[str]] = defaultdict(list)  # a group's rate may be there many times
+    names: dict[str, list[str]] = defaultdict(list)  # One tensor may have many names.
     for name, item in flat.items():
         if isinstance(item, Stored):
             group = reader.groups[item.key][0]
@@ -51,7 +51,7 @@ def write(reader: Reader, job: Job) -> None:
     for index, item in chain(plain, chunks()):
         path = Path(job.folder, f"__0_{number}.distcp")
         encoded.seek(0)
-        torch.save(item, encoded)  # given the file, it would hide that the disk is full
+        torch.save(item, encoded)  # Given the file itself, torch.save would hide a full disk.
         with path.open("ab") as file, encoded.getbuffer() as data:
             start = file.tell()
             file.write(data[: encoded.tell()])

@@ -1,4 +1,4 @@
-"""An export from end to end: what can be refused is refused, and the folder is whole or absent."""
+"""Checks an export's input, runs the child that writes it, and publishes it whole or not at all."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Manifest
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import llama, pretrained
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 from slurmft.convert import names
 from slurmft.errors import Error, InputError
 
@@ -68,7 +68,7 @@ def export_hf(
     if trained := _trained_model(manifest):
         model, seq_len = trained
         original = job.config or {}
-        if original.get("model_type") != "llama":  # it lends only its tokenizer
+        if original.get("model_type") != "llama":  # Only the tokenizer is taken from it.
             original.pop("max_position_embeddings", None)
         job.config = llama.describe(model, seq_len, original)
         job.two_tied_copies = model.tie_embeddings
@@ -120,9 +120,10 @@ def _run(job: Job, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _publishing(out: Path, last: str) -> Iterator[Path]:
-    """Gives a folder to fill, then moves its files to `out`. No loader takes `out` without `last`.
+    """Yields a folder to fill, then moves its files to `out`.
 
-    That folder is inside `out`, which may be a mount point. Only one export can make it.
+    The file `last` is moved last, since no loader accepts `out` without it. The folder is inside
+    `out`, which may be a mount point, and only one export can create it.
     """
     folder, existed = out / UNFINISHED, out.exists()
     try:
@@ -143,4 +144,4 @@ def _publishing(out: Path, last: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
         if not existed:
             with contextlib.suppress(OSError):
-                out.rmdir()  # which it does only if empty
+                out.rmdir()  # This succeeds only if the folder is empty.

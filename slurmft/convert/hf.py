@@ -96,14 +96,14 @@ def _equal(reader: Reader, one: str, other: str) -> bool:
 
 
 def _order(name: str) -> str:
-    """Layer 2 before layer 10."""
+    """A sort key that puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(8), name)
 
 
 def _describe(reader: Reader, name: str, key: str, wanted: str | None) -> _Tensor:
     group = reader.groups[key][0]
     dtype = dtype_named(group.dtype)
-    if wanted and dtype.is_floating_point and dtype.itemsize > 1:  # 8 bits go with their scales
+    if wanted and dtype.is_floating_point and dtype.itemsize > 1:  # FP8 needs its scales.
         dtype = dtype_named(wanted)
     if dtype not in _CODES:
         raise InputError(f"{key} is {group.dtype}, which safetensors lacks: use --format dcp")

@@ -1,4 +1,4 @@
-"""Finds the model among a checkpoint's keys, and gives its tensors the names that it knows."""
+"""Finds the model among a checkpoint's keys, and gives its tensors the model's own names."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _STAGE = re.compile(r"^\[\d+\]\.")
 
 
 def is_parameter(key: str) -> bool:
-    """As far as a name can tell."""
+    """Whether the key is a parameter's, as far as its name can tell."""
     return key.endswith(("weight", "bias"))
 
 

@@ -39,7 +39,7 @@ def check_copies(reader: Reader, keys: Collection[str]) -> None:
 def stream(reader: Reader, keys: Collection[str]) -> Iterator[tuple[str, Box, Tensor]]:
     """Slabs come in the order of the ranks that hold them, so few shards are opened twice.
 
-    Each one overwrites the last.
+    All slabs share one buffer, so each overwrites the one before it.
     """
     cuts: dict[int, list[tuple[int, Box]]] = {}
     order = []
@@ -59,7 +59,7 @@ def cut(group: TensorGroup) -> Iterator[Box]:
 
 
 class Buffer:
-    """Memory for one slab after another: malloc would keep several that had been freed."""
+    """Owns memory that slab after slab reuses, since malloc would keep several freed ones."""
 
     def __init__(self) -> None:
         self._bytes = np.empty(2 * SLAB_BYTES, np.uint8)  # untouched, unless a slab is widened
@@ -67,7 +67,7 @@ class Buffer:
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not (count := math.prod(shape)):
             return torch.empty(shape, dtype=dtype)
-        # Its storage is no larger than it is, since torch.save writes all of that.
+        # The storage is exactly as large as the tensor, since torch.save writes all of it.
         return torch.frombuffer(self._bytes.data, dtype=dtype, count=count).view(shape)
 
     def read(self, reader: Reader, key: str, box: Box) -> Tensor:

@@ -17,7 +17,7 @@ _UNNAMED = re.compile(r"\[\d+]/?")  # a parameter that is not in the state, or a
 
 @dataclass(frozen=True)
 class Stored:
-    """Stands for a tensor."""
+    """A placeholder for the tensor that is saved under this key."""
 
     key: str
 
@@ -99,7 +99,7 @@ def _optimizer(
             depth = next(n for n in range(len(path)) if "/".join(path[:n]) in names)
             fields = result[part].setdefault(names["/".join(path[:depth])], {})
             _put(fields, "/".join(path[depth:]).removesuffix("/"), _item(reader, saved))
-    # Also as flatten_optimizer_state_dict has them, which loads whatever the groups are.
+    # Add the keys of flatten_optimizer_state_dict too, which load into any grouping.
     for group in result["param_groups"]:
         plain = {k: v for k, v in group.items() if k != "params"}
         result |= {f"param_groups.{n}.{k}": v for n in group["params"] for k, v in plain.items()}

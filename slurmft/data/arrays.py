@@ -122,7 +122,7 @@ def _bare(path: str, head: bytes, size: int, name: str, lack: str) -> Source:
 
 
 def _wrong_width(tokens: np.ndarray) -> str | None:
-    """Wide tokens read as narrow ones all lie within the vocabulary, so nothing else would tell."""
+    """Looks for signs of a wrong dtype. Wide tokens read as narrow ones pass every other check."""
     if len(tokens) >= 64 and tokens[1::2].max() < 4 and tokens[::2].max() >= 32:
         return "every second token is near 0, as when the real type is wider"
     if len(tokens) and (largest := int(tokens.max())) >= 2**24:

@@ -31,6 +31,8 @@ class _Versioned(msgspec.Struct):
 
 
 class Catalog(_Versioned, kw_only=True):
+    """Owns the list of sources for each path that it has been asked about."""
+
     version: int = FORMAT_VERSION
     dtype: str
     entries: dict[str, list[Source]] = {}
@@ -38,7 +40,7 @@ class Catalog(_Versioned, kw_only=True):
     @classmethod
     @patient
     def load(cls, file: Path | None, dtype: str) -> Self:
-        """Empty if there is no such file, or if it was made for another dtype."""
+        """The catalog is empty if there is no such file, or if it was made for another dtype."""
         if file is None or not exists(file):
             return cls(dtype=dtype)
         try:
@@ -64,7 +66,7 @@ class Catalog(_Versioned, kw_only=True):
             raise InputError(f"the name {error.object!r} is not UTF-8: rename it") from None
 
     def sources(self, paths: Sequence[str]) -> list[list[Source]]:
-        """For each path. Only those that are not listed yet touch the file system."""
+        """The sources of each path. Only paths that are not listed yet touch the file system."""
         if not paths:
             raise InputError(
                 "data.paths is empty: list token or text files, Megatron prefixes, folders or "
@@ -99,7 +101,7 @@ def in_threads(work: Callable[[Sequence[_T]], list[_R]], files: Sequence[_T]) ->
 
 
 def _anchored(path: str) -> str:
-    """Files are opened late, perhaps after a change of directory."""
+    """Makes a path absolute, since files are opened late, perhaps after a change of directory."""
     if not path:
         raise InputError("a data path is an empty string: is a variable unset?")
     if "://" in path or os.path.isabs(path):

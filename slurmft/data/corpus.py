@@ -1,4 +1,4 @@
-"""The data of a run of the built-in trainer: checked at launch, and known again at the next."""
+"""The data of a run of the built-in trainer: its check at launch, and its fingerprint."""
 
 import logging
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Survey:
     catalog: Catalog
 
     def save(self, config: Config) -> None:
-        """Ranks then read the very files that were checked. For the holder of the lease."""
+        """Makes ranks read the files that were checked. Only the lease's holder may call it."""
         self.catalog.save(catalog_file(config))
 
 
@@ -72,7 +72,7 @@ def survey(config: Config) -> Survey:
     if validates:
         held_out = samples_of(config, catalog, "validation")
         if data.validation_paths:
-            _hash(held_out.stream)  # finds another tokenizer's tokens now, not hours into the run
+            _hash(held_out.stream)  # This finds bad tokens now, and not hours into the run.
     name = f"{samples.stream.tokens} tokens, hash {_hash(samples.stream)}"
     if len(samples.part_tokens) > 1:
         weights = samples.blend.weights
@@ -88,7 +88,7 @@ def fingerprint(config: Config) -> str:
 
 
 def _hash(stream: TokenStream) -> str:
-    """Evenly spaced windows, which cover all of a small corpus, then a little of every source."""
+    """Hashes evenly spaced windows, which cover a small corpus, and the start of each source."""
 
     def heads(sources: Sequence[Source]) -> list[bytes]:
         own = TokenStream(sources, stream.vocab_size)  # a stream belongs to one thread

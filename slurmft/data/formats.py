@@ -21,7 +21,7 @@ _UNTOKENIZED = (".jsonl", ".ndjson", ".gz", ".zst", ".parquet", ".arrow")
 
 
 def files_of(path: str) -> list[str]:
-    """Token files hide all others, so that a README beside them is not trained on."""
+    """If there are token files, all others are left out, so that a README is not trained on."""
     if "://" in path or all(_pair(path)) or not (os.path.isdir(path) or paths.is_glob(path)):
         return [path]
     with paths.reading(path):

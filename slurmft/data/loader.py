@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from slurmft.config.data import Dtype
+from slurmft.config.schema import Dtype
 from slurmft.data.catalog import Catalog
 from slurmft.data.samples import Samples, Split
 from slurmft.errors import InputError
@@ -29,6 +29,7 @@ class DataLoader:
     `dp_size` default to torch.distributed's rank and world size, or to one process without it.
     With `vocab_size`, a token beyond it raises. `catalog` names a file that keeps the list of
     data files: the first loader writes it, and later ones read it instead of opening them all.
+    It owns the open data files and the number of the next batch.
     """
 
     def __init__(

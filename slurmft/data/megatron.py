@@ -59,7 +59,7 @@ def read(data: str, index: str) -> Source:
 
 
 class Writer:
-    """The tables grow on disk, so memory does not depend on the number of documents."""
+    """Owns a pair's counts while it is written. The tables grow on disk, and not in memory."""
 
     def __init__(self, data: BinaryIO, tables: Sequence[BinaryIO], dtype: np.dtype) -> None:
         self.tokens = self.documents = 0
@@ -91,7 +91,7 @@ class Writer:
 
 @contextlib.contextmanager
 def create(prefix: Path, vocab_size: int) -> Iterator[Writer]:
-    """The pair takes its name only if the block ends well."""
+    """The pair gets its final name only if the block ends without an error."""
     dtype = np.dtype("u1" if vocab_size <= 2**8 else "<u2" if vocab_size <= 2**16 else "<i4")
     with contextlib.ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".tokenizing-")

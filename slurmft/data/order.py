@@ -33,7 +33,7 @@ def sample_at(position: int, samples: int, seed: int) -> int:
 
 
 class Blend:
-    """Interleaves parts by weight, exactly, with no table of who comes when.
+    """Interleaves parts by weight, exactly, with no table of positions.
 
     The parts are halved again and again. At each split the first half is due its share of the
     positions so far, rounded, and takes a position whenever that number goes up. So after any

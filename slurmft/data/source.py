@@ -1,4 +1,4 @@
-"""What every format comes down to: consecutive tokens in a file."""
+"""A source: consecutive tokens in a file. Every data format is read as one."""
 
 from typing import Annotated, Literal
 

@@ -26,7 +26,7 @@ _LISTED = "the catalog, made before it changed,"
 
 
 class TokenStream:
-    """Touches no file until it is read."""
+    """Owns the open descriptors and any text in memory. It opens no file until that is read."""
 
     def __init__(self, sources: Sequence[Source], vocab_size: int | None = None) -> None:
         if vocab_size is not None and vocab_size < 256:

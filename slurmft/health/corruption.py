@@ -1,4 +1,4 @@
-"""Finds ranks whose numbers set them apart: by a vote on checksums, and by gradient norms."""
+"""Finds ranks that differ from their peers, by a vote on checksums and by gradient norms."""
 
 import math
 from collections.abc import Iterable
@@ -16,8 +16,8 @@ NOISE_RATE = 0.02
 QUIET_STEPS = 100  # before the same rank is named again
 MAX_NAMED = 8  # in one step
 RAISE = 0.25  # what each step that names a rank adds to the bar, as a share of it
-RELAX_STEPS = 500  # and how long that takes to wear off
-_LOG_LIMIT = 100.0  # where zero and what is not finite are put: beyond any fp32 number
+RELAX_STEPS = 500  # how long such a raise takes to wear off
+_LOG_LIMIT = 100.0  # zero and non-finite norms are clipped to this, beyond any fp32 number
 
 
 class Dissent(NamedTuple):
@@ -33,17 +33,19 @@ def dissenters(readings: Iterable[tuple[int, int, int]]) -> Dissent:
     wrong: set[int] = set()
     tied: set[int] = set()
     votes, among = CLEAR_MAJORITY
-    for camps in (list(group.values()) for group in groups.values() if len(group) > 1):
-        largest = max(camps, key=len)
-        if len(largest) * among >= sum(map(len, camps)) * votes:
-            wrong.update(*(camp for camp in camps if camp is not largest))
+    for subsets in (list(group.values()) for group in groups.values() if len(group) > 1):
+        largest = max(subsets, key=len)
+        if len(largest) * among >= sum(map(len, subsets)) * votes:
+            wrong.update(*(subset for subset in subsets if subset is not largest))
         else:
-            tied.update(*camps)
+            tied.update(*subsets)
     return Dissent(sorted(wrong), sorted(tied - wrong))
 
 
 class NormOutliers:
     """Names ranks whose gradient norm moved far more than those of their peers did.
+
+    It owns each rank's recent level and noise, and the bar that they must pass.
 
     Each norm is set against the rank's own recent level, in logarithms. What the peers share of
     that change is the model's or the optimizer's doing and is taken off: the median, or of two
@@ -69,7 +71,7 @@ class NormOutliers:
         self._norms[rank] = norm
 
     def forget(self, ranks: Iterable[int]) -> None:
-        """For ranks that moved to another host, or went back to an earlier step."""
+        """Forgets ranks that moved to another host, or went back to an earlier step."""
         chosen = list(ranks)
         self._norms[chosen] = -1.0
         self._seen_steps[chosen] = self._quiet_until[chosen] = 0
@@ -119,7 +121,7 @@ class NormOutliers:
             low = np.take_along_axis(changes, (counts - 1) // 2, 1)
             high = np.take_along_axis(changes, counts // 2, 1)
             middle = np.where(counts < 2, np.nan, np.where(abs(low) < abs(high), low, high))
-            # Capped, or one wild rank would set the noise of all its peers.
+            # Cap the gaps, or one outlier would set the noise of all its peers.
             gaps = np.minimum(abs(changes - middle), math.log(MIN_FACTOR))
             shared[members] = middle
             spread[members] = np.nansum(gaps, 1, keepdims=True) / np.maximum(counts - 1, 1)

@@ -1,4 +1,4 @@
-"""How long a step may take before the run is held to be hung."""
+"""How long a step may take before the run counts as hung."""
 
 import statistics
 from collections import deque
@@ -10,8 +10,10 @@ COLD_STEPS = 2  # the first compiles, and the second may again, now that the opt
 
 
 class StepDeadline:
+    """Owns the times of recent steps, and what past false alarms have shown a step may take."""
+
     def __init__(self, fixed_seconds: float, start_seconds: float) -> None:
-        """With no fixed deadline it follows the steps, other than cold ones and declared ones."""
+        """With no fixed deadline, it learns from the steps that are warm and have no section."""
         self._fixed_seconds = fixed_seconds
         self._start_seconds = start_seconds
         self._recent: deque[float] = deque(maxlen=1000)

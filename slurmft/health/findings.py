@@ -18,14 +18,14 @@ class Finding(Struct, frozen=True):
     evidence: str = ""
 
 
-class Repeats:
-    """Lets a finding through once, and again only if it worsens or returns after a quiet spell."""
+class Deduplicator:
+    """Owns the findings seen so far. One passes again only if it worsens or has been absent."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], tuple[int, float]] = {}
 
     def is_news(self, finding: Finding, now: float, every_seconds: float = 0) -> bool:
-        """`every_seconds` is how often its probe looks: the gap between looks is not quiet."""
+        """`every_seconds` is the probe's interval, which does not count as absence."""
         key, severity = (finding.source, finding.summary), get_args(Action).index(finding.action)
         worst, expires = self._seen.get(key, (-1, now))
         if now > expires:

@@ -32,11 +32,11 @@ LONE_NORM_RISE = math.log(4)  # where there is no loss to consult
 DRIFT_RISE = 0.25  # of the level itself, over its lowest in the last DRIFT_MARKS * MARK_REPORTS
 DRIFT_MARKS, MARK_REPORTS = 24, 32
 
-# And in standard deviations: to open an excursion at once, to open it by a streak, to stay in it.
+# The standard deviations that open an excursion at once, open it by a streak, and keep it open.
 JUMP_SIGMAS, STREAK_SIGMAS, HIGH_SIGMAS = 6.0, 4.5, 3.0
 STREAK_REPORTS = 4
 CALM_REPORTS = 3  # a diverging run swings, so one good step does not end an excursion
-RECOVERY_REPORTS = 16  # and the long tail of a spike is not a second one
+RECOVERY_REPORTS = 16  # after a spike it takes longer, so that its tail is not a second spike
 GRAVE_SHARE = 0.75  # of a spike's high steps; a mildly high norm may fill in the others
 SPARSE_REPORTS = 3  # the fewest that make a spike, however many steps lie between them
 GIVE_UP_STEPS = 256  # this long after the patience ran out, the new level is taken as normal
@@ -50,7 +50,7 @@ class Event(Struct, frozen=True):
 
 
 class _Window:
-    """Quantiles of the latest values."""
+    """Owns the latest values, and gives their quantiles."""
 
     def __init__(self) -> None:
         self._arrivals: deque[float] = deque()
@@ -67,7 +67,7 @@ class _Window:
 
 
 class _Series:
-    """What is normal for one series, and the rises over `level` that are not."""
+    """Owns one series' baseline: its level, its noise, and the rises that count as abnormal."""
 
     def __init__(self, is_norm: bool, sensitivity: float) -> None:
         self.is_norm = is_norm
@@ -157,7 +157,10 @@ class _Excursion:
 
 
 class Spikes:
-    """`sensitivity` divides every bar: at 2, a rise of half the size is enough."""
+    """Owns the baselines of the loss and the gradient norm, and any open excursion.
+
+    `sensitivity` divides every bar: at 2, a rise of half the size is enough.
+    """
 
     def __init__(self, patience_steps: int = 8, sensitivity: float = 1.0) -> None:
         if patience_steps < 1 or not 0 < sensitivity < math.inf:
@@ -219,7 +222,7 @@ class Spikes:
         return None
 
     def _look_back(self, step: int) -> _Excursion:
-        """It began where the steps since then stand out the most, taken together."""
+        """Opens an excursion, with its onset where the summed rises since then are the largest."""
         onset, total, best = step, 0.0, 2.5
         for earlier, sigmas, _ in reversed(self._trail):
             total += min(sigmas, 4.0) - 1
@@ -229,7 +232,7 @@ class Spikes:
                 break
         high_steps = 0
         for earlier, _, was_high in reversed(self._trail):
-            # Half of the patience is always spent in the open, where `onset` can be seen.
+            # At least half of the patience is left for after the opening, when `onset` is visible.
             if not was_high or high_steps == self._patience_steps // 2:
                 break
             onset, high_steps = min(onset, earlier), high_steps + 1
@@ -239,7 +242,7 @@ class Spikes:
         for series, value in values.items():
             series.streak.clear()
             if series not in excursion.peaks:
-                series.learn_rise(value)  # or outliers that keep coming would stay news for ever
+                series.learn_rise(value)  # Otherwise recurring outliers would always be flagged.
             if series not in excursion.peaks or value > excursion.peaks[series][0]:
                 excursion.peaks[series] = value, step
 
@@ -267,7 +270,7 @@ class Spikes:
         return self._event("blip", excursion)
 
     def _calm_down(self, excursion: _Excursion, step: int) -> Event | None:
-        # A series that is reported less often than the other is waited for.
+        # Wait for a series that is reported less often than the other.
         for series in (self._loss, self._norm):
             if series.high_at is not None and step - series.high_at < GIVE_UP_STEPS:
                 return None

@@ -58,7 +58,7 @@ _RECOVERY: dict[int, Action] = {0: "note", 3: "restart", 5: "restart"}
 _ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}"
 _RECORD = re.compile(
     rf"NVRM: Xid \((?:PCI:)?(?P<gpu>{_ADDRESS})[^)\n]*\): (?P<code>\d{{1,9}})\b[^\r\n]*"
-    # With no Xid. One wording runs over three lines; none names a second GPU on the way.
+    # A lost GPU may be logged with no Xid, over up to three lines that name no other GPU.
     rf"|NVRM: (?:The NVIDIA )?GPU (?:at )?(?P<lost>{_ADDRESS})"
     rf"(?s:(?!{_ADDRESS}).){{0,250}}?fallen off the bus"
 )

@@ -75,6 +75,8 @@ def peak(config: Config, sizing: Sizing, rank: Rank) -> dict[str, int]:
 
 
 class _Step:
+    """Owns the bytes in use, and their peak, as one rank's step is played through."""
+
     def __init__(self, config: Config, sizing: Sizing, rank: Rank) -> None:
         self._config, self._sizing, self._rank = config, sizing, rank
         self._width = 2 if config.train.dtype == "bf16" else FP32_BYTES
@@ -108,7 +110,7 @@ class _Step:
 
     def _gathered(self) -> int:
         blocks = self._rank.blocks
-        if not self._config.parallel.keep_gathered:  # the ends, a layer, and the next on its way
+        if not self._config.parallel.keep_gathered:  # the embedding, the head and two layers
             layers = [block for block in blocks if block.kind == "layer"]
             blocks = [block for block in blocks if block.kind != "layer"] + layers[:2]
         return self._width * sum(block.gathered for block in blocks)
@@ -150,7 +152,7 @@ class _Step:
         return FP32_BYTES * block.gathered
 
     def _reduce(self, block: Block) -> None:
-        """FSDP copies the gradients into one fp32 buffer, and keeps that until its next."""
+        """FSDP copies the gradients into one fp32 buffer, and keeps it until the next reduction."""
         if self._config.parallel.keep_gathered:
             self._held["gathered_weights"] -= self._width * block.gathered
         self._set_reducing(FP32_BYTES * block.gathered)

@@ -1,10 +1,10 @@
-"""A plan in words."""
+"""Renders a plan as text for a terminal."""
 
 import textwrap
 from collections.abc import Iterator
 
 from slurmft.config import Config
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 from slurmft.plan.formulas import HELD_BYTES_PER_PARAMETER
 from slurmft.plan.sheet import GB, Sheet
 from slurmft.report.text import LABEL_COLUMNS, Lines, duration

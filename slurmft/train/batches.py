@@ -1,4 +1,4 @@
-"""A rank's batches. Only the two ends of a pipeline read any."""
+"""A rank's batches. Only a pipeline's first and last stages read any."""
 
 from slurmft import Config, DataLoader
 from slurmft.data.corpus import catalog_file

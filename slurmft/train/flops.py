@@ -1,4 +1,4 @@
-"""The two halves of model FLOPs utilization: what a step needs, and what a chip can do."""
+"""The two terms of model FLOPs utilization: what a step needs, and what a chip can do."""
 
 import re
 

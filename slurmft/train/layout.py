@@ -18,7 +18,7 @@ def microbatches(config: Config) -> int:
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:
-    """Each stage's layers. The ends carry the embedding and the loss, so they get extras last."""
+    """Each stage's layers. Extra layers go to the middle first: the ends have other work."""
     each, extra = divmod(layers, stages)
     longer = set([*range(1, stages - 1), 0][:extra])
     result, start = [], 0

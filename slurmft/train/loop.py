@@ -26,7 +26,7 @@ def main(config: Config) -> None:
     train, seed, tied = config.train, config.run.seed, config.model.tie_embeddings
     required.check()
     layout.check(config)
-    gc.disable()  # ranks collect together, below: one rank's pause would hold up all the others
+    gc.disable()  # Ranks collect together, below, since one rank's pause would hold up the rest.
     mesh = connect(config)
     samples = open_loader(config, mesh, "train")
     held_out = open_loader(config, mesh, "validation") if train.validate_every_steps else None
@@ -60,7 +60,7 @@ def main(config: Config) -> None:
 
             lr = learning_rate(train, step)
             optimizer.configure(train, lr)
-            optimizer.step()  # the only write to state: until here a lazy snapshot may be reading
+            optimizer.step()  # This is the only write to the state, which a lazy snapshot needs.
             optimizer.zero_grad()
             worker.report(loss=loss.float(), grad_norm=grad_norm, lr=lr, **work)
 
@@ -74,7 +74,7 @@ def main(config: Config) -> None:
 
 
 def _work(config: Config, mesh: Mesh) -> dict[str, float]:
-    """What each step does, and what the chips could."""
+    """Each step's tokens and FLOPs, and the chips' peak FLOP/s, for the throughput figures."""
     work = {"tokens": config.train.global_batch * config.data.seq_len, "flops": step_flops(config)}
     chip = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else ""
     if peak := peak_flops(chip, config.train.dtype):

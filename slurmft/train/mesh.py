@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from slurmft.config import Config
-from slurmft.config.training import Parallel
+from slurmft.config.schema import Parallel
 from slurmft.errors import InputError
 
 
 class Mesh:
-    """This rank's groups. An axis of size 1 has none, but for "shard": FSDP always runs."""
+    """Owns this rank's process groups. An axis of size 1 has none, except for FSDP's "shard"."""
 
     def __init__(self, parallel: Parallel, device: torch.device) -> None:
         self.device = device

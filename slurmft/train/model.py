@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 
 
 def rotary_table(config: Model, seq_len: int, device: torch.device) -> Tensor:

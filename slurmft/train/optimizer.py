@@ -10,7 +10,7 @@ from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
 from slurmft.config.llama import HEAD
-from slurmft.config.training import Train
+from slurmft.config.schema import Train
 from slurmft.torch_private import required
 from slurmft.train.mesh import Mesh
 from slurmft.train.parallelize import zeros_like
@@ -76,7 +76,7 @@ class ShardedAdamW(torch.optim.AdamW):
         """This rank's part of the squared gradient norm. A value that has copies counts once."""
         counted = ([p.grad for p in g["params"] if p is not self._copy] for g in self.param_groups)
         matrices, gains = (get_total_norm(_shards(each)).double() ** 2 for each in counted)
-        # Products and not branches, so that a NaN in any copy still shows.
+        # Multiply by zero and do not branch, so that a NaN in any copy still shows.
         return (matrices + gains * (mesh.tp_rank == 0)) * (mesh.replica == 0)
 
     @torch.no_grad()

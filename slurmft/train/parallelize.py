@@ -45,7 +45,7 @@ def build(config: Config, mesh: Mesh) -> tuple[Llama, dict[int, Stage]]:
         for layer in stage.layers:
             if config.train.compile:
                 layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
-            # In this order: torch 2.13 cannot compile a checkpoint of tensor-parallel code.
+            # The order matters: torch 2.13 cannot compile a checkpoint of tensor-parallel code.
             if config.train.activation_checkpointing:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         _shard(stage, config, mesh.dp)
@@ -108,4 +108,4 @@ def _shard(stage: Stage, config: Config, dp: DeviceMesh) -> None:
         shard(layer, reshard_after_forward=not config.parallel.keep_gathered)
     if stage.norm is not None and stage.lm_head is not None:
         shard([stage.norm, stage.lm_head], reshard_after_forward=False)  # backward starts here
-    shard(stage)  # the embedding: first to be needed, last to get its gradient
+    shard(stage)  # The root keeps the embedding, which is used first and gets its gradient last.

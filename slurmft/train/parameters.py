@@ -1,12 +1,12 @@
 """How many parameters the built-in trainer's model has, from its config alone."""
 
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 
 SAVED_BYTES_PER_PARAMETER = 12  # an fp32 weight and AdamW's two moments
 
 
 def in_layer_matrices(model: Model) -> int:
-    """Of one layer, without its two norms."""
+    """The parameters of one layer, without its two norms."""
     kv_dim = model.kv_heads * (model.dim // model.heads)
     return model.dim * (2 * model.dim + 2 * kv_dim + 3 * model.ffn_dim)
 

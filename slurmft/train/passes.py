@@ -21,7 +21,10 @@ Batch = tuple[Tensor, Tensor] | None  # ranks in the middle of a pipeline read n
 
 
 class Passes:
-    """Both methods return this rank's share of the global batch's mean loss: the shares add up."""
+    """Owns the pipeline schedule, if there is one.
+
+    Both methods return this rank's share of the global batch's mean loss: the shares add up.
+    """
 
     def __init__(self, config: Config, mesh: Mesh, stages: dict[int, Stage]) -> None:
         self._config, self._mesh, self._stages = config, mesh, stages
@@ -41,7 +44,7 @@ class Passes:
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
         loss = self._run(batch, training=False)
-        for module in self._sharded:  # which a backward pass would have done
+        for module in self._sharded:  # No backward pass has resharded them.
             module.reshard()
         return loss
 
@@ -52,7 +55,7 @@ class Passes:
                 stage.train(training)
         tensors = [tensor.to(device, non_blocking=True) for tensor in batch or ()]
         if isinstance(self.schedule, Schedule1F1B):
-            for module in self._sharded:  # gather while the pipeline fills; interleaving does too
+            for module in self._sharded:  # Gather the weights while the pipeline fills.
                 module.unshard(async_op=True)
         losses: list[Tensor] = []
         context: AbstractContextManager = loss_parallel() if parallel.tp > 1 else nullcontext()
@@ -79,15 +82,15 @@ class Passes:
 
     def _accumulate(self, inputs: Tensor, targets: Tensor, training: bool) -> list[Tensor]:
         stage: Any = self._stages[0]
-        frugal = not self._config.parallel.keep_gathered
+        reshards = not self._config.parallel.keep_gathered
         size = self._config.train.micro_batch
         losses = []
         for index, (x, y) in enumerate(zip(inputs.split(size), targets.split(size), strict=True)):
             last = index == self._microbatches - 1
-            stage.set_is_last_backward(last or frugal)
-            stage.set_reshard_after_backward(last or frugal)
-            stage.set_requires_gradient_sync(last or frugal)
-            stage.set_requires_all_reduce(last)  # between replicas, once is always enough
+            stage.set_is_last_backward(last or reshards)
+            stage.set_reshard_after_backward(last or reshards)
+            stage.set_requires_gradient_sync(last or reshards)
+            stage.set_requires_all_reduce(last)  # Replicas need only one reduction a step.
             loss = self._loss(stage(x), y)
             if training:
                 loss.backward()

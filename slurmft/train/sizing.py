@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.module_tracker import ModuleTracker
 
 from slurmft.config import Config
-from slurmft.config.training import Parallel
+from slurmft.config.schema import Parallel
 from slurmft.torch_private import optional
 from slurmft.train.layout import microbatches
 from slurmft.train.mesh import Mesh
@@ -29,7 +29,7 @@ from slurmft.train.model import Llama, Stage, rotary_table
 from slurmft.train.parallelize import allocate, build
 from slurmft.train.passes import Passes
 
-ROUNDS = 4  # of pp microbatches: by then a pipeline is full, and the rest repeat
+ROUNDS = 4  # After this many rounds of pp microbatches a pipeline is full, and the rest repeat.
 
 
 def measure(config: Config) -> dict[str, Any]:
@@ -51,13 +51,13 @@ def _alone(parallel: Parallel, rank: int) -> Iterator[Mesh]:
 
 
 def _build(config: Config, mesh: Mesh) -> tuple[Llama, dict[int, Stage]]:
-    """Without the two costly parts: compiling, and a long rotary table in real memory."""
+    """Builds the model without the two costly parts: compiling, and a long rotary table."""
     train, data = replace(config.train, compile=False), replace(config.data, seq_len=1)
     return build(replace(config, train=train, data=data), mesh)
 
 
 def _rank(config: Config, pp_rank: int) -> dict[str, Any]:
-    """Of tensor and data parallelism the first rank, whose shards are the largest."""
+    """Measures this stage's first tensor and data parallel rank, whose shards are the largest."""
     parallel, train = config.parallel, config.train
     count = min(microbatches(config), ROUNDS * parallel.pp)
     rows = count * train.micro_batch * parallel.dp
@@ -117,9 +117,9 @@ class _Meter:
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back as operations on the local shards
+            return NotImplemented  # DTensor then dispatches its local operations here.
         if func.__name__ in ("wait_tensor.default", "_wrap_tensor_autograd.default"):
-            return args[0].detach()  # the real ones share its memory, and the fake ones copy
+            return args[0].detach()  # The real operators alias their input, but the fake ones copy.
         if optional.active_fake_mode():
             return func(*args, **kwargs)
         with self._fake:
@@ -184,7 +184,7 @@ def _trace(config: Config) -> dict[str, Any]:
     return {
         "forward": {"embedding": embedding, "layer": layer},
         "backward": {"embedding": embedding_back, "layer": layer_back, "head": head},
-        # Under tensor parallelism it is that of the whole vocabulary, until it is reduced.
+        # Under tensor parallelism this gradient covers the whole vocabulary until it is reduced.
         "embedding_gradient_bytes": first[-1]["kept_bytes"] - embedding_back["kept_bytes"],
     }
 

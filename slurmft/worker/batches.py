@@ -1,8 +1,8 @@
-"""Any DataLoader as numbered batches that go on across epochs. `Batches` is public.
+"""`Batches`, the public class that numbers any loader's batches across epochs.
 
-A loader draws its seeds as an epoch begins. So the state is the place in the epoch, and the
-generators as they were at its start: to resume is to begin that epoch again, aside, and go to the
-place. A loader that has a state of its own is asked to go there by itself.
+A loader draws its seeds as an epoch begins. So the state is the position in the epoch, and the
+generators as they were at its start. A resume begins that epoch again, without disturbing the
+global generators, and advances to the position. A stateful loader restores its own position.
 """
 
 import copy
@@ -27,7 +27,8 @@ _GLOBALS = [torch.default_generator, random, np.random]
 class Batches:
     """Put it in the state, and train on `batches.at(worker.batch_index)`.
 
-    It goes through `loader` again and again, and calls `set_epoch` on its sampler or dataset.
+    It owns the iterator of `loader`, which it restarts for each epoch, and it calls `set_epoch` on
+    the loader's sampler or dataset.
     """
 
     def __init__(self, loader: Iterable[Any]) -> None:
@@ -64,7 +65,7 @@ class Batches:
     def at(self, index: int) -> Any:
         """Batch `index`, from 0. Indices must rise, and batches in between are read and dropped."""
         if self._iterator is None and index == self._index - 1:
-            self._index = index  # it was saved after a `break`, with a batch taken and not used
+            self._index = index  # The state was saved after a `break`, with this batch unused.
         if index < self._index:
             raise InputError(f"batch {index} was asked for after batch {self._index - 1}")
         while self._index < index:
@@ -76,12 +77,12 @@ class Batches:
         state = {"place": place, "globals": self._global_starts}
         if not self._stateful:
             return state | {"generators": self._starts}
-        inner = [loaders.state_dict(self._loader)]  # a list's tensors may come and go
+        inner = [loaders.state_dict(self._loader)]  # Tensors in a list may change in number.
         return state | {"generators": self._generators, "loader": inner, "ranks": _ranks()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if ("loader" in state) != self._stateful:
-            raise ValueError("only one of the two loaders has a state of its own")
+            raise ValueError("of the saved loader and this one, only one has a state of its own")
         if state.get("ranks", _ranks()) != _ranks():
             raise ValueError(f"its loader's state is for {state['ranks']} ranks, not {_ranks()}")
         _copy(state["generators"], self._generators if self._stateful else self._starts)
@@ -115,12 +116,12 @@ class Batches:
     def _resume(self) -> Iterator[Any]:
         with rng.preserved():
             if self._stateful:
-                _copy(self._global_starts, _GLOBALS)  # it may go through its sampler again
+                _copy(self._global_starts, _GLOBALS)  # The loader may replay its sampler.
                 iterator = self._begin()
                 _copy(self._starts, self._generators)
                 return iterator
             if self._epoch and getattr(self._loader, "persistent_workers", False):
-                self._open(0)  # only the first iterator draws their seed
+                self._open(0)  # Only the first iterator draws the seed of persistent workers.
             _copy([*self._global_starts, *self._starts], [*_GLOBALS, *self._generators])
             # One batch at least is read, since a sampler draws its seed only then.
             unread = self._position - 1 if self._indices else 0

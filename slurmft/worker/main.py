@@ -1,4 +1,4 @@
-"""The life of a freshly forked worker: run the script, and tell the agent if it raises."""
+"""The entry points of the processes that the zygote forks: workers, audits and preflights."""
 
 import builtins
 import os
@@ -31,12 +31,13 @@ MAX_TRACEBACK_CHARACTERS = 16_000
 
 
 def run(end: socket.socket, generation: int, script: list[str]) -> None:
+    """Runs the script, and tells the agent if it raises."""
     # A fork copies the zygote's generators; a process of its own would have had fresh ones.
     torch.default_generator.seed()
     numpy.random.seed()
     link.current = agent = link.Link(Packets(end, local.TO_WORKER), generation)
     switch.report = lambda finding: agent.send(Found(finding))
-    with suppress(OSError):  # a hang is then named with less evidence
+    with suppress(OSError):  # Without the stack file, a hang is diagnosed with less evidence.
         introspection.install(os.environ["SLURMFT_STACK_FILE"])
     agent.start()
     pid = os.getpid()
@@ -54,11 +55,11 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
             print(heading, failure.evidence, sep="\n", file=sys.stderr, flush=True)
             sys.stdout.flush()
         agent.send(Failed(agent.generation, failure))
-        os._exit(1)  # a tidy exit could block for ever on a broken process group
+        os._exit(1)  # A normal exit could block forever on a broken process group.
 
 
 def _run_as_main(script: list[str]) -> None:
-    """As `python SCRIPT.py` or `python -m MODULE` would.
+    """Runs the script as `python SCRIPT.py` or `python -m MODULE` would.
 
     runpy's public functions put the old `__main__` back when the script's last line has run, and
     its threads and exit handlers could then no longer pickle its classes.
@@ -127,7 +128,7 @@ def run_audit(end: socket.socket, local_rank: str, choice: str) -> None:
 
 
 def serve_rendezvous(listener: socket.socket) -> None:
-    """One generation's c10d store, in a process of its own, as under torchrun."""
+    """Serves one generation's c10d store, in a process of its own, as under torchrun."""
     ip, port = listener.getsockname()
     _store = torch.distributed.TCPStore(
         ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

@@ -1,7 +1,7 @@
-"""Checks that a chip computes, remembers and communicates, against answers known beforehand.
+"""Tests a chip's arithmetic, memory and collectives against answers that are known beforehand.
 
 It runs in a process of its own for each chip, since it makes a CUDA context and a process group.
-That process should end with os._exit: a check that hung is still there, in a thread.
+That process should end with os._exit: a check that hung leaves its thread running.
 """
 
 import asyncio
@@ -92,7 +92,7 @@ async def _limited(call: Callable[[], T]) -> T:
 
 
 def _on(device: torch.device, stage: Callable[[], str]) -> str:
-    """Each new thread starts on GPU 0. NCCL cannot use memory that torch has kept for itself."""
+    """Selects the GPU, since a new thread starts on GPU 0, and frees torch's cache for NCCL."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.empty_cache()
@@ -111,9 +111,9 @@ def _difference(got: torch.Tensor, expected: torch.Tensor) -> str:
 
 
 def _product(device: torch.device, dtype: torch.dtype) -> str:
-    """The answer comes from the CPU's integer arithmetic, for a small product.
+    """Tests a large product against a small one that is computed in the CPU's integer arithmetic.
 
-    The large one repeats its rows and columns at random, and so reaches every part of a GPU.
+    The large one repeats the small one's rows and columns at random, so it uses all of a GPU.
     """
     distinct, side, rounds = (127, 8192, 8) if device.type == "cuda" else (24, 64, 1)
     random, largest = numpy.random.default_rng(0), _LARGEST[dtype]
@@ -130,7 +130,7 @@ def _product(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _memory(device: torch.device) -> str:
-    """Each word gets a value of its own, then its inverse. All is written before any is read."""
+    """Gives each word a unique value, then its inverse. All are written before any is read."""
     count, words = 2, 1 << 16
     if device.type == "cuda":
         words = _GPU_BLOCK_WORDS
@@ -155,7 +155,7 @@ def _collective(device: torch.device, rank: int, size: int, path: str) -> str:
         store=dist.FileStore(path, size),
         rank=rank,
         world_size=size,
-        timeout=timedelta(seconds=2 * TIMEOUT_SECONDS),  # NCCL's would end the process unheard
+        timeout=timedelta(seconds=2 * TIMEOUT_SECONDS),  # NCCL's timeout would kill this process.
     )
     base = (torch.arange(16 << 20 if on_gpu else 4096, device=device) % 251 + 1).float()
     values = base * (rank + 1)

@@ -3,7 +3,7 @@
 import pytest
 
 from slurmft.config import llama
-from slurmft.config.training import Model
+from slurmft.config.schema import Model
 from slurmft.convert import names
 from slurmft.errors import InputError
 

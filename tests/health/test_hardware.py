@@ -1,4 +1,4 @@
-from slurmft.health.findings import QUIET_SECONDS, Finding, Repeats
+from slurmft.health.findings import QUIET_SECONDS, Deduplicator, Finding
 from slurmft.health.hardware import (
     GpuHealth,
     GpuReading,
@@ -25,7 +25,7 @@ def port(*readings, every_seconds=30):
 
 
 def test_a_finding_is_news_once_unless_it_worsens_or_returns_much_later():
-    repeats = Repeats()
+    repeats = Deduplicator()
     note, drain = Finding("gpu", "note", "hot", "90 C"), Finding("gpu", "drain", "hot", "99 C")
     assert [repeats.is_news(note, now) for now in range(0, 5000, 100)] == [True] + [False] * 49
     assert repeats.is_news(drain, 5000) and not repeats.is_news(note, 5001)

@@ -15,7 +15,7 @@ from slurmft.agent.probes.command import SiteCheck
 from slurmft.agent.probes.host import Disks, InfiniBand, Memory
 from slurmft.agent.probes.kernel_log import KernelLog
 from slurmft.config import Config
-from slurmft.health.findings import Finding, Repeats
+from slurmft.health.findings import Deduplicator, Finding
 from slurmft.system.threads import in_thread
 
 # In polls. Counters are asked of firmware, and free space of every server of a shared file system.
@@ -51,7 +51,7 @@ class Watch:
         """`report` is called in the event loop's thread."""
         self._probes = probes(config, run_dir_path)
         self._report = report
-        self._repeats = Repeats()
+        self._deduplicator = Deduplicator()
 
     async def run(self) -> None:
         """Ends only by being cancelled, which it does at once."""
@@ -83,5 +83,5 @@ class Watch:
 
     def _tell(self, probe: Probe, finding: Finding) -> None:
         gap_seconds = probe.every_seconds + probe.limit_seconds
-        if self._repeats.is_news(finding, time.monotonic(), gap_seconds):
+        if self._deduplicator.is_news(finding, time.monotonic(), gap_seconds):
             self._report(finding)

@@ -37,7 +37,7 @@ def decompressed(path: str, file: io.BufferedReader) -> io.BufferedReader:
 
 
 class _ZstdReader(io.RawIOBase):
-    """zstandard's own reader takes a truncated file for a shorter one."""
+    """Owns a zstd stream's state. zstandard's own reader would not notice a truncated file."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file

@@ -53,6 +53,8 @@ def find(arguments: Sequence[str]) -> list[str]:
 
 
 class Reader:
+    """Owns the position in the current file, and the count of empty documents."""
+
     def __init__(self, format: str | None, field: str) -> None:
         self.empty_documents = 0
         self._format, self._field = format, field
@@ -60,7 +62,7 @@ class Reader:
         self._position: Callable[[], int] = lambda: 0
 
     def bytes_read(self) -> int:
-        """As stored, over all files, for the progress bar."""
+        """The bytes read from all files so far, before decompression, for the progress bar."""
         return self._position()
 
     def chunks(self, path: str) -> Generator[Chunk, None, None]:

@@ -55,6 +55,8 @@ class Bytes:
 
 
 class HuggingFace:
+    """Owns a tokenizer that has been set to encode all text, the same way each time."""
+
     def __init__(self, name: str, special_in_text: bool) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the pipeline has its own threads
         from tokenizers import Tokenizer
@@ -92,7 +94,7 @@ class HuggingFace:
         return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
 
     def cut(self, text: str) -> int:
-        """Tokenizers differ in where they split, so each candidate is put to this one."""
+        """Tokenizers differ in where they split, so each candidate is tested with this one."""
         last = len(text) - CONTEXT_CHARS
         word_ends = [m.start() for m in _WORD_END.finditer(text, last - 8 * CONTEXT_CHARS, last)]
         for at in [*word_ends[: -_CUTS_TRIED - 1 : -1], *range(last, last - _CUTS_TRIED, -1)]:

@@ -1,4 +1,4 @@
-"""Fire drills for silent data corruption. Nothing that detects it can see this module."""
+"""Fire drills for silent data corruption. They flip bits in products and parameters."""
 
 import threading
 import warnings
@@ -15,7 +15,7 @@ from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import Undo, models_in
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_kernels: list[torch.library.Library] = []  # they stay in place for as long as this holds them
+_kernels: list[torch.library.Library] = []  # A kernel stays registered while it is in this list.
 _inside = threading.local()
 
 
@@ -42,7 +42,7 @@ def corrupt_products(
     _repair_products()
     _kernels.append(torch.library.Library("aten", "IMPL"))
     aten = torch.ops.aten
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each overridden kernel.
         for backend in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):
             for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm):
                 for overload in (packet.default, packet.out):
@@ -57,8 +57,8 @@ def flip_parameter(state: Mapping[str, Any], bit: int = 2, place: float = 0.0) -
     """Flips `bit` in this rank's copy of a parameter. `place`, from 0 up to 1, says in which.
 
     The flip is in the largest element, where the next update is least likely to round it away.
-    A shard of FSDP2 that has no replica is the only copy there is. So there the flip is in what
-    this rank gathers, each time, until the result is called. A flip that was made once stays.
+    An FSDP2 shard with no replica has no other copy to differ from. There the flip is made in each
+    copy that this rank gathers, until the returned function is called. Other flips are not undone.
     """
     models = list(models_in(state))
     gathered = [
@@ -97,6 +97,6 @@ def _flip(tensor: Tensor, element: int, bit: int) -> None:
         element, within = divmod(element, size)
         index.insert(0, within)
     sign = bit == 8 * tensor.itemsize - 1
-    # Through `data`, so that autograd no more notices than it would a real fault.
+    # Writing through `data` hides the flip from autograd, as a real fault is hidden.
     bits = tensor.data.view(_INTEGERS[tensor.itemsize])
     bits[tuple(index)].bitwise_xor_(-(1 << bit) if sign else 1 << bit)

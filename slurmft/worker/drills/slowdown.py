@@ -1,7 +1,8 @@
-"""The fire drill for stragglers. Nothing that detects them can see this module."""
+"""The fire drill for stragglers. It lengthens the passes of a model's blocks."""
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,23 +18,20 @@ def slow_down(state: Mapping[str, Any], factor: float) -> Undo:
     """The `slow` fire drill: each block keeps its CPU or GPU busy for `factor` times as long.
 
     A forward pass is measured, and the backward pass is taken to cost twice as much. Call this
-    after making any ComputeTimer, or the delay would fall outside of what that times.
+    after making any ComputeTimer, or the delay would fall outside the timed spans.
     """
     blocks = blocks_in(list(dict.fromkeys(models_in(state))))
     clock = clock_for(blocks)
     clock.burn(0)  # If torch cannot do this, it fails here and not in a pass.
-    drags = [_Drag(clock, factor - 1) for _ in blocks]
-    undos = [surround(b, drag.begin, drag.end) for b, drag in zip(blocks, drags, strict=True)]
-
-    def undo() -> None:
-        while undos:
-            undos.pop()()
-
-    return undo
+    hooks = ExitStack()
+    for block in blocks:
+        delay = _Delay(clock, factor - 1)
+        hooks.callback(surround(block, delay.begin, delay.end))
+    return hooks.close
 
 
-class _Drag:
-    """Lengthens one block's passes. A GPU's pass is not over yet, so an earlier one stands in."""
+class _Delay:
+    """Owns one block's delay. On a GPU it follows an earlier pass, as this one is not over."""
 
     def __init__(self, clock: CpuClock | GpuClock, extra: float) -> None:
         self._clock, self._extra = clock, extra

@@ -1,6 +1,6 @@
-"""A rank's checks for silent data corruption. Internal.
+"""A rank's checks for silent data corruption, NaNs, slowness and hangs. Internal.
 
-They read, and change no bit of the training.
+A guard only reads: it changes no bit of the training.
 """
 
 from slurmft.worker.guards.evidence import MAX_EVIDENCE_BYTES, IncomparableError, claimed, replay

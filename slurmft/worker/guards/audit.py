@@ -26,19 +26,22 @@ MAX_KINDS = 16
 PER_KIND = 2
 HEADER_BYTES = 4096  # allowed for each product
 PRODUCT_BYTES = evidence.MAX_EVIDENCE_BYTES // (MAX_KINDS * PER_KIND) - HEADER_BYTES
-BESIDE_SIDE = 2048  # rows and columns of a weight that a product beside training uses
+FALLBACK_SIDE = 2048  # the rows and columns of a weight that are used if no product was seen
 
 
 class _Sample(NamedTuple):
-    lot: float
+    priority: float
     product: Product
     kept: list[Tensor]
     checksum: Tensor
 
 
 class Audit:
-    """Products of one kind (direction, shapes and strides) run one kernel, and a fault may need
-    that kernel. So each kind gets a sample of its own: the products that draw the lowest lots."""
+    """Owns the tap and the products that it has sampled in one step.
+
+    Products of one kind (direction, shapes and strides) run one kernel, and a fault may show only
+    in that kernel. So each kind has its own sample: the products with the lowest random priority.
+    """
 
     def __init__(self, step: int, device: torch.device, switch: Switch) -> None:
         self._step, self._device, self._switch = step, device, switch
@@ -47,7 +50,7 @@ class Audit:
         self._without_overrides = optional.DisableTorchFunction
         self._destroy = optional.destroy_library
         self._tracker = ModuleTracker()
-        self._chance = random.Random(step)
+        self._random = random.Random(step)
         self._kinds: dict[int, list[_Sample]] = {}
         self._busy = threading.Lock()
         self._library = torch.library.Library("aten", "IMPL")
@@ -70,7 +73,7 @@ class Audit:
         if not samples:
             return None
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # the samples may have been taken on any stream
+            torch.cuda.synchronize(self._device)  # The samples may be on any stream.
         checksums = []
         for sample in samples:
             checksums.append(sample.checksum)
@@ -82,9 +85,9 @@ class Audit:
         return evidence.encode(header, [tensor for sample in samples for tensor in sample.kept])
 
     def _multiply(self, weights: list[Tensor]) -> None:
-        for weight in self._chance.sample(weights, min(len(weights), MAX_KINDS)):
-            matrix = weight.detach().flatten(1)[:BESIDE_SIDE, :BESIDE_SIDE].to(self._device)
-            for dtype in dict.fromkeys([matrix.dtype, torch.bfloat16]):  # each has its own units
+        for weight in self._random.sample(weights, min(len(weights), MAX_KINDS)):
+            matrix = weight.detach().flatten(1)[:FALLBACK_SIDE, :FALLBACK_SIDE].to(self._device)
+            for dtype in dict.fromkeys([matrix.dtype, torch.bfloat16]):  # Each uses other hardware.
                 torch.mm(matrix.to(dtype), matrix.to(dtype).T)
 
     def _tap(self, name: str, redispatch: Any, keys: Any, *operands: Tensor, **options: Any) -> Any:
@@ -94,7 +97,7 @@ class Audit:
             if not self._is_readable(operands, options) or not self._busy.acquire(blocking=False):
                 return run()
             try:
-                output = run()  # first, so that operands that do not fit raise their own error
+                output = run()  # This comes first, so that bad operands raise their own error.
                 with self._switch:
                     self._sample(name, operands, options, output)
                 return output
@@ -104,7 +107,7 @@ class Audit:
     def _is_readable(self, operands: tuple[Tensor, ...], options: dict[str, Any]) -> bool:
         out = options.get("out")
         return all(
-            type(tensor) in (Tensor, torch.nn.Parameter)  # and not the compiler's fakes
+            type(tensor) in (Tensor, torch.nn.Parameter)  # The compiler's fake tensors are not.
             and tensor.device == self._device
             and tensor.layout == torch.strided
             and not tensor.is_nested
@@ -116,13 +119,13 @@ class Audit:
         self, name: str, operands: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
     ) -> None:
         forms = [(*tensor.shape, *tensor.stride(), tensor.dtype) for tensor in operands]
-        kind = digest(self._step, name, self._tracker.is_bw, forms)  # of many, the lowest are kept
-        lot, rivals = self._chance.random(), self._kinds.get(kind, [])
-        if len(rivals) == PER_KIND and lot > rivals[-1].lot:
+        kind = digest(self._step, name, self._tracker.is_bw, forms)  # The lowest kinds are kept.
+        priority, sampled = self._random.random(), self._kinds.get(kind, [])
+        if len(sampled) == PER_KIND and priority > sampled[-1].priority:
             return
         if len(self._kinds) == MAX_KINDS and kind > max(self._kinds):
             return
-        if not (planned := plan(operands, PRODUCT_BYTES, self._chance)):
+        if not (planned := plan(operands, PRODUCT_BYTES, self._random)):
             return
         layouts, cuts = planned
         product = Product(
@@ -137,7 +140,7 @@ class Audit:
             layout.window(tensor.detach()).clone(memory_format=torch.contiguous_format)
             for layout, tensor in zip(layouts, operands, strict=True)
         ]
-        sample = _Sample(lot, product, kept, checksum(product.output.window(output)))
-        self._kinds[kind] = sorted([*rivals, sample], key=lambda one: one.lot)[:PER_KIND]
+        sample = _Sample(priority, product, kept, checksum(product.output.window(output)))
+        self._kinds[kind] = sorted([*sampled, sample], key=lambda one: one.priority)[:PER_KIND]
         if len(self._kinds) > MAX_KINDS:
             del self._kinds[max(self._kinds)]

@@ -15,7 +15,7 @@ GOLDEN = 0x1E3779B97F4A7C15
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Of the elements in their logical order, wherever they lie in memory. Waits for nothing."""
+    """Sums the elements in their logical order, whatever the strides. It never synchronises."""
     flat = tensor.detach().reshape(-1)
     if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
         flat = flat.clone(memory_format=torch.contiguous_format)
@@ -40,5 +40,5 @@ def fetch(checksums: list[Tensor]) -> list[int]:
 
 
 def digest(*values: object) -> int:
-    """63 bits that stand for these numbers and strings in any process."""
+    """A 63-bit hash of these numbers and strings that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1

@@ -1,4 +1,4 @@
-"""Time as a CPU or a GPU spends it, read without waiting for the device."""
+"""Clocks for the time that a CPU or a GPU spends. They are read without waiting for the device."""
 
 import time
 from typing import Any
@@ -30,11 +30,13 @@ class CpuClock:
 
 
 class GpuClock:
+    """Time between CUDA events on the current stream. It owns the calibration of `burn`."""
+
     def __init__(self) -> None:
         self._cycles_per_second = 0.0
 
     def mark(self) -> Any:
-        if torch.cuda.is_current_stream_capturing():  # an event in a CUDA graph cannot be read
+        if torch.cuda.is_current_stream_capturing():  # An event in a CUDA graph cannot be read.
             return None
         event = torch.cuda.Event(enable_timing=True)
         event.record()

@@ -33,7 +33,7 @@ class Comparison:
             self._undo.pop()()
 
     def finish(self) -> list[tuple[int, int]]:
-        """One (key, checksum) for each set of ranks. The key also stands for what was summed, so
+        """One (key, checksum) for each set of ranks. The key also identifies what was summed, so
         ranks that saw different parameters are never compared."""
         self.close()
         for index, part in enumerate(self._sharded):
@@ -59,5 +59,5 @@ class Comparison:
         if len(ranks) < 2:
             return
         parts = self._parts.setdefault((what, ranks), {})
-        if index not in parts:  # of a step's gathers, the first is checked
+        if index not in parts:  # Only a step's first gather is checked.
             parts[index] = [(t.nbytes, checksum(t)) for t in map(local, tensors) if is_plain(t)]

@@ -35,7 +35,7 @@ class IncomparableError(Error):
 class Header(msgspec.Struct, frozen=True):
     step: int
     machine: str
-    observed: bool  # False: the step showed no product, so these were computed beside it
+    observed: bool  # False if the step showed no product, so that weights were multiplied instead
     products: list[Product]
     checksums: list[int]
 
@@ -80,7 +80,9 @@ def claimed(evidence: Bytes) -> list[int]:
 
 
 def replay(evidence: Bytes, device: torch.device) -> list[int]:
-    """What `claimed` gives if both chips are healthy. On a GPU, call it before any other product.
+    """Computes the products again. If both chips are healthy, the result equals `claimed`.
+
+    On a GPU, call it before any other product.
 
     Raises CorruptError if the evidence is damaged, and IncomparableError if it comes from another
     kind of chip or another build of torch.

@@ -1,4 +1,4 @@
-"""What a rank measures in each step, so that others can tell whether its chip computes rightly."""
+"""What a rank measures in each step, so that the controller can tell if its chip is faulty."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Guards:
         self._audit: Audit | None = None
 
     def begin_step(self, step: int, *, compare: bool, audit: bool) -> None:
-        """A step that was begun and never ended, as one that restores is, is forgotten."""
+        """Drops the readings of any step that was begun and not ended, as after a restore."""
         self._abandon_step()
         self._norms.begin_step()
         if compare and self._comparing.on:
@@ -88,7 +88,7 @@ class Guards:
         return [w for w in weights if is_plain(w) and w.untyped_storage().nbytes()]
 
     def device(self) -> torch.device:
-        """Where the products are computed. Offloaded weights rest elsewhere."""
+        """The device that computes the products. Offloaded weights are kept on another."""
         devices = [part.group.device for part in self._sharded] or [
             weight.device for weight in self._weights()
         ]

@@ -35,7 +35,7 @@ _switch = Switch("the reading of flight records")
 
 def install(stack_file_path: str | os.PathLike[str]) -> None:
     """From now on `hangs.STACK_SIGNAL` appends every thread's stack to the file, GIL or no GIL."""
-    with _switch:  # so that the note comes at the start, and not at the first hang
+    with _switch:  # Try the private names now, so that any note comes before the first hang.
         optional.flight_recorders(), _group_names()
     fd = os.open(stack_file_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     faulthandler.register(hangs.STACK_SIGNAL, fd, all_threads=True)
@@ -79,7 +79,7 @@ def dump_flight_record(path: str | os.PathLike[str]) -> None:
     """Writes torch's records of recent operations, under the name of each backend that has any."""
     with _switch:
         text = json.dumps({"version": FLIGHT_RECORD_VERSION, **_flight_records()})
-        replace_file(Path(path), text.encode(), sync=False)  # this process is about to be killed
+        replace_file(Path(path), text.encode(), sync=False)  # It will be killed soon.
 
 
 def _flight_records() -> dict[str, dict[str, Any]]:
@@ -88,8 +88,11 @@ def _flight_records() -> dict[str, dict[str, Any]]:
 
 
 def _unfinished(entries: list[Entry]) -> list[Entry]:
-    """Oldest first. The parts of an NCCL batch stay "scheduled" for ever, but are followed by an
-    entry for the whole batch, with the same numbers. gloo's entries only ever get retired."""
+    """The unfinished operations, oldest first.
+
+    The parts of an NCCL batch stay "scheduled" forever, but an entry for the whole batch follows
+    them, with the same numbers. gloo never marks an entry "completed", only retired.
+    """
     latest = {
         (e["pg_id"], *e["process_group"], e["collective_seq_id"], e["p2p_seq_id"]): e
         for e in entries
@@ -99,7 +102,7 @@ def _unfinished(entries: list[Entry]) -> list[Entry]:
 
 
 def _group_names() -> dict[str, str]:
-    """For torch's name of each group with others in it, one that is short and the same on all."""
+    """Maps torch's name of each group of several ranks to a short one that its ranks share."""
     return {
         group.group_name: f"{group.group_desc}@{min(ranks)}/{group.group_name[:6]}"
         for group, ranks in list(optional.group_ranks.items())
@@ -112,7 +115,7 @@ def _progress(
 ) -> tuple[hangs.Progress, ...]:
     """A group with no entry is at 0 if the record is whole, and unknown once it has wrapped."""
     enqueued = dict.fromkeys(names, 0) if whole else {}
-    # The highest, since a group with two backends has its entries in two records.
+    # Take the highest number, since a group with two backends has its entries in two records.
     ordered = sorted(entries, key=lambda entry: entry["collective_seq_id"])
     enqueued |= {entry["process_group"][0]: entry["collective_seq_id"] for entry in ordered}
     completed = {
@@ -135,10 +138,10 @@ def _is_waiting(
         return True
     in_stdlib = path.startswith(_STDLIB) and "-packages/" not in path
     if in_stdlib or path.startswith(_TORCH + "utils/data/"):
-        return False  # a lock, a queue or a socket, whatever it has left in flight
+        return False  # It waits for a lock, a queue or a socket, whatever else is in flight.
     if on_gpu or any(entry["profiling_name"].startswith("nccl") for entry in unfinished):
         return True
     if unfinished and path.startswith(_TORCH):
-        return True  # as DDP does, at the end of the backward pass
+        return True  # DDP waits like this at the end of the backward pass.
     # A `wait` with no frame of its own is native: the handle of an asynchronous operation.
     return ".wait(" in (stack[0].line or "")

@@ -30,7 +30,7 @@ def _reduction(dtype: str) -> Knob:
 
 
 def _variable(name: str) -> Knob:
-    """These are read once, when cuBLAS starts, which is why a replay needs a fresh process."""
+    """cuBLAS reads its variables once, when it starts, so a replay needs a fresh process."""
 
     def put(value: str | None) -> None:
         os.environ.pop(name, None)
@@ -85,7 +85,7 @@ def current(device_type: str) -> Settings:
 
 @contextmanager
 def applied(device_type: str, settings: Settings) -> Iterator[None]:
-    """Touches only what differs, which in the process that recorded them is usually nothing."""
+    """Applies the settings that differ. In the process that recorded them, usually none does."""
     with ExitStack() as stack:
         for name, (get, put) in _KNOBS[device_type].items():
             if (before := get()) != settings[name]:
@@ -96,7 +96,7 @@ def applied(device_type: str, settings: Settings) -> Iterator[None]:
 
 @functools.cache
 def machine(device: torch.device) -> str:
-    """What cannot be set. Libraries choose kernels by it, and promise equal bits only within it."""
+    """Names the chip and the libraries. A product gives the same bits only where these match."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         chip = f"{gpu.name} with {gpu.multi_processor_count} SMs, CUDA {torch.version.cuda}"

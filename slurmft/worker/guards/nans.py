@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -96,7 +97,7 @@ def _is_readable(value: Any) -> bool:
 
 def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:
     """Scales each optimizer's rate inside its `step()`, unseen by schedulers. Returns the undo."""
-    handles = []
+    hooks = ExitStack()
     rates: list[Any] = []
 
     def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -110,10 +111,6 @@ def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:
 
     for value in values_in(state):
         if isinstance(value, torch.optim.Optimizer):
-            handles += [value.register_step_pre_hook(before), value.register_step_post_hook(after)]
-
-    def undo() -> None:
-        for handle in handles:
-            handle.remove()
-
-    return undo
+            hooks.enter_context(value.register_step_pre_hook(before))
+            hooks.enter_context(value.register_step_post_hook(after))
+    return hooks.close

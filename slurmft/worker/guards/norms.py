@@ -14,7 +14,10 @@ from slurmft.worker.guards.switch import Switch
 
 
 class Norms:
-    """Where gradients are reduced several times in a step, their squared norms are added up."""
+    """Owns the hooks that take the norms, and the norms of the current step.
+
+    Where gradients are reduced several times in a step, their squared norms are added up.
+    """
 
     def __init__(self, sharded: list[Sharded], replicated: list[Replicated]) -> None:
         # Experts may be averaged among fewer ranks than the rest. One norm has one set of peers.
@@ -46,10 +49,10 @@ class Norms:
         self._norms = []
 
     def end_step(self) -> tuple[int, float] | None:
-        """On a GPU, the norm of the step before, so that every rank lags alike and none waits."""
+        """Returns (key, norm). On a GPU it is the previous step's, so that no rank has to wait."""
         norms, self._norms = self._norms, None
         earlier, self._in_flight = self._in_flight, None
-        if norms and self._switch.on:  # or else some gradients are missing from them
+        if norms and self._switch.on:  # With the guard off, some gradients are missing.
             total = torch.stack([norm.to(norms[0].device) for norm in norms]).double().norm()
             if not total.is_cuda:
                 return self._key, total.item()

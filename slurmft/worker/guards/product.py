@@ -45,7 +45,7 @@ class Layout(Struct, frozen=True):
     def window(self, tensor: Tensor) -> Tensor:
         return tensor[tuple(slice(first, None, step) for first, step in self.cuts)]
 
-    def paved(self, tile: Tensor) -> Tensor:
+    def tiled(self, tile: Tensor) -> Tensor:
         """A new tensor with this layout, on memory that repeats the flat `tile`."""
         length = len(tile) * math.ceil(_span(self.shape, self.strides) / len(tile))
         memory = tile.new_empty(length + ALIGNMENT_BYTES)
@@ -55,7 +55,7 @@ class Layout(Struct, frozen=True):
 
     def fill(self, kept: Tensor) -> Tensor:
         """An operand whose window is `kept`. An odd tile makes the other rows differ from it."""
-        operand = self.paved(kept.view(-1)[: (kept.numel() - 1) | 1])
+        operand = self.tiled(kept.view(-1)[: (kept.numel() - 1) | 1])
         self.window(operand).copy_(kept)
         return operand
 
@@ -82,7 +82,7 @@ class Product(Struct, frozen=True):
             operands = map(Layout.fill, self.operands, kept)
             packet = getattr(torch.ops.aten, self.operator)
             if self.preallocated:
-                out = self.output.paved(kept[0].new_zeros(ALIGNMENT_BYTES))
+                out = self.output.tiled(kept[0].new_zeros(ALIGNMENT_BYTES))
                 output = packet.out(*operands, **self.scalars, out=out)
             else:
                 output = packet.default(*operands, **self.scalars)
@@ -100,7 +100,7 @@ def layout_of(tensor: Tensor, cuts: Sequence[Cut]) -> Layout:
 
 
 def plan(
-    operands: Sequence[Tensor], limit_bytes: int, chance: random.Random
+    operands: Sequence[Tensor], limit_bytes: int, rng: random.Random
 ) -> tuple[list[Layout], list[Cut]] | None:
     """The operands' layouts and the output's cuts. None if they cannot be kept that small."""
     *biases, left, right = operands
@@ -109,7 +109,7 @@ def plan(
         return None
     steps = [1] * len(shape)
     while True:
-        cuts = [(chance.randrange(min(pair)), pair[1]) for pair in zip(shape, steps, strict=True)]
+        cuts = [(rng.randrange(min(pair)), pair[1]) for pair in zip(shape, steps, strict=True)]
         *batch, rows, columns = cuts
         layouts = [
             *(layout_of(bias, cuts[len(cuts) - bias.ndim :]) for bias in biases),

@@ -17,16 +17,16 @@ from slurmft.torch_private import optional, required
 
 Ranks = tuple[int, ...]
 
-_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")  # others may let replicas drift on purpose
+_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")  # Others may let replicas drift.
 
 
 class Sharded(NamedTuple):
     """Parameters that FSDP2 gathers and reduces together."""
 
     group: optional.FsdpGroup
-    gatherers: Ranks  # who all get the same gathered copy
-    replicas: Ranks  # who all hold the same shard
-    peers: Ranks  # whose gradients are averaged
+    gatherers: Ranks  # the ranks that get the same gathered copy
+    replicas: Ranks  # the ranks that hold the same shard
+    peers: Ranks  # the ranks whose gradients are averaged
 
 
 class Replicated(NamedTuple):
@@ -70,7 +70,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Other subclasses and layouts have no bits of their own to read, or would start to wait."""
+    """Whether its bits can be read directly. A subclass may have none, or wait for a collective."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and not tensor.is_meta
 

@@ -1,4 +1,4 @@
-"""A rank's own compute time, without its waiting.
+"""Measures a rank's own compute time, without the time that it waits for others.
 
 Every rank's step takes as long as the slowest's, so step times name nobody. Instead this times the
 forward passes of a few of the model's repeated blocks, from after FSDP has waited for their
@@ -22,8 +22,9 @@ MAX_PASSES = 32  # timed in one step, however many microbatches it has
 
 
 class ComputeTimer:
-    """Ranks with equal `work` do the same computation, so their times can be compared.
+    """Owns the hooks around the timed blocks, and the marks that have not been read yet.
 
+    Ranks with equal `work` do the same computation, so their times can be compared.
     A block that is called from inside compiled code cannot be timed, and is left alone.
     """
 
@@ -67,6 +68,6 @@ class ComputeTimer:
 
 
 def _fingerprint(models: list[nn.Module]) -> int:
-    """Names tell pipeline stages apart. A DTensor's shape is the whole's, whatever the shards."""
+    """Hashes the parameters' names, which tell pipeline stages apart, and their global shapes."""
     weights = [(name, *w.shape) for model in models for name, w in model.named_parameters()]
     return zlib.crc32(repr(weights).encode())
