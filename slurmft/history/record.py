@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from slurmft.checkpoint.catalog import lineage
 from slurmft.errors import InputError
 from slurmft.history.entries import (
     AnyEntry,
@@ -246,11 +247,8 @@ class RunRecord(Struct, kw_only=True):
 
     def usable_checkpoints(self) -> list[CheckpointRecord]:
         """The checkpoints of the surviving history, newest first."""
-        usable: list[CheckpointRecord] = []
-        for checkpoint in sorted(self.checkpoints, key=lambda c: c.id, reverse=True):
-            if not checkpoint.abandoned and (not usable or checkpoint.id.step < usable[-1].id.step):
-                usable.append(checkpoint)
-        return usable
+        known = {c.id: c for c in self.checkpoints if not c.abandoned}
+        return [known[id] for id in lineage(known)]
 
 
 def check_rewind(record: RunRecord, step: int, skips: Iterable[Span] = ()) -> None:

@@ -16,7 +16,7 @@ from slurmft.worker.guards import (
     IncomparableError,
     audit,
     claimed,
-    numerics,
+    matmul_settings,
     replay,
 )
 from slurmft.worker.guards.checksum import LANES, checksum
@@ -108,20 +108,20 @@ def test_a_cut_product_still_answers_for_what_training_got(monkeypatch):
 
 def test_numeric_settings_travel_with_the_evidence():
     left, right = torch.randn(96, 1024), torch.randn(1024, 96)
-    before = numerics.current("cpu")
+    before = matmul_settings.current("cpu")
     unusual = before | {"threads": 3, "fp32_precision": "bf16", "deterministic": True}
-    with numerics.applied("cpu", unusual):
+    with matmul_settings.applied("cpu", unusual):
         evidence = audited(lambda: left @ right)
     assert decode(evidence)[0].products[0].settings == unusual
     assert replay(evidence, CPU) == claimed(evidence)
-    assert numerics.current("cpu") == before
+    assert matmul_settings.current("cpu") == before
 
-    before = numerics.current("cuda")
+    before = matmul_settings.current("cuda")
     unusual = before | {"fp32_precision": "tf32", "bf16_reduction": [False, True]}
     unusual |= {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "sm_carveout": 8, "fp16_accumulation": True}
-    with numerics.applied("cuda", unusual):
-        assert numerics.current("cuda") == unusual
-    assert numerics.current("cuda") == before
+    with matmul_settings.applied("cuda", unusual):
+        assert matmul_settings.current("cuda") == unusual
+    assert matmul_settings.current("cuda") == before
 
 
 @pytest.mark.parametrize("device", DEVICES)
