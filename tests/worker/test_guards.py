@@ -186,7 +186,7 @@ def test_version_1_is_read_and_damage_or_another_chip_is_refused(monkeypatch):
     evidence = zlib.decompress(base64.b85decode(VERSION_1))
     with pytest.raises(IncomparableError, match="some chip"):
         replay(evidence, CPU)
-    monkeypatch.setattr(numerics, "machine", lambda device: "some chip")
+    monkeypatch.setattr(matmul_settings, "machine", lambda device: "some chip")
     assert replay(evidence, CPU) == claimed(evidence) and len(claimed(evidence)) == 2
 
     flipped = (evidence[:i] + bytes([b ^ 1]) + evidence[i + 1 :] for i, b in enumerate(evidence))
