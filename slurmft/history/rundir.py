@@ -22,6 +22,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     """run.json: marks the directory as a run, and versions everything in it."""
 
     version: int = FORMAT_VERSION
+    id: str = ""  # chosen by the first launch that finds none; a copy of the run has the same
     identity: dict[str, Any] = {}
     checkpoint_uri: str = ""  # empty: inside the run directory, wherever that has moved
     simulated: bool = False  # `slurmft simulate` wrote it, and nothing was trained
@@ -73,6 +74,10 @@ class RunDir:
                 f"{FORMAT_VERSION}: upgrade slurmft"
             )
         return info
+
+    def id(self) -> str:
+        """Empty if no launch has given this directory an id yet."""
+        return self.info().id if self.exists() else ""
 
     def launch(self) -> Launch:
         return read_json(self.launch_file, Launch)

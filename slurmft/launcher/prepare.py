@@ -70,7 +70,11 @@ class Plan:
             stored_detours=self.stored_detours,
         )
         replace_file(run.launch_file, encode(launch), private=True)
-        info = RunInfo(identity=self.identity, checkpoint_uri=self.config.checkpoint.uri)
+        info = RunInfo(
+            id=run.id() or secrets.token_hex(8),
+            identity=self.identity,
+            checkpoint_uri=self.config.checkpoint.uri,
+        )
         replace_file(run.info_file, encode(info))
 
 
