@@ -18,6 +18,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from slurmft.config import Config
 from slurmft.plan import memory
+from slurmft.torch_private import optional
 from slurmft.train import sizing
 from slurmft.train.model import rotary_table
 from slurmft.train.optimizer import ShardedAdamW
@@ -65,7 +66,7 @@ def counted_bytes(config, pp_rank):
         model, stages = sizing._build(config, mesh)
         passes = Passes(config, mesh, stages)
         rows, seq_len = config.train.global_batch // config.parallel.dp, config.data.seq_len
-        with meter:
+        with optional.dispatch_mode(meter.dispatch):
             allocate(model, mesh.device)
             rotary = rotary_table(config.model, seq_len, mesh.device)
             for stage in stages.values():

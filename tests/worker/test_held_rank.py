@@ -44,7 +44,7 @@ def test_a_held_rank_restores_on_order_unless_its_loop_is_over(tmp_path):
     }
     ours, theirs = packets.pair()
     ours.settimeout(300)
-    agent = packets.Packets(ours, local.FromWorker)
+    agent = packets.Packets(ours, local.FROM_WORKER)
     slots, sealed, seen = [], {}, []
     with ExitStack() as stack, ours:
         with theirs:
