@@ -1,6 +1,6 @@
 """Runs the parts of the GPU acceptance run, going on after a failure, and writes one report.
 
-bench/gpu.sh starts this. docs/gpu.md says what each part checks.
+bench/gpu.sh starts this. docs/benchmarks.md says what each part checks.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The acceptance run of the whole system on one GPU. It needs no network. See docs/gpu.md.
+# The acceptance run of the whole system on one GPU. It needs no network.
+# docs/benchmarks.md describes it.
 #
 #     bench/gpu.sh [WHEELS] [PART...] [--out FOLDER] [--rehearse]
 #

@@ -1,6 +1,6 @@
 """Checkpoints of GPU tensors: their rate beside a pinned copy, and their cost beside the peers'.
 
-docs/gpu.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import contextlib

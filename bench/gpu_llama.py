@@ -1,6 +1,6 @@
 """A Llama of 1.1B parameters on one GPU: its MFU, what protection costs it, and its recoveries.
 
-docs/gpu.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import argparse

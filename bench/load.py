@@ -1,6 +1,6 @@
 """The real supervisor and controller against 210 and 2,100 light agents on loopback sockets.
 
-docs/load.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import argparse

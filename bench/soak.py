@@ -26,7 +26,7 @@ from tests.minio import BUCKET, Minio, find_minio
 
 RANK_SCRIPT = str(Path(__file__).resolve().with_name("soak_rank.py"))
 MODEL = ["train.global_batch=8", "data.seq_len=32", "model.dropout=0.1", "train.decay_steps=3000"]
-# docs/soak.md says why each differs from the default.
+# The deadlines are shorter than the preset's, because each frozen worker costs one of them.
 UNDER_FAULTS = ["cluster.spares=3", "health.hang_seconds=10", "parallel.timeout_seconds=30"]
 CONTROLLER_SHARE = 0.55  # after this share of the time one controller lives on, to show any growth
 GROWTH_MEGABYTES = 4

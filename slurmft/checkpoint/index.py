@@ -3,7 +3,7 @@
 A manifest lists every piece and every shard, and 16,384 ranks that all read it to reshard would
 fetch 100 GB. Here each group's pieces are a tree of bounding boxes, and shards are a table. It is
 only a shortcut: where it is missing or damaged, the manifest gives the same answers.
-docs/checkpoint-format.md is the specification.
+docs/checkpoints.md specifies the format.
 """
 
 import operator

@@ -4,7 +4,7 @@
 
 Everything after the tensors is the tail. The footer's CRC covers the tail, and the tail's table
 covers the tensors, so that one number vouches for every byte, yet any chunk can be checked alone.
-docs/checkpoint-format.md is the specification.
+docs/checkpoints.md specifies the format.
 """
 
 import math

@@ -280,7 +280,7 @@ class Health(Section, frozen=True, kw_only=True):
         int, Meta(ge=0, description="Restarts in a row without progress before the run fails.")
     ] = 5
     max_host_crashes: Annotated[
-        int, Meta(ge=1, description="Crashes or hangs of one host in a day that cost it its seat.")
+        int, Meta(ge=1, description="Crashes or hangs of one host in a day before its ranks move.")
     ] = 2
     max_cordons_per_hour: Annotated[
         int, Meta(ge=0, description="Past this, or a quarter of the hosts, none is held to blame.")

@@ -73,7 +73,7 @@ def check() -> None:
     if missing:
         raise InputError(
             f"slurmft cannot work with torch {torch.__version__}, which lacks "
-            f"{', '.join(missing)}: install a version that docs/install.md lists"
+            f"{', '.join(missing)}: install a version that docs/running.md lists"
         )
 
 
