@@ -46,6 +46,7 @@ class Generated:
 
     def __init__(self, path: Path, total_steps: int, hosts: int) -> None:
         self.run = RunDir(path)
+        self.run.path.mkdir(parents=True, exist_ok=True)
         self.lease = Lease(self.run)
         self.run.logs.mkdir()
         self.run.info_file.write_bytes(msgspec.json.encode(RunInfo()))

@@ -260,7 +260,7 @@ def test_a_small_file_that_is_nested_binary_or_enormous(run, name, content):
     os.truncate(run.path / name, len(content) if content else 2 << 30)
     with memory_below(32 << 20):
         status, out, error = cli("status", run.path, "--json")
-    if name == "summary.json":
+    if name != "run.json":
         assert json.loads(out)["step"] == 6
     else:
         assert (status, f"cannot read {run.path / name}" in error) == (2, True)

@@ -1,23 +1,26 @@
 """The metrics files as branches of one history, and the rows of what survives."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from slurmft.errors import CorruptError
-from slurmft.history.rundir import RunDir
+from slurmft.history.rundir import MALFORMED, RunDir
 from slurmft.system import files
 
 Row = dict[str, Any]
 NO_LIMIT = 2**63
 READ_BYTES = 1 << 18  # more than the longest row
-_ROW = msgspec.json.Decoder(Row)
+_Numbers = dict[str, int | float | None]
+_ROW = msgspec.json.Decoder(_Numbers)
+log = logging.getLogger(__name__)
 
 
 class Branch(NamedTuple):
@@ -40,23 +43,22 @@ def branches(run: RunDir) -> list[Branch]:
     return found[::-1]
 
 
-def parse(line: bytes, path: Path | str) -> Row:
-    try:
+def parse(line: bytes) -> Row | None:
+    """Returns None for a damaged line. Metrics only describe a run, so readers pass over it."""
+    with suppress(*MALFORMED):
         try:
             row = _ROW.decode(line)
         except msgspec.DecodeError:  # NaN and Infinity, which only the slower parser takes
-            row = json.loads(line)
-        if type(row["step"]) is int:
+            row = msgspec.convert(json.loads(line), _Numbers)
+        if type(step := row.get("step")) is int and 0 <= step < NO_LIMIT:
             return row
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise CorruptError(f"{path} has a damaged line: {line[:60]!r}")
+    return None
 
 
 def rates(row: Row) -> dict[str, float]:
     """Throughput and model FLOPs utilization, where the row has what they need."""
     found = {}
-    if (seconds := row["step_time_ms"] / 1e3) > 0:
+    if (seconds := (row.get("step_time_ms") or 0) / 1e3) > 0:
         if row.get("tokens") is not None:
             found["tokens_per_second"] = row["tokens"] / seconds
         if row.get("flops") is not None and row.get("peak_flops"):
@@ -80,20 +82,27 @@ def surviving_rows(run: RunDir) -> Iterator[Row]:
 def _rows_of(path: Path, limit: int) -> Iterator[Row]:
     offset = 0
     while lines := lines_from(path, offset):
-        offset += sum(map(len, lines))
         for line in lines:
-            if (row := parse(line, path))["step"] > limit:
-                return
-            yield row
+            if not (row := parse(line)):
+                log.warning("%s has a damaged line at byte %d, which is left out", path, offset)
+            elif row["step"] <= limit:
+                yield row
+            offset += len(line)
 
 
 @files.patient
 def last_step(run: RunDir, generation: int) -> int | None:
-    """Where a generation's rows end. None if it has no file."""
+    """Where a generation's rows end. None if it has no file.
+
+    A row counts only if it follows the one before, so that a changed digit misleads no controller.
+    """
     for branch in reversed(branches(run)):
         if branch.generation == generation:
             with files.open_file(run.metrics / branch.name) as file:
-                return _last_step(file) or branch.follows
+                steps = pairwise([branch.follows, *_last_steps(file)])
+            return max(
+                (step for before, step in steps if step == before + 1), default=branch.follows
+            )
     return None
 
 
@@ -105,21 +114,21 @@ def recent_rows(run: RunDir, count: int) -> list[Row]:
         if len(rows) >= count:
             break
         with files.open_file(run.metrics / branch.name) as file:
-            last = min(branch.limit, _last_step(file) or 0)
+            last = min([branch.limit, *(_last_steps(file)[-1:] or [0])])
             _seek_near(file, last - (count - len(rows)))
             older = []
             for line in file:
-                if not line.endswith(b"\n") or (row := parse(line, file.name))["step"] > last:
-                    break
-                older.append(row)
+                if line.endswith(b"\n") and (row := parse(line)):
+                    if row["step"] > last:
+                        break
+                    older.append(row)
             rows = older + rows
     return rows[-count:]
 
 
-def _last_step(file: BinaryIO) -> int | None:
+def _last_steps(file: BinaryIO) -> list[int]:
     file.seek(max(0, file.seek(0, os.SEEK_END) - READ_BYTES))
-    lines = file.read().rsplit(b"\n", 2)
-    return parse(lines[-2], file.name)["step"] if len(lines) > 1 else None
+    return [row["step"] for line in file.read().split(b"\n")[:-1] if (row := parse(line))]
 
 
 def _seek_near(file: BinaryIO, step: int) -> None:
@@ -129,7 +138,7 @@ def _seek_near(file: BinaryIO, step: int) -> None:
         middle = file.seek((low + high) // 2)
         file.readline()
         line = file.readline()
-        if line.endswith(b"\n") and parse(line, file.name)["step"] <= step:
+        if line.endswith(b"\n") and (row := parse(line)) and row["step"] <= step:
             low = file.tell()
         else:
             high = middle

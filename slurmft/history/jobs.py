@@ -36,5 +36,5 @@ def read_entry(job_id: str) -> JobEntry | None:
 
 
 def write_entry(job_id: str, entry: JobEntry) -> None:
-    files.make_folder(_file(job_id).parent)
+    files.make_folder(_file(job_id).parent, parents=True)
     files.replace_file(_file(job_id), msgspec.json.encode(entry))

@@ -1,5 +1,8 @@
 """The journal on disk: one append-only file of JSON lines for each controller.
 
+Each line ends in a checksum of its text and its place in the file, so a changed, lost or repeated
+line is noticed. The lines of format 1 have none.
+
 summary.json holds the fold of the journal up to a position, so that a reader never replays two
 months. It is only a cache: without it the journal gives the same tables.
 """
@@ -28,7 +31,10 @@ from slurmft.system import files
 MAX_LINE_BYTES = 64 << 20
 _ENTRY = msgspec.json.Decoder(AnyEntry)
 _SEAL = b',"crc32":'
-_ADVICE = "Put back a copy, or move journal/ and summary.json away and resume from the checkpoints"
+_ADVICE = (
+    "Move journal/ and summary.json away, put back a copy of journal/ if you have one, and resume: "
+    "the checkpoints know which batches were skipped"
+)
 
 
 class Summary(msgspec.Struct):
@@ -46,12 +52,16 @@ class JournalWriter:
 
     def __init__(self, run: RunDir, epoch: int) -> None:
         self._epoch = epoch
-        self._file = files.Appender(run.journal_file(epoch))
+        self._path = path = run.journal_file(epoch)
+        self._file = files.Appender(path)
+        self._end = files.status_of(path).st_size if files.exists(path) else 0
         self._must_sync = False
 
     def add(self, entries: Sequence[AnyEntry]) -> None:
         """Queues entries for `flush`."""
-        self._file.add(b"".join(msgspec.json.encode(entry) + b"\n" for entry in entries))
+        for entry in entries:
+            self._file.add(line := encode_line(entry, self._end))
+            self._end += len(line)
         # Audits come by the thousand, and losing one only makes a rollback go further. They are
         # synced with the next entry, and so before any checkpoint is deleted on their word.
         self._must_sync |= not all(isinstance(entry, Audited) for entry in entries)
@@ -59,6 +69,8 @@ class JournalWriter:
     @files.patient
     def flush(self) -> int:
         """Returns the offset at which the journal ends."""
+        if self._file.has_lost_bytes():
+            raise CorruptError(f"{self._path} was cut short or replaced while the run was live")
         offset = self._file.flush(self._must_sync)
         self._must_sync = False
         return offset
@@ -73,6 +85,10 @@ class JournalWriter:
 
     def close(self) -> None:
         self._file.close()
+
+
+def encode_line(entry: AnyEntry, offset: int) -> bytes:
+    return _sealed(msgspec.json.encode(entry)[:-1], offset) + b"\n"
 
 
 @files.patient
@@ -95,10 +111,15 @@ def read_record(run: RunDir) -> RunRecord:
 
 def lines(path: Path, offset: int) -> Iterator[bytes]:
     """A last line with no newline was cut short by a kill, before anyone acted on it."""
+    is_sealed = False  # Once a line has had a checksum, all that follow need one.
     try:
         with files.open_file(path) as file:
             file.seek(offset)
             while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n"):
+                head, seal, _ = line.rpartition(_SEAL)
+                is_sealed |= bool(seal)
+                if is_sealed and line[:-1] != _sealed(head, offset):
+                    raise damaged(path, offset, "the line there fails its checksum")
                 yield line
                 offset += len(line)
     except OSError as error:
@@ -125,8 +146,8 @@ def _read_summary(run: RunDir) -> Summary:
     return Summary(0, 0, RunRecord())
 
 
-def _sealed(head: bytes) -> bytes:
-    return b"%b%b%d}" % (head, _SEAL, zlib.crc32(head))
+def _sealed(head: bytes, offset: int = 0) -> bytes:
+    return b"%b%b%d}" % (head, _SEAL, zlib.crc32(head, offset & 0xFFFFFFFF))
 
 
 def _begins_a_line(run: RunDir, summary: Summary) -> bool:
@@ -138,7 +159,7 @@ def _begins_a_line(run: RunDir, summary: Summary) -> bool:
 
 
 def _check_entry(entry: AnyEntry, record: RunRecord) -> None:
-    """Checks what types cannot express. Lines have no checksums, so a lost line shows here."""
+    """Checks what types cannot express. A line that format 1 has lost shows only here."""
     match entry:
         case Began() if not re.fullmatch("([0-9]{1,20}(_[0-9]{1,20})?)?", entry.job_id):
             raise ValueError(f"{entry.job_id!r} is not a job id")

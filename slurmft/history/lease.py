@@ -5,10 +5,15 @@ neither. The supervisor rewrites lease.json every second. A newcomer that cannot
 process is dead watches the file, and takes over only if it stays the same for a whole term. To
 take over is to create the next journal file, which only one can do; a holder that finds that file
 has been replaced, and must do nothing more. A holder that cannot look for it must not write.
+
+The directory itself may be moved, deleted or replaced. So a holder leaves an empty file with a
+random name in the journal's folder, and the directory is its own only while that token is there.
 """
 
+import errno
 import functools
 import os
+import secrets
 import socket
 import threading
 import time
@@ -17,14 +22,24 @@ from pathlib import Path
 
 import msgspec
 
-from slurmft.errors import InputError
-from slurmft.history.rundir import RunDir, read_json
+from slurmft.errors import Error, InputError
+from slurmft.history.rundir import MALFORMED, RunDir
 from slurmft.system import files
 
 TERM_SECONDS = 15.0
 FRESH_SECONDS = 5.0
 WATCH_SECONDS = 3.0
+MAX_BYTES = 1 << 20
+TOKEN_SUFFIX = ".token"
 _clock_offsets: dict[str, float] = {}  # how far this host's clock is ahead of each holder's
+
+
+class DisplacedError(Error):
+    """The run directory is no longer the one that this launch began in."""
+
+
+class Missing(files.Unavailable):
+    """There is no run at the directory's path. It may come back, as after any other outage."""
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -60,19 +75,39 @@ def _process(pid: int) -> str | None:
 
 
 def holder(run: RunDir) -> Holder | None:
+    """A file that is missing or damaged names nobody. A live holder soon writes it again."""
     files.list_folder(run.path)  # This makes NFS forget the file that a renewal has replaced.
-    return read_json(run.lease_file, Holder) if files.exists(run.lease_file) else None
+    try:
+        return msgspec.json.decode(files.read_file(run.lease_file, MAX_BYTES), type=Holder)
+    except (FileNotFoundError, NotADirectoryError, *MALFORMED):
+        return None
+    except OSError as error:
+        files.raise_if_transient(error)
+        if error.errno == errno.EFBIG:
+            return None
+        raise InputError(f"cannot read {run.lease_file}: {error}") from None
 
 
-def is_current(run: RunDir, epoch: int) -> bool:
-    """Lists the journal, since a host would remember that the next file was missing."""
-    return max(run.epochs(), default=0) <= epoch
+@files.patient
+def is_held(run: RunDir, epoch: int, token: str) -> bool:
+    """Returns False after a takeover, and raises if this is not the holder's directory.
+
+    It lists the journal, since a host would remember that the next file was missing.
+    """
+    if not (listed := files.list_folder(run.journal)):
+        raise Missing(errno.ESTALE, "it has been moved, deleted or unmounted", str(run.path))
+    if run.journal / token not in listed or run.journal_file(epoch) not in listed:
+        raise DisplacedError(
+            f"{run.path} was deleted or replaced while the run was live, so this launch has ended "
+            "and has left what is there now alone"
+        )
+    return run.journal_file(epoch + 1) not in listed
 
 
 def is_replaced(run: RunDir, epoch: int) -> bool:
     """Never waits. A file system that fails is no proof that the epoch is over."""
     with suppress(OSError), files.impatient():
-        return not is_current(run, epoch)
+        return max(run.epochs(), default=0) > epoch
     return False
 
 
@@ -109,27 +144,32 @@ class Lease:
         self.epoch = expired_epoch or max(run.epochs(), default=0)
         if self.epoch and not expired_epoch:
             self._wait_for_vacancy(self.epoch)
-        self.advance()
+        self.epoch = self._claim(self.epoch + 1)
+        self.token = f".{secrets.token_hex(8)}{TOKEN_SUFFIX}"
+        files.patient((run.journal / self.token).touch)()
+        self.url, self._released = "", False
+        self.controller_pid: int | None = None
+        self.renew()
 
     def advance(self) -> None:
-        """Begins the next controller's epoch."""
+        """Begins the next controller's epoch, once the directory can be written."""
+        self.is_held()  # This raises in another run's directory. After a takeover the claim does.
+        epoch = self._claim(self.epoch + 1)
         with self._writing:
-            self.epoch = self._claim(self.epoch + 1)
-            self.url, self._released = "", False
-            self.controller_pid: int | None = None
-        self.renew()
+            self.epoch, self.url, self.controller_pid = epoch, "", None
+        with suppress(OSError):  # The next renewal tries again.
+            self.renew()
 
     def _claim(self, epoch: int) -> int:
         attempts = 0
 
-        @files.patient
         def create() -> None:
             nonlocal attempts
             attempts += 1
             self._run.journal_file(epoch).touch(exist_ok=False)
 
         with suppress(FileExistsError):
-            create()
+            files.when_writable(create)
             return epoch
         if attempts > 1:
             # An attempt that seemed to fail may have made the file. If nobody else shows up as its
@@ -154,12 +194,13 @@ class Lease:
             )
 
     def is_held(self) -> bool:
-        return is_current(self._run, self.epoch)
+        return is_held(self._run, self.epoch, self.token)
 
     def release(self) -> None:
         self._released = True
-        with suppress(OSError):  # The lease then simply expires.
-            self.renew()
+        with suppress(OSError, DisplacedError):  # The lease then simply expires.
+            if files.exists(self._run.journal):  # Nobody waits for a directory that has gone.
+                self.renew()
 
     @files.patient
     def renew(self) -> None:

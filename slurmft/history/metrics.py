@@ -11,6 +11,8 @@ from slurmft.history.rundir import RunDir
 from slurmft.protocol.messages import StepDone
 from slurmft.system import files
 
+MAX_WAITING_BYTES = 256 << 20  # A million rows. Beyond that, a disk that stays full costs rows.
+
 
 def row(step: StepDone, now: float) -> dict[str, Any]:
     return {
@@ -39,7 +41,7 @@ class MetricsWriter:
         self._files.append(files.Appender(path, truncate=True))
 
     def add(self, values: dict[str, Any]) -> None:
-        if self._files:
+        if self._files and sum(file.unsynced_bytes for file in self._files) < MAX_WAITING_BYTES:
             # The standard library's JSON, as it alone keeps a NaN loss a NaN.
             self._files[-1].add(json.dumps(values, separators=(",", ":")).encode() + b"\n")
 

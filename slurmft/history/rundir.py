@@ -1,6 +1,7 @@
 """The layout of a run directory, and how its small files are read."""
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from slurmft.errors import InputError
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.system import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In version 1 a run had no id, and the journal's lines had no checksums.
 TAIL_LINE_BYTES = 410
 MALFORMED = (ValueError, RecursionError)  # bad JSON, bad UTF-8 and deep nesting
 T = TypeVar("T")
@@ -26,6 +27,14 @@ class RunInfo(msgspec.Struct, kw_only=True):
     identity: dict[str, Any] = {}
     checkpoint_uri: str = ""  # empty: inside the run directory, wherever that has moved
     simulated: bool = False  # `slurmft simulate` wrote it, and nothing was trained
+
+
+class _Mark(msgspec.Struct):
+    """Every run.json has these keys, which tell it from a user's own file of that name."""
+
+    version: int
+    identity: dict[str, Any]
+    checkpoint_uri: str
 
 
 class Launch(msgspec.Struct, kw_only=True):
@@ -73,6 +82,12 @@ class RunDir:
                 f"{self.path} has run format {info.version}, and this slurmft reads up to "
                 f"{FORMAT_VERSION}: upgrade slurmft"
             )
+        try:
+            read_json(self.info_file, _Mark)
+        except InputError:
+            raise InputError(
+                f"{self.path} is not a run: slurmft did not write its {self.info_file.name}"
+            ) from None
         return info
 
     def id(self) -> str:
@@ -91,7 +106,7 @@ class RunDir:
     def epochs(self) -> list[int]:
         """The controllers that this run has had, in order."""
         found = files.list_folder(self.journal, ".jsonl")
-        return sorted(int(file.stem) for file in found if file.stem.isdecimal())
+        return sorted(int(file.stem) for file in found if re.fullmatch("[0-9]{6,}", file.stem))
 
     def skipped_file(self, incident: int) -> Path:
         return self.logs / f"skipped-{incident}.tsv"

@@ -38,6 +38,7 @@ class BadHosts:
         """Of the made-up hosts of one machine, only an operator's cordon is remembered."""
         shared = config.slurm.bad_hosts_dir if real_hosts else ""
         self._path = Path(shared) if shared else RunDir(config.run.dir).bad_hosts
+        self._is_shared = bool(shared)
         self._seconds = config.slurm.bad_host_hours * 3600 if real_hosts else 0.0
         self._noted_at: dict[str, float] = {}
         self._writer = ThreadPoolExecutor(1)
@@ -63,7 +64,7 @@ class BadHosts:
     def add(self, host: str, reason: str, lasting: bool) -> None:
         now = time.time()
         record = BadHost(reason=reason, at=now, expires_at=None if lasting else now + self._seconds)
-        files.make_folder(self._path)
+        files.make_folder(self._path, parents=self._is_shared)
         files.replace_file(self._file(host), msgspec.json.encode(record))
 
     def note(self, host: HostRecord) -> None:

@@ -7,12 +7,12 @@ import sys
 from typing import Any, cast
 
 from slurmft.control.events import FromSupervisor
-from slurmft.control.process.controller import Controller, Mode
+from slurmft.control.process.controller import Controller, Mode, UnrecordedError
 from slurmft.errors import Error
 from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import RunDir
-from slurmft.launcher.supervisor import REFUSED_STATUS
+from slurmft.launcher.supervisor import REFUSED_STATUS, UNRECORDED_STATUS
 from slurmft.report.console import Console
 from slurmft.report.outline import OutlineWriter
 from slurmft.report.text import printable
@@ -32,9 +32,11 @@ class _Observer(Console):
             self._outline.add(values)
 
 
-async def control(run: RunDir, epoch: int, mode: Mode, ip: str, end: socket.socket) -> None:
+async def control(
+    run: RunDir, epoch: int, token: str, mode: Mode, ip: str, end: socket.socket
+) -> None:
     supervisor = Packets[FromSupervisor](end, FromSupervisor)
-    controller = Controller(run, epoch, _Observer(run), supervisor.send)
+    controller = Controller(run, epoch, token, _Observer(run), supervisor.send)
 
     def listen() -> None:
         asyncio.get_running_loop().add_reader(end, lambda: controller.post(supervisor.receive()[0]))
@@ -44,13 +46,13 @@ async def control(run: RunDir, epoch: int, mode: Mode, ip: str, end: socket.sock
 
 
 if __name__ == "__main__":
-    run_dir, epoch, mode, ip, parent, fd = sys.argv[1:]
+    run_dir, epoch, token, mode, ip, parent, fd = sys.argv[1:]
     die_with(int(parent))
     files.forgive_output()
     logging.basicConfig(format="slurmft: %(message)s")
     end = socket.socket(fileno=int(fd))
     try:
-        asyncio.run(control(RunDir(run_dir), int(epoch), cast(Mode, mode), ip, end))
+        asyncio.run(control(RunDir(run_dir), int(epoch), token, cast(Mode, mode), ip, end))
     except Error as error:
         print(printable(f"slurmft: {error}"), file=sys.stderr)
-        sys.exit(REFUSED_STATUS)
+        sys.exit(UNRECORDED_STATUS if isinstance(error, UnrecordedError) else REFUSED_STATUS)

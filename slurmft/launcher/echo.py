@@ -1,7 +1,6 @@
 """Shows what a script's first rank prints, as it would be seen under torchrun."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from slurmft.launcher.signals import signals_blocked
 from slurmft.report.text import printable
 from slurmft.system import files
+from slurmft.system.output import older_part
 
 POLL_SECONDS = 0.5
 MAX_LINE_BYTES = 1 << 16
@@ -17,10 +17,10 @@ _CLOSING_SECONDS = 5.0  # a full pipe or a hung file system must not hold up a r
 
 
 @contextmanager
-def echoing(log: Path) -> Iterator[None]:
+def echoing(log: Path, stdout: int) -> Iterator[None]:
     over = threading.Event()
     offset = files.status_of(log).st_size if files.exists(log) else 0
-    thread = threading.Thread(target=_follow, args=(log, offset, over), daemon=True)
+    thread = threading.Thread(target=_follow, args=(log, offset, over, os.dup(stdout)), daemon=True)
     with signals_blocked():
         thread.start()
     try:
@@ -30,20 +30,33 @@ def echoing(log: Path) -> Iterator[None]:
         thread.join(_CLOSING_SECONDS)
 
 
-def _follow(log: Path, offset: int, over: threading.Event) -> None:
+def _follow(log: Path, offset: int, over: threading.Event, stdout: int) -> None:
     """Leaves out tracebacks: this rank is seldom the culprit, whose own is in the incident."""
-    shown, last = True, False
+    shown = True
+    for line in _lines(log, offset, over):
+        if line.startswith((b"slurmft: generation ", b"slurmft: rank 0 raised")):
+            shown = b"raised" not in line
+        elif shown:
+            text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
+            with suppress(OSError):
+                # Past sys.stdout and its relay, so that a slow reader holds up only this thread.
+                os.write(stdout, f"{printable(text)}\n".encode())
+    os.close(stdout)
+
+
+def _lines(log: Path, offset: int, over: threading.Event) -> Iterator[bytes]:
+    last = False
     while not last:
         last = over.wait(POLL_SECONDS)
-        with suppress(OSError, ValueError), files.impatient(), files.open_file(log) as file:
+        with suppress(OSError), files.impatient(), files.open_file(log) as file:
+            if os.fstat(file.fileno()).st_size < offset:  # The log has been rotated.
+                rest, offset = offset, 0
+                with files.open_file(older_part(log)) as older:
+                    older.seek(rest)
+                    yield from iter(lambda: older.readline(MAX_LINE_BYTES), b"")
             file.seek(offset)
             while line := file.readline(MAX_LINE_BYTES):
                 if not (last or line.endswith(b"\n") or len(line) == MAX_LINE_BYTES):
                     break
                 offset += len(line)
-                if line.startswith((b"slurmft: generation ", b"slurmft: rank 0 raised")):
-                    shown = b"raised" not in line
-                elif shown:
-                    text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
-                    # Past sys.stdout, whose lock a blocked write would keep from the others.
-                    os.write(sys.stdout.fileno(), f"{printable(text)}\n".encode())
+                yield line

@@ -26,13 +26,25 @@ from slurmft.launcher.slurm.site import JobSite
 from slurmft.launcher.slurm.steps import SlurmAgents
 from slurmft.launcher.supervisor import Agents, Site, Supervisor
 from slurmft.report.console import Console
+from slurmft.system import files
 from slurmft.system.network import own_ip
+from slurmft.system.output import relayed_output
 
 STORE_RETRY_SECONDS = 10.0
 
 
 def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecord:
     """Returns when the run has ended, or has been requeued."""
+    with relayed_output() as stdout:
+        try:
+            return _run_here(config, script, job, stdout)
+        except Error:
+            raise
+        except OSError as error:
+            raise Error(f"the launch could not go on: {error}") from error
+
+
+def _run_here(config: Config, script: Sequence[str], job: Job | None, stdout: int) -> RunRecord:
     config = settle_device(config, job)
     spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
     hosts = spread or local_hosts(config)
@@ -47,12 +59,13 @@ def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecor
         if job:
             job.register(plan.run, bad_hosts.current())
         allocation = _allocate(plan, hosts, job, bool(spread), bad_hosts.current())
-        record = _launch(plan, allocation, lease, job, site, bad_hosts)
-        while record.state == "recovering":  # it has saved, so as to go on with fewer replicas
-            lost = {h.id: h.reason for h in record.hosts.values() if h.state == "cordoned"}
-            allocation.excluded, allocation.requeued = lost, False
-            lease.advance()
+        with echoing(plan.run.rank_log(0), stdout) if plan.script else nullcontext():
             record = _launch(plan, allocation, lease, job, site, bad_hosts)
+            while record.state == "recovering":  # It is to go on afresh, or with fewer replicas.
+                lost = {h.id: h.reason for h in record.hosts.values() if h.state == "cordoned"}
+                allocation.excluded, allocation.requeued = lost, False
+                lease.advance()
+                record = _launch(plan, allocation, lease, job, site, bad_hosts)
         console.summarise(record)
     finally:
         lease.release()
@@ -131,16 +144,15 @@ def _launch(
     if job and allocation.hosts_per_step:
         agents = SlurmAgents(run, config.slurm, allocation, job)
         ip = own_ip(config.cluster.interface, job.other_address())
-    plan.write(fitted, allocation, ip)
+    files.when_writable(lambda: plan.write(fitted, allocation, ip))
     worth_starting = not allocation.requeue_reason and node_count(fitted) <= len(usable)
     supervisor = Supervisor(run, lease, agents, site, bad, ip)
-    with echoing(run.rank_log(0)) if plan.script else nullcontext():
-        asyncio.run(supervisor.run("launch", usable if worth_starting else []))
+    asyncio.run(supervisor.run("launch", usable if worth_starting else []))
     return read_record(run)
 
 
 def raise_if_failed(record: RunRecord, config: Config) -> None:
-    if record.state == "failed":
+    if record.state not in ("completed", "stopped", "requeued"):
         incident = record.incidents[-1] if record.incidents else None
         relevant = incident and incident.evidence and incident.summary in record.reason
         evidence = f"\n\n{incident.evidence}\n" if incident and relevant else ""

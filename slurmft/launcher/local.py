@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
@@ -41,7 +43,7 @@ class LocalAgents:
     def start(self, hosts: list[str], post: Post) -> None:
         for host in hosts:
             command = ["-P", "-m", "slurmft.agent", str(self._run.path), host, str(os.getpid())]
-            with files.patient(open)(self._run.agent_log(host), "ab") as log, signals_blocked():
+            with _open_log(self._run.agent_log(host)) as log, signals_blocked():
                 self._agents[host] = agent = subprocess.Popen(
                     [sys.executable, *command],
                     stdin=subprocess.DEVNULL,
@@ -68,6 +70,13 @@ class LocalAgents:
         if self._agents.get(host) is agent:
             reason = f"lost its agent (status {status})"
             post(HostGone(host, reason, tail(self._run.agent_log(host))))
+
+
+def _open_log(path: Path) -> BinaryIO:
+    """An agent without a log is better than none."""
+    with suppress(OSError):
+        return files.patient(lambda: path.open("ab"))()
+    return open(os.devnull, "ab")
 
 
 def _reap(agent: subprocess.Popen[bytes]) -> int:

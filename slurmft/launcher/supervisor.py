@@ -12,13 +12,14 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 from slurmft.control import events as ev
 from slurmft.errors import Error
 from slurmft.history.entries import HostRecord
 from slurmft.history.journal import read_record
-from slurmft.history.lease import Lease
+from slurmft.history.lease import DisplacedError, Lease, Missing
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.exporter import exporting
@@ -27,10 +28,12 @@ from slurmft.system import files, packets
 from slurmft.system.threads import in_thread
 
 REFUSED_STATUS = 3  # the controller ended with a message for the user, not with a crash
+UNRECORDED_STATUS = 4  # it ended the launch, and could not journal that
 MAX_QUICK_DEATHS = 5
 QUICK_SECONDS = 10.0
 FROZEN_SECONDS = 60.0
 RENEW_SECONDS = 1.0
+MOVED_SECONDS = 10.0  # for a run directory that was moved by mistake to be put back
 Post = Callable[[ev.FromSupervisor], None]
 log = logging.getLogger(__name__)
 
@@ -80,10 +83,9 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal, number.name, False)
         self._spawn(self._site.watch(self._post))
-        self._spawn(self._renew())
         try:
             async with exporting(self._run):
-                await self._keep_controller(mode, hosts)
+                await _first_of(self._keep_controller(mode, hosts), self._renew())
         finally:
             await self._agents.close()
             for number in SIGNALS:  # a requeue sends some, and must not be cut short by them
@@ -98,6 +100,8 @@ class Supervisor:
                 self._start_agents(hosts)
             if (status := await self._wait_for(controller)) == 0:
                 return
+            if status == UNRECORDED_STATUS:
+                raise Error(f"the run has ended, but {self._run.path} could not record how")
             quick_deaths = (quick_deaths + 1) * (time.monotonic() - began_at < QUICK_SECONDS)
             if not await in_thread(self._lease.is_held):
                 await self._stand_down()
@@ -133,7 +137,8 @@ class Supervisor:
         ours, theirs = packets.pair()
         ours.setblocking(False)
         fd = theirs.fileno()
-        arguments = [self._run.path, self._lease.epoch, mode, self._ip, os.getpid(), fd]
+        lease = self._lease
+        arguments = [self._run.path, lease.epoch, lease.token, mode, self._ip, os.getpid(), fd]
         with theirs, signals_blocked():
             controller = subprocess.Popen(
                 [sys.executable, "-P", "-m", "slurmft.launcher.controller_process"]
@@ -152,10 +157,13 @@ class Supervisor:
 
     async def _wait_for(self, controller: subprocess.Popen[bytes]) -> int:
         ended = in_thread(controller.wait)
-        while not ended.done():
-            await asyncio.wait([ended], timeout=1)
-            if self._begun and self._silent_seconds > FROZEN_SECONDS:
-                controller.kill()
+        try:
+            while not ended.done():
+                await asyncio.wait([ended], timeout=1)
+                if self._begun and self._silent_seconds > FROZEN_SECONDS:
+                    controller.kill()
+        finally:
+            controller.kill()
         self._drain()
         assert self._channel
         asyncio.get_running_loop().remove_reader(self._channel.socket)
@@ -193,7 +201,7 @@ class Supervisor:
         match message:
             case ev.Alive() if message.url != self._lease.url:
                 self._lease.url = message.url
-                in_thread(self._renew_once)
+                in_thread(self._renew_now)
             case ev.StartAgents():
                 self._start_agents(message.hosts)
             case ev.Cordoned():
@@ -228,23 +236,53 @@ class Supervisor:
         self._post(ev.NetworkChecked(interrupted))
 
     async def _renew(self) -> None:
+        """Ends only by raising DisplacedError."""
+        device, missing_seconds = await in_thread(_device_of, self._run.path), 0.0
         while True:
             await asyncio.sleep(RENEW_SECONDS)
-            # Counting renewals, a suspended machine or a stalled file system is not taken for a
-            # frozen controller.
-            if await in_thread(self._renew_once):
+            try:
+                await in_thread(self._renew_once)
+            except Missing:
+                missing_seconds += RENEW_SECONDS
+                unmounted = device != await in_thread(_device_of, self._run.path)
+                if missing_seconds > (files.PATIENCE_SECONDS if unmounted else MOVED_SECONDS):
+                    raise DisplacedError(
+                        f"{self._run.path} was moved, deleted or unmounted while the run was live, "
+                        "so this launch has ended: resume with run.dir set to where it is now"
+                    ) from None
+            except OSError:
+                pass
+            else:
+                # Counting renewals, a suspended machine or a failing file system is not taken for
+                # a frozen controller.
                 self._silent_seconds += RENEW_SECONDS
+                missing_seconds = 0.0
 
-    def _renew_once(self) -> bool:
-        """Returns False during an outage of the file system."""
-        try:
-            with files.impatient():
-                if not self._cut_off:
-                    self._lease.renew()
-        except OSError as error:
-            return error.errno not in files.TRANSIENT
-        return True
+    def _renew_once(self) -> None:
+        with files.impatient():
+            if not self._cut_off:
+                self._lease.renew()
+
+    def _renew_now(self) -> None:
+        with suppress(OSError, DisplacedError):  # The next regular renewal deals with these.
+            self._renew_once()
 
     def _spawn(self, job: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(job))
         task.add_done_callback(self._tasks.discard)
+
+
+async def _first_of(*jobs: Coroutine[None, None, None]) -> None:
+    """Returns or raises as the first job to end does, and cancels the others."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+@files.patient
+def _device_of(path: Path) -> int:
+    """The file system that has this path, or would have it."""
+    return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev

@@ -85,7 +85,7 @@ class Curves:
         with files.open_file(self._run.metrics / block.file) as file:
             file.seek(block.start)
             lines = file.read(block.end - block.start).splitlines()
-            return tables_of([parse(line, file.name) for line in lines])[1]
+            return tables_of([row for line in lines if (row := parse(line))])[1]
 
 
 def _reduce(table: np.ndarray, line: np.ndarray, width: float) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from slurmft.errors import CorruptError
 from slurmft.history.branches import Row, rates, recent_rows
 from slurmft.history.lease import holder, seconds_since_renewal
 from slurmft.history.record import LIVE_STATES
@@ -29,9 +28,7 @@ def read_figures(target: Target) -> tuple[dict[str, Any], list[Row]]:
     if run and watched and (quiet := _unwritten_seconds(run)) > QUIET_SECONDS:
         reason = f"the controller has written nothing for {duration(quiet)}"
         status |= {"state": "recovering", "reason": reason, "quiet_seconds": quiet}
-    rows: list[Row] = []
-    with suppress(CorruptError):  # which `metrics` reports; the state matters more here
-        rows = recent_rows(run, RECENT_STEPS) if run else []
+    rows = recent_rows(run, RECENT_STEPS) if run else []
     incidents = status["incidents"]
     status |= _pace(status, rows[-PACE_STEPS:])
     status["lost_time"] = lost_time(incidents)
@@ -53,7 +50,8 @@ def _unwritten_seconds(run: RunDir) -> float:
 
 def _pace(status: dict[str, Any], rows: list[Row]) -> dict[str, float | None]:
     """Medians, as the first step after a restart and a step with a validation are slow."""
-    each = [rates(row) | {"step_seconds": row["step_time_ms"] / 1e3} for row in rows]
+    timed = [row for row in rows if row.get("step_time_ms") is not None]
+    each = [rates(row) | {"step_seconds": row["step_time_ms"] / 1e3} for row in timed]
     pace = {}
     for name in ("step_seconds", "tokens_per_second", "utilization"):
         values = sorted(value for row in each if math.isfinite(value := row.get(name, math.nan)))

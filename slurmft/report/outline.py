@@ -135,7 +135,9 @@ def _digest(file: BinaryIO, branch: Branch, start: int) -> Block | None:
     for line in file:
         if not line.endswith(b"\n"):
             break
-        row = parse(line, file.name)
+        if not (row := parse(line)):
+            end += len(line)
+            continue
         if rows and rows[0]["step"] <= branch.limit < row["step"]:
             break
         rows.append(row)

@@ -9,7 +9,7 @@ from slurmft.config.render import to_toml
 from slurmft.control import events as ev
 from slurmft.errors import InputError
 from slurmft.history.entries import Resumed
-from slurmft.history.journal import Summary
+from slurmft.history.journal import Summary, encode_line
 from slurmft.history.metrics import MetricsWriter, row
 from slurmft.history.rundir import RunDir, RunInfo
 from slurmft.simulation.world import World
@@ -47,7 +47,7 @@ class Output:
             if isinstance(action, ev.Measure):
                 self._metrics.append(row(action.step, self._world.clock.now))
             elif isinstance(action, ev.Journal):
-                self._journal.write(msgspec.json.encode(action.entry) + b"\n")
+                self._journal.write(encode_line(action.entry, self._journal.tell()))
                 if isinstance(action.entry, Resumed):
                     self._metrics.begin(self._world.controller.record.generation, action.entry.step)
 

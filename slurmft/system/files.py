@@ -16,8 +16,8 @@ import functools
 import io
 import logging
 import os
+import secrets
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +30,7 @@ from slurmft.errors import StoreError
 PATIENCE_SECONDS = 300.0
 MAX_UNSYNCED_BYTES = 1 << 20
 TRANSIENT = (errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ENOTCONN, errno.ETIMEDOUT)
+REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # Somebody must mend these.
 P = ParamSpec("P")
 T = TypeVar("T")
 _may_wait = ContextVar("may_wait", default=True)
@@ -69,6 +70,21 @@ def raise_if_transient(error: Exception) -> None:
     """Keeps an outage from being reported as bad input or as a damaged file."""
     if isinstance(error, OSError) and error.errno in TRANSIENT:
         raise Unavailable(error.errno, error.strerror, error.filename) from error
+
+
+def when_writable(call: Callable[[], T]) -> T:
+    """Like `patient`, and also waits while the file system is full or read-only."""
+    deadline, warned = time.monotonic() + PATIENCE_SECONDS, False
+    while True:
+        try:
+            return patient(call)()
+        except OSError as error:
+            if error.errno not in REFUSALS or time.monotonic() > deadline:
+                raise
+            if not warned:
+                log.warning("waiting up to %g s to write: %s", PATIENCE_SECONDS, error)
+            warned = True
+        time.sleep(0.5)
 
 
 @contextmanager
@@ -140,10 +156,14 @@ def list_folder(folder: Path, suffix: str = "") -> list[Path]:
 
 
 @patient
-def make_folder(folder: Path, mode: int = 0o777) -> None:
-    """Unlike `Path.mkdir`, this is not upset by a folder that another host has just made."""
+def make_folder(folder: Path, mode: int = 0o777, *, parents: bool = False) -> None:
+    """Unlike `Path.mkdir`, this is not upset by a folder that another host has just made.
+
+    A live run must not ask for `parents`: they may be missing because they were moved or unmounted.
+    """
     if not exists(folder):
-        make_folder(folder.parent)
+        if parents:
+            make_folder(folder.parent, parents=True)
         with suppress(FileExistsError):  # Another process was quicker.
             folder.mkdir(mode)
 
@@ -157,11 +177,10 @@ def remove_file(path: Path) -> None:
 @patient
 def replace_file(path: Path, data: bytes, *, private: bool = False, sync: bool = True) -> None:
     """Readers see the old contents or the new, never a mixture."""
-    fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
     try:
         with open(fd, "wb") as file:
-            if not private:
-                os.fchmod(fd, path.parent.stat().st_mode & 0o644)
             file.write(data)
             if sync:
                 file.flush()
@@ -192,6 +211,16 @@ class Appender:
     def add(self, data: bytes) -> None:
         self._unsynced += data
 
+    @property
+    def unsynced_bytes(self) -> int:
+        return len(self._unsynced)
+
+    def has_lost_bytes(self) -> bool:
+        """Whether the file has been cut short, or an older copy has taken its place."""
+        if not self._synced or self._path.stat().st_size >= self._synced:
+            return False
+        return status_of(self._path).st_size < self._synced
+
     def flush(self, sync: bool = False) -> int:
         """Writes what was added, and returns the offset of its end. After an error, call again."""
         try:
@@ -220,7 +249,9 @@ class Appender:
                 os.close(fd)
 
 
-class _Output(io.FileIO):
+class ForgivingFile(io.FileIO):
+    """Drops what its file refuses."""
+
     def write(self, data: Any) -> int:
         with suppress(OSError):
             return super().write(data)
@@ -237,7 +268,7 @@ def forgive_output() -> None:
     for name in ("stdout", "stderr"):
         if (old := getattr(sys, name)) and old is getattr(sys, f"__{name}__"):
             with suppress(OSError):
-                raw = _Output(old.fileno(), "w", closefd=False)
+                raw = ForgivingFile(old.fileno(), "w", closefd=False)
                 buffer = raw if old.write_through else io.BufferedWriter(raw)
                 options = (old.encoding, old.errors, None, old.line_buffering, old.write_through)
                 setattr(sys, name, new := io.TextIOWrapper(buffer, *options))

@@ -30,6 +30,7 @@ SECRET = "s3cr3t-t0ken"
 class Story:
     def __init__(self, path):
         self.run = RunDir(path)
+        self.run.path.mkdir(parents=True, exist_ok=True)
         self.lease = Lease(self.run)
         self.journal = None
         self.metrics = MetricsWriter(self.run)

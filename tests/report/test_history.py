@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmft.errors import CorruptError
 from slurmft.history.branches import recent_rows, surviving_rows
 from slurmft.history.metrics import MetricsWriter
 from slurmft.history.rundir import RunDir
@@ -88,8 +87,7 @@ def test_a_stored_outline_spares_the_rows_and_a_damaged_one_is_made_good(tmp_pat
     rows.write_bytes(rows.read_bytes()[:300])  # a crash kept the outline, but not all the rows
     assert Outline(run).read()[-1][1][-1].last == list(surviving_rows(run))[-1]["step"]
     rows.write_bytes(b"[]\n")
-    with pytest.raises(CorruptError, match="000002-from-200"):
-        Outline(run).read()
+    assert Outline(run).read()[-1][1] == []
     OutlineWriter(run).add({"step": 128})  # which must not stop a controller
 
 

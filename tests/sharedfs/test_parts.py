@@ -52,9 +52,10 @@ def test_a_takeover_is_seen_at_once_by_hosts_that_remember_missing_names(mount, 
     monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)  # Nobody may wait for a cache to expire.
     batch, other, agent = (RunDir(mount(bindfs=True).path / "run") for _ in range(3))
     assert lease.holder(agent) is None and not other.epochs()
+    batch.path.mkdir()
     old = lease.Lease(batch)
     for run in (batch, agent):
-        assert lease.is_current(run, 1) and not run.journal_file(2).exists()
+        assert lease.is_held(run, 1, old.token) and not run.journal_file(2).exists()
 
     new = lease.Lease(other, expired_epoch=1)
     with contextlib.closing(JournalWriter(other, 2)) as journal:
@@ -113,7 +114,7 @@ def test_a_deputy_replaces_a_dead_holder_after_its_own_outage_but_no_stalled_one
             outage.close()
         elif look == 57:
             held.release()
-        assert lease.is_current(near, 1)
+        assert held.is_held()
 
     monkeypatch.setattr(deputy, "time", SimpleNamespace(sleep=sleep))
     monkeypatch.setattr(deputy, "fate", lambda *_: "running")

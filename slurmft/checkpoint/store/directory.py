@@ -62,7 +62,7 @@ def _write_direct(fd: int, data: memoryview) -> None:
 
 def _create(path: Path, attempts: int = 10) -> int:
     try:
-        files.make_folder(path.parent)
+        files.make_folder(path.parent, parents=True)
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except FileNotFoundError:  # A delete removed the folder while it was still empty.
         if attempts == 1:

@@ -32,7 +32,7 @@ from slurmft.history.entries import (
     Resumed,
 )
 from slurmft.history.journal import JournalWriter, read_record
-from slurmft.history.lease import is_current
+from slurmft.history.lease import is_held
 from slurmft.history.metrics import MetricsWriter, row
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox
@@ -57,6 +57,10 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.0001)  # the event loop waits this long after each system call
 
 
+class UnrecordedError(Error):
+    """The launch has ended, and the journal does not say how."""
+
+
 class Observer(Protocol):
     def on_entry(self, entry: AnyEntry, record: RunRecord) -> None: ...
     def on_step(self, values: dict[str, Any], record: RunRecord) -> None: ...
@@ -73,13 +77,14 @@ class Controller:
         self,
         run: RunDir,
         epoch: int,
+        token: str,
         observer: Observer,
         tell_supervisor: Callable[[ev.ToSupervisor], None],
     ) -> None:
         launch = run.launch()
         self._run = run
         self._config = config = Config.load(launch.config_file)
-        self._epoch = epoch
+        self._epoch, self._token = epoch, token
         self._observer = observer
         self._tell_supervisor = tell_supervisor
         self._allocation = read_json(run.allocation_file, Allocation)
@@ -90,7 +95,7 @@ class Controller:
         # The wall clock may jump, so it is read once and a steady one counts from there.
         self._clock_offset = time.time() - time.monotonic()
         history = []
-        with suppress(Error):  # damaged metrics only make the spike detector start afresh
+        with suppress(OSError):  # Without its metrics, the spike detector starts afresh.
             history = [point(old["step"], old) for old in recent_rows(run, HISTORY_STEPS)]
         self._stored_overrides = launch.stored_detours
         self._machine = Machine(
@@ -106,7 +111,7 @@ class Controller:
         self._asked: set[str] = set()
         self._answers: list[ev.Answer] = []  # not written yet
         self._warned_at = -math.inf
-        self._finished = False
+        self._finished = self._observer_failed = False
 
     async def run(self, mode: Mode, ip: str, on_begun: Callable[[], None]) -> None:
         """Runs until the machine ends the launch."""
@@ -126,9 +131,7 @@ class Controller:
             await asyncio.wait(chores)
         finally:
             await self._server.close()
-        with self._disk():
-            self._write_last()
-        self._journal.close()
+        self._write_last()
 
     def _begin(self, mode: Mode) -> list[ev.Action]:
         if mode != "launch":
@@ -167,11 +170,13 @@ class Controller:
                 case ev.Journal():
                     if isinstance(action.entry, IncidentChanged):
                         self._locate_once(action.entry.incident)
-                    self._observer.on_entry(action.entry, record)
+                    with self._shown():
+                        self._observer.on_entry(action.entry, record)
                 case ev.Relayed():
                     self._tell_supervisor(action)
                 case ev.Measure():
-                    self._observer.on_step(row(action.step, self._now()), record)
+                    with self._shown():
+                        self._observer.on_step(row(action.step, self._now()), record)
                 case ev.Commit():
                     self._spawn(self._commit(action))
                 case ev.Prune():
@@ -205,17 +210,28 @@ class Controller:
     def _flush(self, sync: bool = False) -> None:
         self._check_lease()
         self._journal.flush()
-        self._metrics.flush(sync)
         while self._answers:
             answer = self._answers[0]
             self._inbox.answer(answer.name, answer.accepted, answer.text)
             del self._answers[0]
+        self._metrics.flush(sync)
 
-    @files.patient
     def _write_last(self) -> None:
-        self._flush()
-        self._metrics.close()
-        files.replace_file(self._run.summary_file, self._journal.summary(self._machine.record))
+        """The launcher learns from the journal how the run ended, so this waits for room."""
+        record = self._machine.record
+        with self._disk():
+            files.when_writable(lambda: self._flush(sync=True))
+        try:
+            with files.impatient():
+                self._check_lease()
+                summary = self._journal.summary(record)
+        except OSError as error:
+            raise UnrecordedError(
+                f"the run is {record.state} at step {record.step:,} ({record.reason}), but its "
+                f"journal cannot be written: {error}. Mend that, and run the same command again"
+            ) from None
+        with self._disk():
+            files.replace_file(self._run.summary_file, summary)
 
     async def _until_lease_is_confirmed(self) -> None:
         """Comes before each change to the store, which must not be ahead of the history."""
@@ -323,8 +339,18 @@ class Controller:
                 self._warned_at = time.monotonic()
                 log.warning("cannot write to %s; training goes on: %s", self._run.path, error)
 
+    @contextmanager
+    def _shown(self) -> Iterator[None]:
+        """Nothing that goes wrong in showing the run may end it."""
+        try:
+            yield
+        except Exception:
+            if not self._observer_failed:
+                log.exception("progress could not be shown; training goes on")
+            self._observer_failed = True
+
     def _check_lease(self) -> None:
-        if not is_current(self._run, self._epoch):
+        if not is_held(self._run, self._epoch, self._token):
             raise Error(f"another controller has taken over {self._run.path}")
 
     def _spawn(self, job: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -43,8 +43,10 @@ def wait_for_lease(run: RunDir, job: Job) -> Lease | None:
         try:
             with files.impatient():
                 current, epoch = holder(run), max(run.epochs(), default=0)
-                if current is None or run.launch().secret != secret:
+                if run.launch().secret != secret:
                     return None
+            if current is None:  # The file is damaged. A live holder soon writes it again.
+                continue
             if current.released and current.epoch == epoch:
                 return None
             silent_seconds = silent_seconds + POLL_SECONDS if (current, epoch) == last else 0.0

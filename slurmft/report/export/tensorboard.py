@@ -25,7 +25,8 @@ class Saved(state.State):
 def serve(watch: Watch) -> None:
     saved_file = state.path(watch.run, "tensorboard")
     directory = state.directory(watch.run) / "tensorboard"
-    directory.mkdir(parents=True, exist_ok=True)
+    for folder in (directory.parent, directory):
+        folder.mkdir(exist_ok=True)
     # TensorBoard reads files in the order of their names. Hosts' clocks differ, so we count.
     numbers = [int(f.name.removeprefix(PREFIX)) for f in directory.glob(PREFIX + "[0-9]" * 6)]
     cursor = state.load(saved_file, Saved).cursor if numbers else Cursor()
