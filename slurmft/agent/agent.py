@@ -141,7 +141,6 @@ class Agent:
             forker.fork(Fork("rendezvous", None, generation, [], {}, path), self._listener)
         for rank, worker in self._workers.items():
             env = worker_environment(run, self._config, self._launch, start, rank)
-            env["SLURMFT_STACK_FILE"] = str(worker.stack_file)
             script, path = self._launch.script, str(run.rank_log(rank))
             forker.fork(Fork("worker", rank, generation, script, env, path), worker.child_socket)
 

@@ -1,89 +1,71 @@
-"""Looks at a worker from outside, which works even when it cannot answer."""
+"""Looks from outside at a worker that cannot answer, without touching it.
 
-import asyncio
-import os
-import re
-import signal
-import time
-from contextlib import suppress
-from dataclasses import dataclass
+No signal is sent. A handler that walks stacks without the GIL can crash a sound rank, and a stopped
+rank that is continued can finish its step and so hide the hang. py-spy only reads the memory.
+"""
+
+import subprocess
+from importlib import metadata
 from pathlib import Path
 
-from msgspec.structs import replace
+import msgspec
 
 from slurmft.health import hangs
 
-POLL_SECONDS = 0.01
-
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+READ_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Sighting:
-    process: str  # its state before it was disturbed
-    stacks: str  # of all its threads; empty if it wrote none in time
+class _Frame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
 
 
-async def examine(pid: int, stack_file: Path, timeout_seconds: float = 2.0) -> Sighting:
-    """Has the stacks written to the file that the worker gave to `introspection.install`.
-
-    A stopped process runs for as long as that takes, and is then stopped again.
-    """
-    status = _status(Path(f"/proc/{pid}"))
-    process = status.get("State", "X")[0]
-    # Before the worker has its handler, the signal would kill it. Under a debugger it would queue.
-    if process in "XZt" or not _has_signal(status["SigCgt"]):
-        return Sighting(process, "")
-    stacks = b""
-    with suppress(OSError), stack_file.open("rb") as file:
-        file.seek(0, os.SEEK_END)
-        deadline, blocking = time.monotonic() + timeout_seconds, _blocking_threads(pid)
-        os.kill(pid, hangs.STACK_SIGNAL)
-        try:
-            if process == "T":
-                os.kill(pid, signal.SIGCONT)
-            # The handler writes in many pieces, and its thread blocks the signal until it is done.
-            while time.monotonic() < deadline and (not stacks or _blocking_threads(pid) - blocking):
-                await asyncio.sleep(POLL_SECONDS)
-                stacks += file.read()
-            stacks += file.read()
-        finally:
-            if process == "T":
-                os.kill(pid, signal.SIGSTOP)
-    return Sighting(process, stacks.decode(errors="replace"))
+class _Thread(msgspec.Struct):
+    thread_name: str | None
+    os_thread_id: int | None
+    frames: list[_Frame]  # innermost first
 
 
-def rank_state(rank: int, sighting: Sighting, answer: hangs.RankState | None) -> hangs.RankState:
-    """Joins what was seen with the worker's own answer, if it gave one."""
-    if answer:  # which a stopped process can do, in the moment for which it was continued
-        return replace(answer, process=sighting.process)
-    # Threads come newest first, so the main one is last.
-    frames = _FRAME.findall(sighting.stacks.rpartition("(most recent call first)")[2])
-    return hangs.RankState(
+def process_state(pid: int | None) -> str:
+    """The kernel's letter for the process, or X if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1].decode() or "X"
+    except OSError:
+        return "X"
+
+
+def observe(
+    rank: int, pid: int, timeout_seconds: float = READ_SECONDS
+) -> tuple[hangs.RankState, str]:
+    """The rank's state, and the stacks of all its threads or the reason that there are none."""
+    process = process_state(pid)
+    try:
+        threads = _read_threads(pid, timeout_seconds)
+    except (OSError, ImportError, subprocess.SubprocessError, msgspec.DecodeError) as error:
+        detail = (getattr(error, "stderr", None) or b"").decode(errors="replace")
+        return hangs.RankState(rank, False, process), f"py-spy read no stack: {error}\n{detail}"
+    main = next((t.frames for t in threads if t.os_thread_id == pid), [])
+    state = hangs.RankState(
         rank,
         answered=False,
-        process=sighting.process,
-        waiting=hangs.is_communication(path for path, _, _ in frames),
+        process=process,
+        waiting=hangs.is_communication(frame.filename for frame in main),
         frames=tuple(
-            hangs.format_frame(path, int(line), function)
-            for path, line, function in frames[: hangs.TOP_FRAMES]
+            hangs.format_frame(frame.filename, frame.line, frame.name.rpartition(".")[2])
+            for frame in main[: hangs.TOP_FRAMES]
         ),
+    )
+    return state, "\n".join(
+        f"Thread {thread.thread_name or thread.os_thread_id} (most recent call first):\n"
+        + "".join(f'  File "{f.filename}", line {f.line} in {f.name}\n' for f in thread.frames)
+        for thread in threads
     )
 
 
-def _status(task: Path) -> dict[str, str]:
-    """Empty if it is gone."""
-    try:
-        text = (task / "status").read_text(errors="replace")
-    except OSError:
-        return {}
-    return dict(re.findall(r"^(\w+):\s+(.*)$", text, re.MULTILINE))
-
-
-def _has_signal(mask: str) -> bool:
-    return bool(int(mask, 16) >> (hangs.STACK_SIGNAL - 1) & 1)
-
-
-def _blocking_threads(pid: int) -> set[Path]:
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return {task for task in tasks if _has_signal(_status(task).get("SigBlk", "0"))}
+def _read_threads(pid: int, timeout_seconds: float) -> list[_Thread]:
+    # The program is found through its package, since a job's PATH need not have its folder.
+    (program,) = (file.locate() for file in metadata.files("py-spy") or () if file.name == "py-spy")
+    command = [str(program), "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    done = subprocess.run(command, capture_output=True, timeout=timeout_seconds, check=True)
+    return msgspec.json.decode(done.stdout, type=list[_Thread])

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slurmft.agent import events as ev
 from slurmft.agent import stacks
 from slurmft.health.hangs import RankState
@@ -27,9 +29,6 @@ class WorkerProcess:
         ours.setblocking(False)
         self._channel = packets.Packets[msg.FromWorker](ours, local.FROM_WORKER)
         asyncio.get_running_loop().add_reader(ours, self._drain)
-        # Stacks come through memory, since it may be the file system that hangs.
-        self._stack_fd = os.memfd_create("slurmft-stacks")
-        self.stack_file = Path(f"/proc/{os.getpid()}/fd/{self._stack_fd}")
         self.pid: int | None = None
         self.exited = asyncio.Event()
         self._evidence_fd: int | None = None
@@ -57,21 +56,23 @@ class WorkerProcess:
         """Asks the worker where it is, and saves its stacks and flight record in `folder`."""
         self._answer = None
         self._described.clear()
-        self.send(local.Describe(str(folder / f"rank-{self._rank:05}.flight.json")))
-        # Wait for the answer first: stacks are read without the GIL, and are safest at rest.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._described.wait(), ANSWER_SECONDS)
-        sighting = stacks.Sighting("X", "")
-        if self.pid is not None:
-            sighting = await stacks.examine(self.pid, self.stack_file)
-            saving = in_thread(_save, folder / f"rank-{self._rank:05}.stacks.txt", sighting.stacks)
-            await asyncio.wait([saving], timeout=ANSWER_SECONDS)
-        return stacks.rank_state(self._rank, sighting, self._answer)
+        stem = folder / f"rank-{self._rank:05}"
+        stack_file = stem.with_suffix(".stacks.txt")
+        if stacks.process_state(self.pid) not in "TtXZ":
+            self.send(local.Describe(str(stack_file), str(stem.with_suffix(".flight.json"))))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._described.wait(), ANSWER_SECONDS)
+        if not self._answer and self.pid is not None:
+            seen, text = await in_thread(stacks.observe, self._rank, self.pid)
+            await asyncio.wait([in_thread(_save, stack_file, text)], timeout=ANSWER_SECONDS)
+        else:
+            seen = RankState(self._rank, False, stacks.process_state(self.pid))
+        # On a busy host the answer may have come meanwhile.
+        return replace(self._answer, process=seen.process) if self._answer else seen
 
     def close(self) -> None:
         self._hang_up()
         self.child_socket.close()
-        _close(self._stack_fd)
         _close(self.swap_evidence())
 
     def _drain(self) -> None:

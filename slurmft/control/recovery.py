@@ -96,6 +96,7 @@ class FailureEvidence(Struct):
     detected: Verdict | None = None  # what the controller saw for itself, such as a hang
     planned: Verdict | None = None  # why it chose to end a generation that was working
     incident: int | None = None
+    late_failures: bool = False  # they came while an overdue step was being examined
     judged: bool = False  # the crash loop policy has seen it
 
     def verdict(self) -> Verdict | None:
@@ -557,7 +558,11 @@ class Recovery(Component):
 
     def on_failed(self, host: str, failure: Failure) -> None:
         phase, failures = self.phase, self._evidence.failures
+        examining = isinstance(phase, Running) and phase.examined is not None
+        self._evidence.late_failures |= examining and not failures
         failures[failure] = host
+        if self._evidence.late_failures and isinstance(phase, Running):
+            return  # The examination ends soon, and the hang came first.
         if isinstance(phase, Running) and failure.communication:
             if len(failures) == 1:
                 phase.deadline = min(phase.deadline, self._in(CULPRIT_SECONDS))
@@ -605,8 +610,9 @@ class Recovery(Component):
             self._diagnose(phase.examined)
 
     def _diagnose(self, answers: dict[str, list[RankState]]) -> None:
-        failed = {failure.rank for failure in self._evidence.failures}
-        self.carry_out(self._hangs.diagnose(answers, failed))
+        evidence = self._evidence
+        failed = {failure.rank for failure in evidence.failures}
+        self.carry_out(self._hangs.diagnose(answers, failed, evidence.late_failures or not failed))
 
     # Saving.
 

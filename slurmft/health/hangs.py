@@ -4,13 +4,11 @@ The strongest evidence comes first: a host that is silent, a process that is sto
 somewhere other than in communication. If every rank waits, the collectives' numbers are left.
 """
 
-import signal
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
-STACK_SIGNAL = signal.SIGRTMIN + 6  # Slurm and NCCL have taken SIGUSR1 and SIGUSR2
 TOP_FRAMES = 5
 LISTED = 8  # ranks or places that a message spells out
 
@@ -54,10 +52,21 @@ def is_communication(paths: Iterable[str]) -> bool:
 
 
 def blame(
-    states: Sequence[RankState], unheard_ranks: Collection[int] = (), ranks_per_host: int = 1
+    states: Sequence[RankState],
+    unheard_ranks: Collection[int] = (),
+    ranks_per_host: int = 1,
+    died_since: Collection[int] = (),
 ) -> HangVerdict:
-    """`states` and `unheard_ranks`, whose agents did not answer, make up the world between them."""
-    ranks, suspects, summary = _Inquiry(states, unheard_ranks, ranks_per_host).conclude()
+    """`states` and `unheard_ranks`, whose agents did not answer, make up the world between them.
+
+    The ranks in `died_since` were alive when the step was already overdue, so their deaths explain
+    nothing. They count as waiting, like most ranks.
+    """
+    living = [
+        RankState(s.rank, True, waiting=True) if s.rank in died_since and s.process in "XZ" else s
+        for s in states
+    ]
+    ranks, suspects, summary = _Inquiry(living, unheard_ranks, ranks_per_host).conclude()
     others = sorted(set(suspects) - set(ranks))
     evidence = _evidence(states, unheard_ranks, {*ranks} or {*others})
     return HangVerdict(tuple(sorted(ranks)), tuple(others), summary, evidence)

@@ -57,13 +57,14 @@ class Recomputed(Message, frozen=True):
 
 
 class Described(FromWorker, frozen=True):
-    """Sent at once, and again when the flight record has been written."""
+    """Sent at once, and again when the stacks and the flight record have been written."""
 
     state: RankState
     done: bool
 
 
 class Describe(ToWorker, frozen=True):
+    stacks_path: str
     flight_record_path: str
 
 

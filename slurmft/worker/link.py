@@ -100,6 +100,7 @@ class Link:
         self.send(local.Described(state, done=False))
         with suppress(OSError):
             Path(order.flight_record_path).parent.mkdir(exist_ok=True)
+            introspection.dump_stacks(order.stacks_path)
             introspection.dump_flight_record(order.flight_record_path)
         self.send(local.Described(state, done=True))
 

@@ -37,8 +37,7 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     numpy.random.seed()
     link.current = agent = link.Link(Packets(end, local.TO_WORKER), generation)
     switch.report = lambda finding: agent.send(Found(finding))
-    with suppress(OSError):  # Without the stack file, a hang is diagnosed with less evidence.
-        introspection.install(os.environ["SLURMFT_STACK_FILE"])
+    introspection.check()
     agent.start()
     pid = os.getpid()
     try:

@@ -201,3 +201,14 @@ def test_a_host_is_pardoned_when_a_slow_error_turns_out_to_follow_the_rank():
         world.crash(0, "raised MemoryError")
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", [])
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_during_the_examination_does_not_replace_the_verdict(victim):
+    world = Scenario("health.hang_seconds=3")
+    world.run_to(10)
+    world.hang(2)
+    world.run(lambda: any(isinstance(order, msg.Examine) for order in world.sent))
+    world.crash(victim, "was ended by signal 11", signalled=True)
+    world.run()
+    assert [(i.kind, i.hosts) for i in world.record.incidents] == [("hang", ["h2"])]

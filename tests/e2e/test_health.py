@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from bench.hangs import hangs as freeze_again_and_again
 from tests.e2e.harness import SCRIPTS, cli
 from tests.runs import DROPOUT, TWO_RANKS
 
@@ -103,3 +104,8 @@ def test_with_no_spare_a_run_may_shrink_and_keep_its_batches(new_run):
     assert [host["state"] for host in run.status()["hosts"]] == ["active", "cordoned"]
     for row, expected in zip(run.history(), reference.finish().history(), strict=True):
         assert row == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_worker_frozen_at_any_moment_is_named_and_nobody_else_is_harmed(tmp_path):
+    frozen = list(freeze_again_and_again(tmp_path, count=3, hang_seconds=3, trainer=False, seed=0))
+    assert [hang.is_right for hang in frozen] == [True] * 3, frozen

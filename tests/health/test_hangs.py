@@ -111,3 +111,9 @@ def test_a_dead_link_or_gpu_leaves_only_suspects():
     rest = [in_collective(r, f"dp{r % 2}", **{f"dp{r % 2}": (8, 7)}) for r in range(2, 8)]
     verdict = blame(ends + rest)
     assert (verdict.ranks, verdict.suspects) == ((), (0, 1))
+
+
+def test_a_rank_that_died_after_the_step_was_overdue_is_not_the_culprit():
+    states = [RankState(rank, True, "S", waiting=True) for rank in range(6)]
+    states += [RankState(6, False, "S", waiting=True), RankState(7, False, "X")]
+    assert (blame(states).ranks, blame(states, died_since={7}).ranks) == ((7,), (6,))

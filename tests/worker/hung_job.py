@@ -27,13 +27,13 @@ step = 0
 def answer(listener, rank, folder):
     while True:
         with listener.accept()[0] as agent:
+            introspection.dump_stacks(folder / f"{rank}.stacks")
             introspection.dump_flight_record(folder / f"{rank}.json")
             agent.sendall(msgspec.json.encode(introspection.describe(rank, step, "step")))
 
 
 def serve(rank, folder):
     die_with(os.getppid())
-    introspection.install(folder / f"{rank}.stacks")
     os.chdir(folder)  # a socket's path must be short
     listener = socket.create_server(f"{rank}.sock", family=socket.AF_UNIX)
     threading.Thread(target=answer, args=(listener, rank, folder), daemon=True).start()
@@ -71,7 +71,6 @@ def train(rank, folder, fault, culprit):
         match now:
             case "stop":
                 os.kill(os.getpid(), signal.SIGSTOP)
-                read_data()  # so that the job stays as it is while its stack is taken
             case "gil":
                 hold_the_gil()
             case "spin":

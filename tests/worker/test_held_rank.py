@@ -40,7 +40,6 @@ def test_a_held_rank_restores_on_order_unless_its_loop_is_over(tmp_path):
     env = {
         "RANK": "0",
         "SLURMFT_CONFIG": str(tmp_path / "config.toml"),
-        "SLURMFT_STACK_FILE": str(tmp_path / "stacks"),
     }
     ours, theirs = packets.pair()
     ours.settimeout(300)

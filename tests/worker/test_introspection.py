@@ -50,15 +50,13 @@ def ask(rank):
         return msgspec.json.decode(worker.makefile("rb").read(), type=RankState)
 
 
-def process_state(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
-
-
 def examine(rank, pid, answers):
-    answer = ask(rank) if answers else None
-    sighting = asyncio.run(stacks.examine(pid, Path(f"{rank}.stacks"), timeout_seconds=60))
-    assert "in <module>" in sighting.stacks
-    return stacks.rank_state(rank, sighting, answer)
+    if answers:
+        state, text = ask(rank), Path(f"{rank}.stacks").read_text()
+    else:
+        state, text = stacks.observe(rank, pid, timeout_seconds=60)
+    assert "in <module>" in text
+    return state
 
 
 @pytest.mark.parametrize("culprit", [2, 3], ids=["first stage", "last stage"])
@@ -80,7 +78,7 @@ def test_the_rank_that_did_not_arrive_is_named(hang, fault, frame, summary, culp
     steps = [4 if fault == "skip" and rank == culprit else 3 for rank in range(4)]
 
     def settled():
-        if fault == "stop" and process_state(pids[culprit]) != "T":
+        if fault == "stop" and stacks.process_state(pids[culprit]) != "T":
             return None
         states = [examine(rank, pid, rank != silent) for rank, pid in enumerate(pids)]
         there = summary.partition(" in ")[2].split(" (")[0]
@@ -99,20 +97,18 @@ def test_the_rank_that_did_not_arrive_is_named(hang, fault, frame, summary, culp
     assert verdict.evidence.startswith(f"rank {culprit}: ")
     assert any(line.startswith(f"{frame} (") for line in states[culprit].frames)
     if fault == "stop":
-        wait_for(lambda: process_state(pids[culprit]) == "T", "it to be stopped again")
+        assert stacks.process_state(pids[culprit]) == "T"
     record = json.loads(Path("0.json").read_text())
     assert record["version"] == 1
     assert record["gloo"]["entries"][0]["profiling_name"] == "gloo:all_reduce"
 
 
-def test_a_process_without_the_handler_is_not_signalled(tmp_path):
-    (path := tmp_path / "stacks").touch()
+def test_a_process_whose_stacks_cannot_be_read_is_unharmed_and_still_has_a_state():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        sighting = asyncio.run(stacks.examine(process.pid, path))
+        state, text = stacks.observe(5, process.pid)
     assert process.returncode == 0
-    assert sighting.process in "RSD" and not sighting.stacks
-    gone = asyncio.run(stacks.examine(process.pid, path))
-    assert stacks.rank_state(5, gone, None) == RankState(5, answered=False, process="X")
+    assert state.process in "RSD" and text.startswith("py-spy read no stack")
+    assert stacks.observe(5, process.pid)[0] == RankState(5, answered=False, process="X")
 
 
 def test_nccl_waits_are_read_from_the_flight_record():

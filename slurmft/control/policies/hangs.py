@@ -33,14 +33,22 @@ class HangPolicy(Component):
             self._context.amend_incident(self._last_hang, ranks=[], hosts=[], summary=summary)
         return mistaken
 
-    def diagnose(self, answers: dict[str, list[RankState]], failed: set[int]) -> RestartNow:
-        """`answers` are the hosts' examinations. The `failed` ranks have lost a peer."""
+    def diagnose(
+        self, answers: dict[str, list[RankState]], failed: set[int], was_overdue: bool
+    ) -> RestartNow:
+        """`answers` are the hosts' examinations.
+
+        The `failed` ranks have lost a peer, which led to the examination. If the step `was_overdue`
+        instead, they have died since, which does not change the verdict.
+        """
         record, hosts, now = self._record, self._hosts, self._context.now
         unheard = [rank for h in hosts.active() if h not in answers for rank in hosts.ranks(h)]
         states = [state for states in answers.values() for state in states]
-        found = blame(states, unheard, self._config.cluster.ranks_per_host)
-        if failed:  # This is a hang only if the rank that they could not reach is alive and stuck.
-            ended = failed | {state.rank for state in states if state.process in ("X", "Z")}
+        ended = failed | {state.rank for state in states if state.process in ("X", "Z")}
+        # A rank that has exited with status 0 never failed, and may be what the others wait for.
+        died_since = failed if was_overdue else ()
+        found = blame(states, unheard, self._config.cluster.ranks_per_host, died_since)
+        if not was_overdue:  # It is a hang only if the rank that they lost is alive and stuck.
             if ended.issuperset(found.ranks) or not record.resumed:
                 return RestartNow(None, record.accounted_until)
         else:

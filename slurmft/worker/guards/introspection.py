@@ -5,7 +5,6 @@ receives out of the flight record. NCCL returns at once, so the main thread bloc
 needs the GPU, and only the flight record shows that it is waiting.
 """
 
-import faulthandler
 import json
 import os
 import sys
@@ -33,12 +32,10 @@ Entry = dict[str, Any]  # one operation in a flight record
 _switch = Switch("the reading of flight records")
 
 
-def install(stack_file_path: str | os.PathLike[str]) -> None:
-    """From now on `hangs.STACK_SIGNAL` appends every thread's stack to the file, GIL or no GIL."""
-    with _switch:  # Try the private names now, so that any note comes before the first hang.
+def check() -> None:
+    """Tries torch's private names, so that any note of them comes before the first hang."""
+    with _switch:
         optional.flight_recorders(), _group_names()
-    fd = os.open(stack_file_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-    faulthandler.register(hangs.STACK_SIGNAL, fd, all_threads=True)
 
 
 def describe(rank: int, step: int, phase: str) -> hangs.RankState:
@@ -73,6 +70,20 @@ def _with_flight_records(state: hangs.RankState, stack: traceback.StackSummary) 
         pending_group=group,
         pending_operation=operation,
     )
+
+
+def dump_stacks(path: str | os.PathLike[str]) -> None:
+    """Writes every thread's stack. They are read under the GIL, so that none changes meanwhile."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    text = "\n".join(
+        f"Thread {names.get(ident, ident)} (most recent call first):\n"
+        + "".join(
+            f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
+            for frame, line in traceback.walk_stack(top)
+        )
+        for ident, top in sys._current_frames().items()
+    )
+    replace_file(Path(path), text.encode(errors="backslashreplace"), sync=False)
 
 
 def dump_flight_record(path: str | os.PathLike[str]) -> None:
