@@ -83,6 +83,30 @@ def companions(folder: Path) -> dict[str, bytes]:
     return {name: _read(folder / name) for name in COMPANIONS if (folder / name).is_file()}
 
 
+def tokenizer_size(folder: Path) -> int:
+    """One more than the highest id of the folder's tokenizer, or 0 if it has none."""
+
+    def json_of(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).is_file() else {}
+
+    try:
+        fast = json_of("tokenizer.json")
+        vocab = fast.get("model", {}).get("vocab") or json_of("vocab.json")
+        if not vocab and (folder / "vocab.txt").is_file():
+            vocab = _read(folder / "vocab.txt").splitlines()
+        elif not vocab and any(folder.glob("*.model")):  # Only SentencePiece can read its files.
+            vocab = {"last": json_of(CONFIG).get("vocab_size", 0) - 1}
+        ids = [
+            *(vocab.values() if isinstance(vocab, dict) else range(len(vocab))),
+            *(token["id"] for token in fast.get("added_tokens", [])),
+            *json_of("added_tokens.json").values(),
+            *json_of("tokenizer_config.json").get("added_tokens_decoder", {}),
+        ]
+        return max(map(int, ids), default=-1) + 1
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"the tokenizer in {folder} is damaged: {error!r}") from None
+
+
 def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_COMPANION_BYTES:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from slurmft.errors import Error, InputError
 
 UNFINISHED = "unfinished"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_EMBEDDING = re.compile(r"\b(embed_tokens|embed_in|wte|(word|tok)_embeddings|shared)\.weight$")
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,8 @@ def export_hf(
             original.pop("max_position_embeddings", None)
         job.config = llama.describe(model, seq_len, original)
         job.two_tied_copies = model.tie_embeddings
+    if like:
+        _check_tokenizer(like, origin, job, manifest)
     if job.config:
         _fit_vocabulary(job.config, manifest, job.names.get(llama.EMBEDDING))
     with _publishing(out, last=pretrained.INDEX) as folder:
@@ -86,6 +90,19 @@ def export_hf(
         )
     elif trained and model.pretrained and not files:
         log.warning("the export has no tokenizer: --like %s would add it", model.pretrained)
+
+
+def _check_tokenizer(like: str, folder: Path, job: Job, manifest: Manifest) -> None:
+    """The exported model would fail on the first text with a token that it has no row for."""
+    keys = {key for name, key in job.names.items() if _EMBEDDING.search(name)}
+    shapes = [group.shape for group in manifest.tensors if not keys.isdisjoint(group.keys)]
+    rows = max((shape[0] for shape in shapes if shape), default=0)
+    rows = rows or (job.config or {}).get("vocab_size", 0)
+    if isinstance(rows, int) and 0 < rows < (tokens := pretrained.tokenizer_size(folder)):
+        raise InputError(
+            f"--like {like} has a tokenizer of {tokens:,} tokens, and the model's vocabulary has "
+            f"{rows:,}: pass the tokenizer that the model's data was made with"
+        )
 
 
 def _fit_vocabulary(config: dict[str, Any], manifest: Manifest, embedding: str | None) -> None:

@@ -266,3 +266,26 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, request):
         file.write(b"rot")
     fails(1, "fails its checksum", *hf_to, empty)
     fails(1, "fails its checksum", "--format", "dcp", "--out", new)
+
+
+@pytest.mark.parametrize("embedding", ["model.embed_tokens", "transformer.wte"])
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("tokenizer.json", '{"model": {"vocab": {"a": 0, "b": 8}}}'),
+        ("tokenizer.json", '{"model": {"vocab": [["a", 0.0]]}, "added_tokens": [{"id": 8}]}'),
+        ("vocab.json", '{"a": 0, "b": 8}'),
+        ("vocab.txt", "a\n" * 9),
+    ],
+)
+def test_a_tokenizer_larger_than_the_vocabulary_is_refused(
+    here, tmp_path, embedding, name, contents
+):
+    (like := tmp_path / "like").mkdir()
+    (like / name).write_text(contents)
+    for rows in (8, 9):
+        where = save(tmp_path / f"{rows}", {"model": {f"{embedding}.weight": torch.ones(rows, 2)}})
+        out = tmp_path / f"out-{rows}"
+        status, _, err = cli("ckpt", "export", where, "--format=hf", "--out", out, "--like", like)
+        assert (status, out.exists()) == ((2, False) if rows == 8 else (0, True))
+        assert ("tokenizer of 9 tokens" in err) == (rows == 8)
