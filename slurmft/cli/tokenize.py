@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with (
-            megatron.create(prefix, encoder.vocab_size) as writer,
+            megatron.create(prefix, encoder.vocab_size, encoder.vocabulary) as writer,
             _progress(sum(map(os.path.getsize, files)), reader, writer) as show,
         ):
             Pipeline(encoder, first, last, workers).run(files, reader, writer, show)

@@ -1,7 +1,8 @@
 """The files behind each path, with their sizes and types, found once and kept in one file.
 
 Without it every rank would open every file at every restart, and a file that appeared in a folder
-meanwhile would change the order of samples in the middle of a run.
+meanwhile would change the order of samples in the middle of a run. A stored catalog also stamps
+each file, so that one that has been replaced is refused.
 """
 
 import os
@@ -12,12 +13,14 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from slurmft.data import mixups
 from slurmft.data.formats import files_of, open_source
 from slurmft.data.source import Source
+from slurmft.data.stamps import stamped
 from slurmft.errors import InputError
 from slurmft.system.files import exists, patient, raise_if_transient, replace_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 had no vocabularies and no stamps.
 MAX_BYTES = 512 << 20
 
 _THREADS = 16
@@ -36,6 +39,8 @@ class Catalog(_Versioned, kw_only=True):
     version: int = FORMAT_VERSION
     dtype: str
     entries: dict[str, list[Source]] = {}
+    # False for a run that has trained already: it goes on as it began, whatever its data is.
+    refuses_mixups: bool = True
 
     @classmethod
     @patient
@@ -47,16 +52,24 @@ class Catalog(_Versioned, kw_only=True):
             if not file.is_file() or file.stat().st_size > MAX_BYTES:
                 raise ValueError(f"it is not a file of at most {MAX_BYTES >> 20} MiB")
             stored = file.read_bytes()
-            if (version := msgspec.json.decode(stored, type=_Versioned).version) != FORMAT_VERSION:
-                raise ValueError(f"it has format {version}, and only {FORMAT_VERSION} is known")
+            version = msgspec.json.decode(stored, type=_Versioned).version
+            if not 1 <= version <= FORMAT_VERSION:
+                raise ValueError(f"it has format {version}, and the last known is {FORMAT_VERSION}")
             catalog = msgspec.json.decode(stored, type=cls)
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise_if_transient(error)
             raise InputError(f"cannot read {file} as a catalog of data files: {error}") from None
         return catalog if catalog.dtype == dtype else cls(dtype=dtype)
 
+    def stamp(self) -> None:
+        """Records what each file holds. Raises InputError if one has changed since its stamp."""
+        listed = [source for sources in self.entries.values() for source in sources]
+        fresh = iter(in_threads(lambda some: [stamped(s, len(listed)) for s in some], listed))
+        self.entries = {path: [next(fresh) for _ in old] for path, old in self.entries.items()}
+
     def save(self, file: Path) -> None:
         """Any number of ranks may do this at once: a reader sees one whole file."""
+        self.version = FORMAT_VERSION
         try:
             replace_file(file, msgspec.json.encode(self))
         except OSError as error:
@@ -79,6 +92,10 @@ class Catalog(_Versioned, kw_only=True):
         opened = iter(in_threads(lambda some: [open_source(f, self.dtype) for f in some], files))
         for path, each in zip(new, listed, strict=True):
             self.entries[path] = [next(opened) for _ in each]
+            if self.refuses_mixups:
+                mixups.check_path(path, self.entries[path])
+        if new and self.refuses_mixups:
+            mixups.check_tokenizers(source for each in self.entries.values() for source in each)
 
         spellings: dict[str, str] = {}
         for path in paths:

@@ -1,13 +1,16 @@
 """The data of a run of the built-in trainer: its check at launch, and its fingerprint."""
 
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 
 from slurmft.config import Config
 from slurmft.data.catalog import Catalog, in_threads
+from slurmft.data.formats import files_of
 from slurmft.data.samples import Samples, Split
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
@@ -28,6 +31,7 @@ class Survey:
 
     def save(self, config: Config) -> None:
         """Makes ranks read the files that were checked. Only the lease's holder may call it."""
+        self.catalog.stamp()
         self.catalog.save(catalog_file(config))
 
 
@@ -51,7 +55,7 @@ def samples_of(config: Config, catalog: Catalog, split: Split) -> Samples:
     )
 
 
-def survey(config: Config) -> Survey:
+def survey(config: Config, resuming: bool = False) -> Survey:
     """Checks the data, and names it by its size, content and weights, wherever the files are."""
     data, validates = config.data, config.train.validate_every_steps
     if validates and not (data.validation_fraction or data.validation_paths):
@@ -59,7 +63,7 @@ def survey(config: Config) -> Survey:
             "train.validate_every_steps asks for validation, but no data is held out: "
             "set data.validation_fraction, to 0.01 for example, or data.validation_paths"
         )
-    catalog = Catalog(dtype=data.dtype)
+    catalog = _recorded(config) if resuming else Catalog(dtype=data.dtype)
     samples = samples_of(config, catalog, "train")
     texts = (source.path for source in samples.stream.sources if source.kind != "tokens")
     if config.model.pretrained and config.model.vocab_size > 256 and (text := next(texts, None)):
@@ -81,6 +85,29 @@ def survey(config: Config) -> Survey:
         shown += ":..." * (len(weights) > _WEIGHTS_SHOWN)
         name += f", data.weights {shown}, blend {blake2b(parts, digest_size=8).hexdigest()}"
     return Survey(name, catalog)
+
+
+def _recorded(config: Config) -> Catalog:
+    """The training files that the run has listed. Its validation data is free to change."""
+    stored = Catalog.load(catalog_file(config), config.data.dtype)
+    catalog = Catalog(dtype=config.data.dtype, refuses_mixups=False)
+    for path in filter(stored.entries.__contains__, config.data.paths):
+        files = [source.path for source in stored.entries[path]]
+        if gone := in_threads(lambda some: [file for file in some if _is_gone(file)], files):
+            # The files may only have been renamed. The fingerprint will tell.
+            log.warning("%s is gone, so %s is listed again", gone[0], path)
+            continue
+        catalog.entries[path] = stored.entries[path]
+        with suppress(InputError):
+            if (added := set(found := files_of(path)) - set(files)) and found != [path]:
+                message = "%s has %d new files, such as %s: the run goes on without them"
+                log.warning(message, path, len(added), min(added))
+    catalog.stamp()
+    return catalog
+
+
+def _is_gone(file: str) -> bool:
+    return os.path.isabs(file) and not os.path.exists(file)
 
 
 def fingerprint(config: Config) -> str:

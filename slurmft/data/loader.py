@@ -4,8 +4,11 @@ Step s takes positions [s * global_batch, (s + 1) * global_batch) of one endless
 each rank takes a slice of those. So the step is the only state, and it suits any number of ranks.
 """
 
+import functools
+import logging
 import os
 from collections.abc import Iterable
+from hashlib import blake2b
 from pathlib import Path
 from typing import Self, get_args
 
@@ -17,8 +20,10 @@ from slurmft.config.schema import Dtype
 from slurmft.data.catalog import Catalog
 from slurmft.data.samples import Samples, Split
 from slurmft.errors import InputError
+from slurmft.system.files import exists
 
 _Path = str | os.PathLike[str]
+log = logging.getLogger(__name__)
 
 
 class DataLoader:
@@ -29,6 +34,7 @@ class DataLoader:
     `dp_size` default to torch.distributed's rank and world size, or to one process without it.
     With `vocab_size`, a token beyond it raises. `catalog` names a file that keeps the list of
     data files: the first loader writes it, and later ones read it instead of opening them all.
+    Under `slurmft run` that is by default a file in the run's directory.
     It owns the open data files and the number of the next batch.
     """
 
@@ -67,23 +73,40 @@ class DataLoader:
         if dtype not in get_args(Dtype):
             raise InputError(f"{dtype=} must be one of the strings {get_args(Dtype)[1:]}")
 
+        paths, validation_paths = _listed(paths), _listed(validation_paths)
         file = None if catalog is None else Path(catalog)
+        run_catalogs = os.environ.get("SLURMFT_CATALOGS")
+        # A run that was stored before its scripts' data was listed has no such folder.
+        is_older_run = bool(run_catalogs and not exists(Path(run_catalogs)))
+        if file is None and run_catalogs and not is_older_run:
+            name = ascii(([os.path.abspath(path) for path in paths + validation_paths], dtype))
+            file = Path(run_catalogs, f"{blake2b(name.encode(), digest_size=8).hexdigest()}.json")
         files = Catalog.load(file, dtype)
+        files.refuses_mixups = not is_older_run
         known = len(files.entries)
-        self._samples = Samples(
+        samples = functools.partial(
+            Samples,
             files,
-            _listed(paths),
+            paths,
             weights=list(weights),
             validation_fraction=validation_fraction,
-            validation_paths=_listed(validation_paths),
+            validation_paths=validation_paths,
             split=split,
             seq_len=seq_len,
             seed=seed,
             at_least=global_batch,
             vocab_size=vocab_size,
         )
-        if file and len(files.entries) > known:
-            files.save(file)
+        self._samples = samples()
+        if file and len(files.entries) > known:  # Only data that is fit to train on is recorded.
+            files.stamp()
+            self._samples = samples()
+            try:
+                files.save(file)
+            except InputError as error:
+                if catalog is not None:
+                    raise
+                log.warning("slurmft: the list of data files is not kept: %s", error)
         self._stream = self._samples.stream
         self._sample_tokens = seq_len + 1
         self._global_batch = global_batch

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from slurmft.data import vocabulary
 from slurmft.data.source import Source, check_size
 from slurmft.errors import InputError
 
@@ -55,7 +56,8 @@ def read(data: str, index: str) -> Source:
                 raise InputError(f"{index} is damaged: its last sequence is at no valid place")
             data_bytes = start + length * dtype.itemsize
     check_size(data, os.path.getsize(data), data_bytes, index)
-    return Source(data, data_bytes // dtype.itemsize, dtype.str)
+    tokens = data_bytes // dtype.itemsize
+    return Source(data, tokens, dtype.str, vocabulary=vocabulary.read(data[:-4], tokens))
 
 
 class Writer:
@@ -90,22 +92,23 @@ class Writer:
 
 
 @contextlib.contextmanager
-def create(prefix: Path, vocab_size: int) -> Iterator[Writer]:
+def create(prefix: Path, vocab_size: int, made_with: vocabulary.Vocabulary) -> Iterator[Writer]:
     """The pair gets its final name only if the block ends without an error."""
     dtype = np.dtype("u1" if vocab_size <= 2**8 else "<u2" if vocab_size <= 2**16 else "<i4")
     with contextlib.ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".tokenizing-")
         folder = Path(stack.enter_context(scratch))
-        data, index, *tables = (
+        data, index, label, *tables = (
             stack.enter_context((folder / name).open("w+b"))
-            for name in ("bin", "idx", "lengths", "offsets", "bounds")
+            for name in ("bin", "idx", vocabulary.SUFFIX, "lengths", "offsets", "bounds")
         )
         writer = Writer(data, tables, dtype)
         yield writer
         writer.write_index(index)
-        for file in (data, index):
+        label.write(vocabulary.encode(made_with, writer.tokens))
+        for file in (data, index, label):
             file.flush()
             os.fsync(file.fileno())
         # After a crash between the two, an .idx alone is refused. A .bin alone might be read.
-        for name in ("idx", "bin"):
+        for name in (vocabulary.SUFFIX, "idx", "bin"):
             os.replace(folder / name, f"{prefix}.{name}")

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from slurmft.data import text
+from slurmft.data import stamps, text
 from slurmft.data.paths import reading
 from slurmft.data.source import Source, check_size
 from slurmft.errors import InputError
@@ -42,6 +42,7 @@ class TokenStream:
         self.vocab_size = vocab_size
         self._contents: dict[str, bytes] = {}
         self._descriptors: dict[str, int] = {}  # the most recently used is last
+        self._sound_ns: dict[str, int] = {}  # for files that have been touched since their stamps
         weakref.finalize(self, _close, self._descriptors)
 
     def read(self, start: int, count: int) -> np.ndarray:
@@ -100,13 +101,19 @@ class TokenStream:
         except ValueError:
             raise InputError(f"{source.path} was truncated while in use: restore it") from None
         with window:
-            return np.frombuffer(window, dtype, length, lead).astype(np.int64)
+            tokens = np.frombuffer(window, dtype, length, lead).astype(np.int64)
+        if source.stamp:  # This comes after the read, since a file may be rewritten while open.
+            sound_ns = self._sound_ns.get(source.path, source.stamp.changed_ns)
+            if (now_ns := stamps.check_file(source, descriptor, sound_ns)) != sound_ns:
+                self._sound_ns[source.path] = now_ns
+        return tokens
 
     def _content(self, source: Source) -> bytes:
         if source.path not in self._contents:
             with reading(source.path):
                 content = text.content(source.path)
             check_size(source.path, len(content), source.tokens, _LISTED)
+            stamps.check_content(source, content)
             self._contents[source.path] = content
         return self._contents[source.path]
 

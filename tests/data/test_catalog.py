@@ -91,7 +91,7 @@ def test_a_script_keeps_its_own_catalog(tmp_path, monkeypatch):
     assert torch.equal(next(first)[0], next(second)[0])
 
     sound = options["catalog"].read_bytes()
-    for damaged in (sound[:-9], sound.replace(b"<u2", b"<f2"), b'{"version": 2}', b"[" * 10**5):
+    for damaged in (sound[:-9], sound.replace(b"<u2", b"<f2"), b'{"version": 3}', b"[" * 10**5):
         options["catalog"].write_bytes(damaged)
         with pytest.raises(InputError, match=r"files\.json as a catalog"):
             DataLoader(tmp_path / "a", **options)

@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from slurmft import DataLoader
+from slurmft import Config, DataLoader
+from slurmft.cli import main
+from slurmft.data.corpus import survey
 from slurmft.errors import InputError
+from tests.data import megatron
 
 
 def test_a_licence_beside_json_lines_is_not_taken_for_the_data(tmp_path):
@@ -21,3 +25,81 @@ def test_training_data_under_another_name_is_no_validation_data(tmp_path):
     np.save(tmp_path / "real/a.npy", np.arange(99, dtype="u2"))
     with pytest.raises(InputError, match="is in both"):
         DataLoader(tmp_path / "real", seq_len=4, global_batch=1, validation_paths=tmp_path / "link")
+
+
+def load(*paths, **options):
+    return DataLoader(paths, seq_len=4, global_batch=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("train", "val"),
+        ("web_train_000001", "web_val_000000"),
+        ("shard-00", "Validation"),
+        ("train/0", "test/0"),
+    ],
+)
+def test_held_out_files_beside_the_training_files_are_refused(tmp_path, trained, held_out):
+    folder = tmp_path / "test data"
+    for name in (trained, held_out):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        megatron.write(folder / name, range(50))
+    for path in (folder, folder / "**/*.bin"):
+        with pytest.raises(InputError, match=rf"{held_out}\.bin.*data\.validation_paths"):
+            load(path)
+    load(folder / trained, validation_paths=folder / held_out)
+
+
+def test_names_that_only_resemble_held_out_data_are_accepted(tmp_path):
+    for name in ("medieval.txt", "valid-names.txt", "test.txt"):
+        (tmp_path / name).write_text("some words " * 5)
+    load(tmp_path)
+    for name in ("values", "unit-test-code"):
+        megatron.write(tmp_path / name, range(50))
+    load(tmp_path)
+
+
+def test_json_lines_are_refused_until_they_are_tokenized(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "the data"}\n')
+    for path in ("a.jsonl", "*.jsonl"):
+        with pytest.raises(InputError, match=r"slurmft tokenize .*a\.jsonl --out"):
+            load(tmp_path / path)
+
+
+def test_the_files_of_two_tokenizers_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    (tmp_path / "a.txt").write_text("x y " * 50)
+    for name, words in {"one": "xy", "same": "xy", "other": "yx"}.items():
+        tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.add_special_tokens([f"<{name}>"])
+        tokenizer.save(f"{name}.json")
+        options = ["--out", f"data/{name}", "--tokenizer", f"{name}.json", "--eod", "none"]
+        assert main(["tokenize", "a.txt", *options]) == 0
+    assert main(["tokenize", "a.txt", "--out", "bytes"]) == 0
+
+    load("data/one", "data/same", megatron.write("unlabelled", [0, 1]))
+    load("bytes", "a.txt")
+    for paths in (
+        ["data"],
+        ["data/one", "data/other"],
+        ["data/one", "bytes"],
+        ["a.txt", "data/one"],
+    ):
+        with pytest.raises(InputError, match=r"(?=.*\.json\)).*different tokenizers"):
+            load(*paths)
+    with pytest.raises(InputError, match="different tokenizers"):
+        load("data/one", validation_paths="data/other")
+    megatron.write("data/other", [0, 1] * 9)  # Another tool's pair is not what the label is of.
+    load("data/one", "data/other")
+
+
+def test_a_run_that_has_trained_on_a_mixup_goes_on_as_it_began(tmp_path):
+    tokens = np.arange(2000) % 251
+    megatron.write(tmp_path / "train", tokens[:1500])
+    megatron.write(tmp_path / "val", tokens[1500:])
+    config = Config.load("demo", f"run.dir={tmp_path / 'run'}", f"data.paths={tmp_path}")
+    named = Config.load("demo", f"data.paths=[{tmp_path / 'train'},{tmp_path / 'val'}]")
+    assert survey(config, resuming=True).fingerprint == survey(named).fingerprint

@@ -141,7 +141,8 @@ def test_a_fault_is_located_and_leaves_the_old_output_alone(name, content, messa
     Path(name).write_bytes(content)
     assert main(["tokenize", "a.txt", name, "--out", "out/a", "--overwrite"]) == 2
     assert message in capsys.readouterr().err
-    assert sorted(os.listdir("out")) == ["a.bin", "a.idx"] and everything("out/a") == before
+    assert sorted(os.listdir("out")) == ["a.bin", "a.idx", "a.vocabulary.json"]
+    assert everything("out/a") == before
 
 
 @pytest.mark.parametrize(

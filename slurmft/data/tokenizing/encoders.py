@@ -4,11 +4,13 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from slurmft.data.vocabulary import BYTES, Vocabulary
 from slurmft.errors import InputError
 
 CONTEXT_CHARS = 256
@@ -26,6 +28,7 @@ class Piece(NamedTuple):
 
 class Encoder(Protocol):
     vocab_size: int
+    vocabulary: Vocabulary
 
     def token_id(self, token: str) -> int | None: ...
 
@@ -40,6 +43,7 @@ class Encoder(Protocol):
 
 class Bytes:
     vocab_size = 256
+    vocabulary = BYTES
 
     def token_id(self, token: str) -> int | None:
         return None
@@ -79,6 +83,9 @@ class HuggingFace:
             tokenizer.model.dropout = None
         tokenizer.encode_special_tokens = not special_in_text
         self.vocab_size: int = max(tokenizer.get_vocab().values(), default=0) + 1
+        # A chat model's tokenizer is its base model's, with other special tokens.
+        tokens = json.dumps(sorted(tokenizer.get_vocab(with_added_tokens=False).items()))
+        self.vocabulary = Vocabulary(name, blake2b(tokens.encode(), digest_size=8).hexdigest())
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)

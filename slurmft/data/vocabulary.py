@@ -1,0 +1,42 @@
+"""PREFIX.vocabulary.json, which says whose tokens a pair from `slurmft tokenize` holds."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from slurmft.errors import InputError
+
+SUFFIX = "vocabulary.json"
+FORMAT_VERSION = 1
+
+
+class Vocabulary(msgspec.Struct, frozen=True, gc=False):
+    name: str  # as the user gave it
+    digest: str  # of each token and its id
+
+
+BYTES = Vocabulary("UTF-8 bytes", "bytes")
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    tokens: int
+    vocabulary: Vocabulary
+
+
+def encode(vocabulary: Vocabulary, tokens: int) -> bytes:
+    return msgspec.json.encode(_Stored(FORMAT_VERSION, tokens, vocabulary))
+
+
+def read(prefix: str, tokens: int) -> Vocabulary | None:
+    """A file that gives another count of tokens is left over from an earlier pair."""
+    if not os.path.isfile(file := f"{prefix}.{SUFFIX}"):
+        return None
+    try:
+        stored = msgspec.json.decode(Path(file).read_bytes(), type=_Stored)
+        if stored.version != FORMAT_VERSION:
+            raise ValueError(f"it has format {stored.version}, and only {FORMAT_VERSION} is known")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {file}: {error}. Copy it again, or remove it") from None
+    return stored.vocabulary if stored.tokens == tokens else None
