@@ -10,6 +10,9 @@ from slurmft.config.schema import Config
 from slurmft.errors import InputError
 
 MAX_RANKS = 262_144
+_FINGERPRINT = re.compile(
+    r"(?P<tokens>\d+) tokens, hash (?P<hash>\w+)(, data\.weights (?P<weights>\S+), blend \w+)?"
+)
 
 
 def check_cluster(config: Config) -> None:
@@ -51,7 +54,7 @@ def identity(config: Config, data_fingerprint: str | None) -> dict[str, Any]:
 
 def check_same_run(saved: dict[str, Any], current: dict[str, Any], where: str) -> None:
     changes = [
-        f"{key} was {saved[key]!r} and is now {value!r}"
+        _describe_change(key, saved[key], value)
         for key, value in current.items()
         if key in saved and saved[key] != value
     ]
@@ -60,3 +63,19 @@ def check_same_run(saved: dict[str, Any], current: dict[str, Any], where: str) -
             f"cannot resume the run in {where}: {'; '.join(changes)}. Change it back, or start a "
             "new run in another place (checkpoint.warm_start carries the weights over)"
         )
+
+
+def _describe_change(key: str, old: Any, new: Any) -> str:
+    """The data's fingerprint stands for several keys, and its hashes mean nothing to a person."""
+    was, now = (_FINGERPRINT.fullmatch(str(value)) for value in (old, new))
+    if key != "data.paths" or not was or not now:
+        return f"{key} was {old!r} and is now {new!r}"
+    if was["tokens"] != now["tokens"]:
+        counts = (f"{int(found['tokens']):,}" for found in (was, now))
+        return "data.paths had {} tokens and now has {}".format(*counts)
+    if was["hash"] != now["hash"]:
+        return "data.paths has as many tokens as before, but other ones, or in another order"
+    if was["weights"] != now["weights"]:
+        weights = (found["weights"] or "empty" for found in (was, now))
+        return "data.weights was {} and is now {}".format(*weights)
+    return "data.weights gives other shares to the files of data.paths"

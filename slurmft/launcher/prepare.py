@@ -18,6 +18,7 @@ from slurmft.control.hosts.placement import Allocation
 from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record
+from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.launcher.checkpoints import open_catalog
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -92,8 +93,6 @@ def check(config: Config, script: Sequence[str]) -> None:
 @patient
 def prepare(config: Config, script: Sequence[str]) -> Plan:
     check(config, script)
-    data = None if script else survey(config)
-    current = identity(config, data.fingerprint if data else None)
     run = RunDir(config.run.dir)
     uri = run.checkpoint_uri(config.checkpoint.uri)
     repository = Repository(uri)
@@ -101,11 +100,15 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         if os.path.isfile(path):
             raise InputError(f"{key}: {path} is a file, not a directory")
     stored = repository.checkpoints()
+    record = read_record(run) if run.exists() else RunRecord()
+    has_trained = bool(record.step or record.ever_checkpointed)
+    data = None if script else survey(config, resuming=has_trained or bool(stored))
+    current = identity(config, data.fingerprint if data else None)
     if run.exists():
-        saved, record = run.info(), read_record(run)
+        saved = run.info()
         if saved.simulated:
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
-        if record.step or record.ever_checkpointed:  # or else it is a false start, free to mend
+        if has_trained:  # or else it is a false start, free to mend
             check_same_run(saved.identity, current, str(run.path))
         if record.ever_checkpointed and not stored:
             raise InputError(

@@ -127,13 +127,16 @@ def test_a_run_cannot_resume_with_another_blend(parts):
     assert of(parts[:1], "data.weights=[3]", f"data.validation_paths={parts[1]}") == of(parts[:1])
     glob = parts[0][:-1] + "[{}].bin"
     regrouped = [of([glob.format(g) for g in by], "data.weights=[1,1]") for by in GROUPINGS]
-    for saved, current in [
-        (plain, blended),
-        (blended, of(parts, "data.weights=[5,3,3]")),
-        regrouped,
+    for saved, current, change in [
+        (plain, blended, "data.weights was empty and is now 5:3:2"),
+        (blended, of(parts, "data.weights=[5,3,3]"), "data.weights was 5:3:2 and is now 5:3:3"),
+        (*regrouped, "data.weights gives other shares"),
+        (plain, of(parts[::-1]), "data.paths has as many tokens as before, but other ones"),
+        (plain, of(parts[:1]), "data.paths had 1,403 tokens and now has"),
     ]:
-        with pytest.raises(InputError, match=r"cannot resume.*data\.weights"):
+        with pytest.raises(InputError, match=f"cannot resume the run in here: {change}") as error:
             check_same_run(saved, current, "here")
+        assert "hash" not in str(error.value)
 
 
 @pytest.mark.parametrize(
