@@ -18,13 +18,20 @@ import msgspec
 from msgspec.structs import replace
 
 from slurmft.config import llama, pretrained
-from slurmft.config.schema import Config, Section
+from slurmft.config.schema import Config, Origin, Section
 from slurmft.errors import InputError
 from slurmft.system.files import afresh, patient, raise_if_transient
 
 MAX_FILE_BYTES = 64 << 20
 _PRESETS = resources.files("slurmft.config") / "presets"
 _SYNTAX = 'A config is TOML: [table], key = "text in straight quotes", 0.5, true, # comment'
+_PATH_KEYS = (
+    "data.paths",
+    "data.validation_paths",
+    "slurm.bad_hosts_dir",
+    "checkpoint.uri",
+    "checkpoint.warm_start",
+)
 log = logging.getLogger(__name__)
 
 
@@ -68,17 +75,48 @@ def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Confi
             raise InputError(f"{override!r} is not an override: write key=value, as train.steps=50")
         key = _known(key.strip(), types)
         changes[key] = _parse(text.strip(), get_args(types[key])[0])
+    lines = {key: _line(key, value) for key, value in table.items()}
+    origin = Origin(source=source, lines=lines, overridden=set(changes))
     if changes.get("model.pretrained"):  # it overrides the file's whole model
         for key in llama.SHAPE_KEYS:
             table.pop(f"model.{key}", None)
 
+    nested = _nested(table | changes)
+    config = resolve(_from(origin, msgspec.convert(nested, Config)), Path(source).stem)
+    if not config.model.pretrained:
+        return config
+    return _from(config.origin, _with_pretrained_shape(config, nested["model"]))
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    """Each dotted key's value, as JSON holds it."""
+    return dict(flatten(msgspec.json.decode(msgspec.json.encode(config))))
+
+
+def from_values(values: dict[str, Any]) -> Config:
+    return msgspec.convert(_nested(values), Config)
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
-    for key, value in (table | changes).items():
+    for key, value in values.items():
         section, _, name = key.rpartition(".")
         target = nested.setdefault(section, {}) if section else nested
-        target[name] = _convert(key, value, types[key])
-    config = resolve(msgspec.convert(nested, Config), Path(source).stem)
-    return _with_pretrained_shape(config, nested["model"]) if config.model.pretrained else config
+        target[name] = _convert(key, value, keys()[key])
+    return nested
+
+
+def _from(origin: Origin, config: Config) -> Config:
+    vars(config)["origin"] = origin
+    return config
+
+
+def _line(key: str, value: Any) -> str:
+    """A relative path says something else in another directory, as when a project has moved."""
+    if key not in _PATH_KEYS:
+        return repr(value)
+    paths = map(str, value if isinstance(value, list) else [value])
+    return repr([path if _is_uri(path) else path and os.path.abspath(path) for path in paths])
 
 
 def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
@@ -201,11 +239,11 @@ def resolve(config: Config, name: str) -> Config:
     """Makes paths absolute, since workers and later commands start in other directories."""
     if _is_uri(config.run.dir):
         raise InputError("run.dir must be a directory; only checkpoint.uri can be in a bucket")
-    origin = config.model.pretrained
-    return replace(
+    base = config.model.pretrained
+    resolved = replace(
         config,
         model=replace(
-            config.model, pretrained=origin if pretrained.is_hub_name(origin) else _absolute(origin)
+            config.model, pretrained=base if pretrained.is_hub_name(base) else _absolute(base)
         ),
         run=replace(config.run, dir=_absolute(config.run.dir or f"runs/{name}")),
         data=replace(
@@ -220,6 +258,8 @@ def resolve(config: Config, name: str) -> Config:
             warm_start=_absolute(config.checkpoint.warm_start),
         ),
     )
+    is_default = config.origin.has_default_dir or not config.run.dir
+    return _from(replace(config.origin, has_default_dir=is_default), resolved)
 
 
 def _is_uri(path: str) -> bool:

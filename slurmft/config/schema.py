@@ -1,5 +1,6 @@
 """The config: each key with its type, default, range and doc line."""
 
+from functools import cached_property
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -90,7 +91,7 @@ class Train(Section, frozen=True, kw_only=True):
         "cosine"
     )
     decay_steps: Annotated[
-        int, Meta(ge=0, description="The step at which the decay ends. 0: train.steps.")
+        int, Meta(ge=0, description="Where the decay ends. 0: the first launch's train.steps.")
     ] = 0
     weight_decay: Annotated[float, Meta(ge=0, description="AdamW's decay, on matrices only.")] = 0.1
     beta1: Annotated[float, Meta(ge=0, lt=1, description="AdamW's first moment decay.")] = 0.9
@@ -453,7 +454,16 @@ class Simulate(Section, frozen=True, kw_only=True):
     ] = 0.0
 
 
-class Config(Section, frozen=True, kw_only=True):
+class Origin(Struct, kw_only=True):
+    """How a Config was asked for. With it, a resume tells a change from a key left out."""
+
+    source: str = ""  # the file or preset; empty for a Config that was made in code
+    lines: dict[str, str] = {}  # what the source says of each key that it names
+    overridden: set[str] = set()
+    has_default_dir: bool = False
+
+
+class Config(Section, frozen=True, kw_only=True, dict=True):
     """A run's whole configuration. `Config.load` builds one as the command line does."""
 
     faults: Annotated[
@@ -474,6 +484,11 @@ class Config(Section, frozen=True, kw_only=True):
     alerts: Alerts = Alerts()
     assume: Assume = Assume()
     simulate: Simulate = Simulate()
+
+    @cached_property
+    def origin(self) -> Origin:
+        """Internal. It is no part of the config's value, so a copy starts with a blank one."""
+        return Origin()
 
     @staticmethod
     def load(source: str, *overrides: str) -> "Config":
