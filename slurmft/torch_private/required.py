@@ -56,6 +56,9 @@ optimizer_hooks = _getter(
 # torchdata's StatefulDataLoader inherits both from torch's.
 LOADER_ITERATOR = _name("torch.utils.data:DataLoader", "_iterator")
 LOADER_NEW_ITERATOR = _name("torch.utils.data:DataLoader", "_get_iterator")
+INDEX_SAMPLER = _name("torch.utils.data:DataLoader", "_index_sampler")
+LOADER_ITERATOR_CLASS = _name("torch.utils.data.dataloader:", "_BaseDataLoaderIter")
+DATASET_KIND = _name("torch.utils.data:", "_DatasetKind")
 
 # What torch's wrappers add to a module's keys. These are not checked: under another name a wrapper
 # would stay in the keys, and a checkpoint without it would be refused as a mismatch.
