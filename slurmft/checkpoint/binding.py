@@ -77,8 +77,7 @@ class Binding(walk.Walk):
             self._later(rng.set_state, generator, values.decode(encoded, key))
 
     def stateful(self, key: str, owner: Any) -> None:
-        # A loader's state has nothing to fill in place, and is empty until it has started.
-        current = {} if loaders.is_stock_loader(owner) else owner.state_dict()
+        current = loaders.state_dict(owner)
         if not (self._warm_start and walk.is_plain(current)):
             self._later(_load, key, owner, self._tree(key, current))
 

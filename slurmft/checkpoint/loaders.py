@@ -1,47 +1,189 @@
-"""The state of torchdata's StatefulDataLoader, taken and given back without side effects.
+"""A torch, torchdata or Accelerate loader that is in the state as it is, with no `Batches`.
 
-If it is asked for its state too early, it makes an iterator. That starts processes, draws from
-torch's generator, and fixes the order before the script has called `set_epoch`. And the iterator
-that resumes draws a seed that the unbroken run had drawn long before, which would shift dropout.
+The script iterates it, so it is given a subclass whose `iter` goes through a cursor. After a
+restore the next `iter` gives the rest of the saved epoch. Its own `state_dict` stays as it was.
 """
 
-import sys
+import functools
+import gc
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slurmft.checkpoint import rng
-from slurmft.torch_private.required import LOADER_ITERATOR, LOADER_NEW_ITERATOR
+from torch.utils.data import DataLoader, dataloader
+
+from slurmft.checkpoint.replay.cursor import END, Record, Start, has_own_state, parts_of
+from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
+from slurmft.checkpoint.replay.saving import SavedCursor
+from slurmft.errors import InputError
+from slurmft.torch_private import required
+
+_CURSOR = "_slurmft_cursor"
+_MAX_DEPTH = 8
 
 
-def _is_stateful_loader(value: Any) -> bool:
-    module = sys.modules.get("torchdata.stateful_dataloader")
-    return module is not None and isinstance(value, module.StatefulDataLoader)
+def is_loader(value: Any) -> bool:
+    return isinstance(value, DataLoader)
 
 
-def is_stock_loader(value: Any) -> bool:
-    """A subclass may keep its state in a form of its own, as torchtitan's does."""
-    return _is_stateful_loader(value) and type(value).state_dict.__module__.startswith("torchdata.")
+def adopt(state: Any, name: str = "", depth: int = _MAX_DEPTH) -> None:
+    """Starts to follow each loader in the state. No order is drawn, and no worker is started."""
+    if is_loader(state):
+        _cursor(state, name)
+    elif depth and isinstance(state, Mapping | list | tuple):
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            if not isinstance(item, int | float | str):
+                adopt(item, f"{name}/{key}" if name else str(key), depth - 1)
 
 
 def state_dict(owner: Any) -> Any:
     """`owner.state_dict()`, for any object."""
-    if is_stock_loader(owner) and getattr(owner, LOADER_ITERATOR) is None:
-        return owner.next_iter_state or {}
-    return owner.state_dict()
+    return (_cursor(owner) if is_loader(owner) else owner).state_dict()
 
 
 def load_state_dict(owner: Any, state: Any) -> None:
     """`owner.load_state_dict(state)`, for any object."""
-    if not _is_stateful_loader(owner):
+    if not is_loader(owner):
         owner.load_state_dict(state)
         return
-    owner.next_iter_state = None  # Loading an empty state would leave the old one here.
-    vars(owner).pop(LOADER_NEW_ITERATOR, None)
-    owner.load_state_dict(state)
+    cursor = _cursor(owner)
+    _unguard_set_epoch(cursor)
+    if {"format", "own"} <= state.keys():
+        cursor.load_state_dict(state)
+        _guard_set_epoch(cursor)
+    else:  # The first format was the loader's own state, which is empty until it has started.
+        cursor.take_up(Record(Start(quiet=True), trusted=freeze(state) if state else None))
 
-    def resume() -> Any:
-        delattr(owner, LOADER_NEW_ITERATOR)
-        with rng.preserved():
-            return getattr(owner, LOADER_NEW_ITERATOR)()
 
-    if owner.next_iter_state is not None:
-        setattr(owner, LOADER_NEW_ITERATOR, resume)
+class _Epoch:
+    """What `iter` gives. It owns the iterator, which it reads alone once a newer one exists."""
+
+    def __init__(self, cursor: SavedCursor) -> None:
+        self._cursor, self._record = cursor, cursor.record
+        self._iterator: Any = cursor.iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        cursor = self._cursor
+        if cursor.record is not self._record or self._record.finished:
+            return next(self._iterator)
+        self._iterator = None  # The cursor may replace it, and its workers must then end.
+        try:
+            batch = cursor.next()
+        finally:
+            self._iterator = cursor.iterator
+        if batch is END:
+            raise StopIteration
+        cursor.note_use([cursor.name, cursor.design, self._record.position])
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._cursor.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+
+def _iterate(cursor: SavedCursor) -> Iterator[Any]:
+    record = cursor.record
+    _unguard_set_epoch(cursor)
+    if cursor.iterator is None and (record.start.values or record.trusted is not None):
+        saved = record.start.values
+        _, changes = cursor.resume_saved()
+        if not cursor.record.finished and not _begins_a_later_epoch(saved, changes):
+            # The script has prepared this epoch for a second time, and may have shuffled again.
+            again = saved.keys() - set().union(*record.recording.changes.values())
+            lists = {key for key in again if cursor.attributes.kind_of(key) == "containers"}
+            cursor.redo({key: value for key, value in changes.items() if key not in lists})
+            return _Epoch(cursor)
+        if not cursor.record.finished and _is_at_its_end(cursor):
+            cursor.next()
+        cursor.redo(changes)
+    cursor.open(None)
+    return _Epoch(cursor)
+
+
+def _guard_set_epoch(cursor: SavedCursor) -> None:
+    """The script calls `set_epoch` again for the epoch that it resumes, which must draw nothing."""
+
+    def set_epoch(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        states = cursor.attributes.generator_states()
+        result = original(*arguments, **keywords)
+        cursor.attributes.apply(states)
+        return result
+
+    if cursor.record.start.values and not cursor.record.finished:
+        for part in parts_of(cursor.loader):
+            if hasattr(type(part), "set_epoch") and hasattr(part, "__dict__"):
+                vars(part)["set_epoch"] = _Guard(set_epoch, part.set_epoch)
+
+
+class _Guard(functools.partial[Any]):
+    """A `set_epoch` that stands in for the class's own."""
+
+
+def _unguard_set_epoch(cursor: SavedCursor) -> None:
+    for part in parts_of(cursor.loader):
+        if isinstance(getattr(part, "__dict__", {}).get("set_epoch"), _Guard):
+            del vars(part)["set_epoch"]
+
+
+def _begins_a_later_epoch(saved: Frozen, changes: Frozen) -> bool:
+    """Whether the script has called `set_epoch` with a higher number since the restore."""
+    for key in changes:
+        if key.endswith("epoch"):
+            old, new = thaw(saved[key]) if key in saved else 0, thaw(changes[key])
+            if type(old) is type(new) is int and new > old:
+                return True
+    return False
+
+
+def _is_at_its_end(cursor: SavedCursor) -> bool:
+    try:
+        return cursor.record.position == len(cursor.loader)
+    except TypeError:
+        return False
+
+
+def _cursor(loader: Any, name: str = "") -> SavedCursor:
+    cursor: SavedCursor | None = vars(loader).get(_CURSOR)
+    if cursor is None or cursor.loader is not loader:
+        name = f"the loader {name!r}" if name else "the loader in the state"
+        if not has_own_state(loader) and _is_being_read(loader):
+            raise InputError(
+                f"{name} is being read already, so its place is unknown: call iter() on it after "
+                "the restore, or use slurmft.Batches"
+            )
+        vars(loader)[_CURSOR] = cursor = SavedCursor(loader, name)
+        if "unwatched_class" not in vars(type(loader)):
+            # Accelerate's loaders answer to `__class__` with that of the loader in them.
+            vars(object)["__class__"].__set__(loader, _watched(type(loader)))
+    return cursor
+
+
+def _is_being_read(loader: Any) -> bool:
+    kind = getattr(dataloader, required.LOADER_ITERATOR_CLASS)
+    kept = getattr(loader, required.LOADER_ITERATOR)
+    sampler = getattr(loader, required.INDEX_SAMPLER)
+    return any(
+        issubclass(type(found), kind)
+        and found is not kept
+        and vars(found).get(required.INDEX_SAMPLER) is sampler
+        for found in gc.get_objects()
+    )
+
+
+@functools.cache
+def _watched(kind: Any) -> type:
+    def iterate(loader: Any) -> Iterator[Any]:
+        cursor = vars(loader).get(_CURSOR)
+        return _iterate(cursor) if cursor else kind.__iter__(loader)
+
+    def reduce(loader: Any, _protocol: int) -> Any:
+        """A copy is of the original class, and has no cursor."""
+        fields = {name: item for name, item in vars(loader).items() if name != _CURSOR}
+        return object.__new__, (kind,), fields
+
+    methods = {"__iter__": iterate, "__reduce_ex__": reduce, "unwatched_class": kind}
+    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})

@@ -2,19 +2,31 @@
 
 import random
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+@dataclass
+class PerRank:
+    """A plain value that is restored as a generator is: in place, and each rank's own.
+
+    In another world size it is left as it is, unless all the ranks that saved it agreed.
+    """
+
+    value: Any
+
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, PerRank)
 _TWISTER = struct.Struct("<625I")
 
 
 def state_of(generator: Any) -> Any:
     """`generator` is one of GENERATORS, or the module `random` or `numpy.random`."""
+    if isinstance(generator, PerRank):
+        return generator.value
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
@@ -26,7 +38,9 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if isinstance(generator, PerRank):
+        generator.value = state
+    elif isinstance(generator, torch.Generator):
         generator.set_state(_tensor(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -65,16 +79,6 @@ def restore(states: dict[str, Any]) -> None:
             set_state(generator, states[name])
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(_tensor(states["cuda"]))
-
-
-@contextmanager
-def preserved() -> Iterator[None]:
-    """Puts the global generators back as they were when the block ends."""
-    states = capture()
-    try:
-        yield
-    finally:
-        restore(states)
 
 
 def _tensor(state: bytes) -> torch.Tensor:

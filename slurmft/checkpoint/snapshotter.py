@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slurmft.checkpoint import restore, rng, shard, tensors, values
+from slurmft.checkpoint import loaders, restore, rng, shard, tensors, values
 from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.ids import SnapshotId
@@ -76,6 +76,7 @@ class Snapshotter:
             raise InputError(
                 f"the state must be a dict such as {{'model': model}}, not a {type(state).__name__}"
             )
+        loaders.adopt(state)
         self._state = state
 
     def take(

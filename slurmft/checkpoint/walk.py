@@ -59,7 +59,8 @@ def is_container(value: Any) -> bool:
 
 
 def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_state or loaders.is_loader(value)
 
 
 def is_plain(value: Any) -> bool:

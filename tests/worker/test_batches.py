@@ -10,9 +10,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from slurmft.checkpoint.checkpointer import Checkpointer
+from slurmft.checkpoint.replay import saving
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.errors import InputError, MismatchError
-from slurmft.worker import batches as module
 from slurmft.worker.batches import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|fork)")
@@ -153,7 +153,7 @@ def test_a_stateful_loader_is_refused_in_another_world_size(tmp_path, monkeypatc
     state["batches"].at(0)
     with Checkpointer(tmp_path, state) as ckpt:
         ckpt.save(1).wait()
-        monkeypatch.setattr(module, "_ranks", lambda: 2)
+        monkeypatch.setattr(saving, "ranks", lambda: 2)
         with pytest.raises(MismatchError, match="is for 1 ranks, not 2"):
             ckpt.restore()
 
