@@ -35,7 +35,6 @@ from slurmft.launcher.local import LocalAgents, Terminal
 from slurmft.launcher.prepare import Plan
 from slurmft.launcher.supervisor import Supervisor
 from slurmft.protocol import messages as msg
-from slurmft.protocol.overrides import ScheduleOverrides
 
 DATA_PARALLEL = {210: 13, 2100: 128}  # for so many agents; the rest are spares
 WINDOW_STEPS = 10
@@ -240,9 +239,7 @@ def measure(folder: Path, agents: int) -> dict[str, float]:
         hosts_per_step=math.ceil(agents / config.slurm.max_steps),
     )
     fill_store(folder / "checkpoints", config.parallel.world_size)
-    Plan(config, [], identity(config, None), None, ScheduleOverrides()).write(
-        config, allocation, "127.0.0.1"
-    )
+    Plan(config, [], identity(config, None), None).write(config, allocation, "127.0.0.1")
     supervisor = multiprocessing.get_context("fork").Process(target=supervise, args=[config])
     supervisor.start()
     trial = Trial(config, hosts)

@@ -12,6 +12,7 @@ from slurmft.agent.auditor import repeat
 from slurmft.agent.compile_cache import CompileCache, local_folder
 from slurmft.agent.environment import worker_environment, zygote_environment
 from slurmft.agent.forker import Forker
+from slurmft.agent.logs import Logs
 from slurmft.agent.machine import AgentMachine
 from slurmft.agent.peers import Peers
 from slurmft.agent.preflight import preflight
@@ -25,7 +26,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
 from slurmft.health import blame
 from slurmft.health.findings import Finding
-from slurmft.history.rundir import RunDir, tail
+from slurmft.history.rundir import RunDir
 from slurmft.protocol import messages as msg
 from slurmft.protocol.pins import slots_per_rank
 from slurmft.system.network import own_ip
@@ -49,6 +50,7 @@ class Agent:
         shared = launch.one_machine or "TORCHINDUCTOR_CACHE_DIR" in os.environ
         self._compiled = None if shared else local_folder(run)
         self._forker = Forker(launch.cwd, zygote_environment(config, launch, ip, self._compiled))
+        self._logs = Logs(run.agent_log(host), 32 << 20)
         cache = SnapshotCache(slots_per_rank(config))
         cache.after_use = lambda: self._post(ev.SlotReleased())
         self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
@@ -70,6 +72,7 @@ class Agent:
             signalled = msg.Signalled(number.name)
             asyncio.get_running_loop().add_signal_handler(number, self._post, signalled)
         self._spawn(self._uplink.beat())
+        self._spawn(self._logs.keep_trimming())
         self._spawn(self._peers.serve(self._spawn))
         self._spawn(Watch(self._config, self._run.path, self._post_finding).run())
         if self._compiled:
@@ -79,6 +82,7 @@ class Agent:
         self._forker.on_exited = lambda rank, status: None  # Nobody is left to hear of them.
         await self._kill_children()
         self._forker.close()
+        await in_thread(self._logs.drain)
         if self._compiled:
             with suppress(OSError):
                 self._compiled.rmdir()  # This fails, and keeps it, if anything was compiled.
@@ -110,7 +114,7 @@ class Agent:
             case ev.Stop():
                 self._spawn(self._stop(action))
             case ev.ExplainExit():
-                text = tail(self._run.rank_log(action.rank), blame.LOG_LINES)
+                text = self._logs.tail(self._run.rank_log(action.rank), blame.LOG_LINES)
                 text = text.rpartition("slurmft: generation")[2].partition("\n")[2]
                 failure = blame.describe_exit(action.rank, action.status, time.time(), text)
                 self._post(msg.Failed(action.generation, failure))
@@ -137,11 +141,11 @@ class Agent:
         forker.on_forked = self._on_forked
         forker.on_exited = lambda rank, status: self._workers[rank].on_exited(status)
         if start.node_rank == 0:
-            path = str(run.logs / "rendezvous.log")
+            path = self._logs.pipe_to(run.logs / "rendezvous.log")
             forker.fork(Fork("rendezvous", None, generation, [], {}, path), self._listener)
         for rank, worker in self._workers.items():
             env = worker_environment(run, self._config, self._launch, start, rank)
-            script, path = self._launch.script, str(run.rank_log(rank))
+            script, path = self._launch.script, self._logs.pipe_to(run.rank_log(rank))
             forker.fork(Fork("worker", rank, generation, script, env, path), worker.child_socket)
 
     def _on_forked(self, rank: int, pid: int) -> None:

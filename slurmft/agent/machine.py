@@ -110,6 +110,7 @@ class AgentMachine:
         node_rank, count = order.node_rank, self._ranks_per_host
         ranks = [] if node_rank is None else [*range(node_rank * count, (node_rank + 1) * count)]
         self._kept.clear()
+        self._join = replace(self._join, generation=order.generation)
         self.mirrors = order.mirrors
         self.standing = msg.Standing(node_rank, bool(order.mirrors), order.retain)
         self.cache.begin(ranks, [rank for _, some in order.mirrors for rank in some], order.retain)

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -32,7 +33,7 @@ class Fork(Struct, tag=True):
     generation: int
     arguments: list[str]
     env: dict[str, str]
-    log: str
+    log: str  # where its output goes; if empty, to the agent's own log
 
 
 class KillAll(Struct, tag=True):
@@ -126,7 +127,6 @@ def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, this does not pass to programs that the script runs."""
 
 
-@files.patient
 def _redirect_output(order: Fork) -> None:
     with open(order.log, "a") as log:
         os.dup2(log.fileno(), 1)
@@ -150,9 +150,11 @@ def main() -> None:
 
     order, end = serve(Packets(socket.socket(fileno=fd), Fork | KillAll))
     os.environ.update(order.env)
-    # A worker could not read its script during an outage of the file system, so it waits here.
-    with suppress(OSError):  # A full disk must not stop a restart.
+    if order.log:
         _redirect_output(order)
+    # A worker could not read its script during an outage of the file system, so it waits here.
+    with suppress(OSError):
+        files.status_of(Path(os.environ["SLURMFT_CONFIG"]))
     files.forgive_output()
     if order.role == "rendezvous":
         worker.serve_rendezvous(end)

@@ -9,6 +9,7 @@ from slurmft.checkpoint.manifest import Part
 from slurmft.history.entries import AnyEntry, HostRecord, Sample, State
 from slurmft.history.requests import Request
 from slurmft.protocol.messages import AgentMessage, Order, StepDone
+from slurmft.protocol.overrides import ScheduleOverrides
 
 
 class Tick(Struct, frozen=True):
@@ -134,6 +135,7 @@ class Commit(Struct, frozen=True):
     attempt: int
     id: SnapshotId
     parts: list[Part]
+    overrides: ScheduleOverrides  # those that the snapshot was trained with
 
 
 class Prune(Struct, frozen=True):

@@ -6,8 +6,8 @@ from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
 from slurmft.control.hosts.placement import Allocation
-from slurmft.history.entries import Began, CheckpointRecord, HostRecord, State
-from slurmft.history.record import LIVE_STATES
+from slurmft.history.entries import Began, CheckpointRecord, HostRecord, RewindWithdrawn, State
+from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.protocol.overrides import ScheduleOverrides
 
 
@@ -35,15 +35,29 @@ def begin(
     else:
         cause, by_hand = "downtime" if record.state == "failed" else None, True
 
+    behind, before = is_behind(record, stored), record.before_rewind
+    forgetful = behind and stored[-1].id.generation > record.generation
+    if forgetful and record.generation:
+        summary = "the journal is older than the checkpoints, so the skipped batches are theirs"
+        context.note_incident(Verdict("storage", summary))
+    elif before and before.lapses and not allocation.requeued and cause != "restart":
+        summary = f"the restart from step {record.rewind_step} was interrupted, and is withdrawn"
+        context.note_incident(Verdict("operator", summary))
+        context.journal(RewindWithdrawn(context.now))
+
     known = {checkpoint.id: checkpoint for checkpoint in record.checkpoints}
     checkpoints = [replace(known.get(found.id, found), uri=found.uri) for found in stored]
+    for found in checkpoints if not behind else ():
+        if found.id not in known:  # Its commit landed unrecorded, and the run may have gone back.
+            older = found.id.generation < record.generation
+            found.abandoned |= older and found.id.step > record.resume_step
     if checkpoints:
         progress = float(max((c.id.step for c in checkpoints if not c.abandoned), default=0))
         progressed = progress != record.launch_progress
     else:  # A script that keeps its own checkpoints has made progress if it ran for long.
         progress = record.seconds["useful"] if not record.step else 0.0
         progressed = progress - record.launch_progress > config.health.start_seconds
-    overrides = stored_overrides if stored and not record.ever_checkpointed else record.overrides
+    overrides = stored_overrides if behind else record.overrides
     stuck = allocation.requeued and not progressed
     began = Began(
         context.now,
@@ -57,9 +71,19 @@ def begin(
         progress,
         record.requeues_without_progress + 1 if stuck else 0,
         resets_restarts=by_hand or (progressed and not checkpoints),
+        was_behind=forgetful,
     )
     context.journal(began)
     return cause
+
+
+def is_behind(record: RunRecord, stored: list[CheckpointRecord]) -> bool:
+    """Whether the store has a history that the journal lacks.
+
+    The journal may be an older copy, or new, or may have had no room for its last entries.
+    """
+    newest = max((checkpoint.id.generation for checkpoint in stored), default=0)
+    return bool(stored) and (newest > record.generation or not record.ever_checkpointed)
 
 
 def reason_not_to_start(context: Context, allocation: Allocation) -> tuple[State, str] | None:

@@ -6,6 +6,8 @@ to `recovery`, which alone changes the phase.
 
 from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
 from slurmft.config import Config
 from slurmft.control import events as ev
 from slurmft.control import launch
@@ -196,8 +198,13 @@ class Machine:
             case msg.Heartbeat():
                 pass
             case msg.Halted():
-                recovery.on_halted(host, message)
+                # What a generation trained on is unknown if the journal has lost it.
+                known = [h for h in message.holdings if h[0].generation <= record.generation]
+                recovery.on_halted(host, replace(message, holdings=known))
             case msg.Join():
+                if message.generation > record.generation and not record.ending:
+                    reason = "the journal has lost its last entries; going on from a checkpoint"
+                    recovery.carry_out(StopRun("recovering", reason))
                 recovery.on_join(message)
                 members.join(message)
                 if not message.warm:

@@ -80,6 +80,7 @@ class Began(Entry):
     progress: float  # a measure that the next launch compares its own with
     requeues_without_progress: int
     resets_restarts: bool = False  # the count of restarts without progress begins again at 0
+    was_behind: bool = False  # the store had generations that the journal did not know of
 
 
 class HostsAdded(Entry):
@@ -105,6 +106,10 @@ class RewindChosen(Entry):
     exact: bool
     overrides: ScheduleOverrides = field(name="detours")
     bad_step: int | None = None  # the step that the new overrides are to get around
+
+
+class RewindWithdrawn(Entry):
+    """A person's rewind was never carried out, and the run is as it was before."""
 
 
 class Audited(Entry):
@@ -180,6 +185,7 @@ AnyEntry = (
     | HostsAdded
     | EndingChosen
     | RewindChosen
+    | RewindWithdrawn
     | Audited
     | Compared
     | StateChanged

@@ -181,7 +181,7 @@ class Lease:
 
     def _wait_for_vacancy(self, epoch: int) -> None:
         first = holder(self._run)
-        alive = first.is_alive() if first and first.epoch == epoch else None
+        alive = first.is_alive() if first and first.epoch >= epoch else None
         deadline = time.monotonic() + TERM_SECONDS
         while alive is None and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -215,5 +215,5 @@ class Lease:
                 controller_pid=self.controller_pid,
                 released=self._released,
             )
-            if self.is_held():
-                files.replace_file(self._run.lease_file, msgspec.json.encode(state))
+            data = msgspec.json.encode(state)
+            files.replace_file(self._run.lease_file, data, only_if=self.is_held)

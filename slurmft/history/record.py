@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from slurmft.checkpoint.catalog import lineage
+from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
 from slurmft.history.entries import (
     AnyEntry,
@@ -34,6 +35,7 @@ from slurmft.history.entries import (
     Progress,
     Resumed,
     RewindChosen,
+    RewindWithdrawn,
     State,
     StateChanged,
 )
@@ -66,6 +68,15 @@ class Note(Struct, kw_only=True):
     hosts: list[str]  # the first few
 
 
+class BeforeRewind(Struct, kw_only=True):
+    """What a person's rewind has replaced. It is kept until the workers have gone back."""
+
+    rewind_step: int | None
+    overrides: ScheduleOverrides
+    abandoned: list[tuple[SnapshotId, bool]]
+    lapses: bool  # The rewind came with a launch, and a launch by hand does not inherit it.
+
+
 class RunRecord(Struct, kw_only=True):
     """Owns all that is known of a run: its state, hosts, checkpoints, incidents and time."""
 
@@ -78,6 +89,8 @@ class RunRecord(Struct, kw_only=True):
     resumed: bool = False  # the generation has restored
     rewind_step: int | None = None
     rewind_is_exact: bool = False
+    before_rewind: BeforeRewind | None = None
+    launch_has_resumed: bool = False
     overrides: ScheduleOverrides = field(default=ScheduleOverrides(), name="detours")
     rollbacks: list[int] = []  # the bad steps that overrides were added to get around
     clean_steps: dict[int, int] = {}  # the last step that passed an audit, for each node rank
@@ -132,6 +145,9 @@ class RunRecord(Struct, kw_only=True):
                     self.restarts_without_progress = 0
                 self.last_ending = self.ending[1] if self.ending else ""
                 self.ending, self.resumed, self.notes = None, False, {}
+                self.launch_has_resumed = False
+                if entry.was_behind:  # A later generation has carried the rewind out.
+                    self.rewind_step = self.before_rewind = None
             case HostsAdded():
                 self.domains |= entry.domains
                 for name in entry.domains:
@@ -139,8 +155,11 @@ class RunRecord(Struct, kw_only=True):
             case EndingChosen():
                 self.ending = (entry.state, entry.reason)
                 if entry.state == "failed" and self.rewind_is_exact:
-                    self.rewind_step = None
+                    self._withdraw_rewind()
+            case RewindWithdrawn():
+                self._withdraw_rewind()
             case RewindChosen():
+                self.before_rewind = self._before_rewind() if entry.exact else None
                 self.rewind_step, self.resumed = entry.step, False
                 self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
                 if entry.bad_step is not None:
@@ -174,6 +193,7 @@ class RunRecord(Struct, kw_only=True):
                 self.restarts_without_progress = entry.restarts_without_progress
             case Resumed():
                 self.step, self.resumed, self.rewind_step = entry.step, True, None
+                self.before_rewind, self.launch_has_resumed = None, True
                 self._abandon_after(entry.step)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
                 self.unaudited_from = min(self.unaudited_from, entry.step)
@@ -222,6 +242,25 @@ class RunRecord(Struct, kw_only=True):
         if old and old.node_rank is not None and old.node_rank != host.node_rank:
             step = self.clean_step(old.node_rank)
             self.unaudited_hosts[host.id] = min(step, self.unaudited_hosts.get(host.id, step))
+
+    def _before_rewind(self) -> BeforeRewind:
+        before = self.before_rewind or BeforeRewind(
+            rewind_step=self.rewind_step,
+            overrides=self.overrides,
+            abandoned=[(checkpoint.id, checkpoint.abandoned) for checkpoint in self.checkpoints],
+            lapses=False,
+        )
+        before.lapses = not self.launch_has_resumed
+        return before
+
+    def _withdraw_rewind(self) -> None:
+        self.rewind_step, self.rewind_is_exact = None, False
+        if before := self.before_rewind:
+            self.rewind_step, self.overrides = before.rewind_step, before.overrides
+            abandoned = dict(before.abandoned)
+            for checkpoint in self.checkpoints:
+                checkpoint.abandoned = abandoned.get(checkpoint.id, checkpoint.abandoned)
+        self.before_rewind = None
 
     def _abandon_after(self, step: int) -> None:
         for checkpoint in self.checkpoints:

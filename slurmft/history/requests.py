@@ -4,7 +4,7 @@ A login node often cannot reach a compute node's ports, but it always shares the
 file also waits for a controller that is restarting, or a job that is queued.
 
 No clock says when a request is too old. Instead each launch clears the requests that it finds, but
-for a restart, and a command that is still waiting for its answer posts its request again.
+for a restart that names its job. A command that still waits for its answer posts its request again.
 """
 
 import secrets
@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import msgspec
 
-from slurmft.history.rundir import RunDir
+from slurmft.history.rundir import MALFORMED, RunDir
 from slurmft.system import files
 
 
@@ -24,6 +24,7 @@ class Stop(msgspec.Struct, tag=True, frozen=True):
 class Restart(msgspec.Struct, tag=True, frozen=True):
     from_step: int | None = None
     skips: tuple[tuple[int, int], ...] = ()
+    job_id: str = ""  # the job that it waits for, if no controller is running
 
 
 class Cordon(msgspec.Struct, tag=True, frozen=True):
@@ -72,14 +73,15 @@ class Inbox:
     def pending(self) -> list[tuple[str, Request]]:
         found = []
         for path in files.list_folder(self._path, ".request"):
-            with suppress(FileNotFoundError, msgspec.DecodeError):
+            with suppress(FileNotFoundError, *MALFORMED):
                 found.append((path.stem, msgspec.json.decode(files.read_file(path), type=Request)))
         return found
 
-    def clear(self) -> None:
-        """Removes what killed commands have left. Only a restart is meant for a later launch."""
+    def clear(self, job_id: str = "") -> None:
+        """Removes what killed commands and cancelled jobs have left, as a launch begins."""
+        own = {job_id, job_id.partition("_")[0]} - {""}  # An array's tasks have its id too.
         for name, request in self.pending():
-            if not isinstance(request, Restart):
+            if not (isinstance(request, Restart) and request.job_id in own):
                 self.withdraw(name)
 
     def answer(self, name: str, accepted: bool, text: str) -> None:

@@ -10,7 +10,6 @@ import msgspec
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
-from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.system import files
 
 FORMAT_VERSION = 2  # In version 1 a run had no id, and the journal's lines had no checksums.
@@ -47,8 +46,6 @@ class Launch(msgspec.Struct, kw_only=True):
     controller_ip: str
     one_machine: bool
     warm_start: tuple[str, SnapshotId] | None = None
-    # The newest checkpoint's overrides, in case the checkpoint has no journal here.
-    stored_detours: ScheduleOverrides = ScheduleOverrides()
     launched_at: float = msgspec.field(default_factory=time.time)
 
 
@@ -74,6 +71,17 @@ class RunDir:
 
     def exists(self) -> bool:
         return files.exists(self.info_file)
+
+    def replaced_files(self) -> list[Path]:
+        """The files at the top of the directory that a launch writes without asking."""
+        configs = [self.config_file, self.shrunk_config_file, self.path / "data-files.json"]
+        return [
+            *configs,
+            self.launch_file,
+            self.allocation_file,
+            self.lease_file,
+            self.summary_file,
+        ]
 
     def info(self) -> RunInfo:
         info = read_json(self.info_file, RunInfo)

@@ -13,6 +13,7 @@ from slurmft.errors import Error, InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
+from slurmft.history.requests import Inbox, Restart
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.device import settle_device
@@ -33,18 +34,22 @@ from slurmft.system.output import relayed_output
 STORE_RETRY_SECONDS = 10.0
 
 
-def run_here(config: Config, script: Sequence[str], job: Job | None) -> RunRecord:
+def run_here(
+    config: Config, script: Sequence[str], job: Job | None, rewind: Restart | None = None
+) -> RunRecord:
     """Returns when the run has ended, or has been requeued."""
     with relayed_output() as stdout:
         try:
-            return _run_here(config, script, job, stdout)
+            return _run_here(config, script, job, rewind, stdout)
         except Error:
             raise
         except OSError as error:
             raise Error(f"the launch could not go on: {error}") from error
 
 
-def _run_here(config: Config, script: Sequence[str], job: Job | None, stdout: int) -> RunRecord:
+def _run_here(
+    config: Config, script: Sequence[str], job: Job | None, rewind: Restart | None, stdout: int
+) -> RunRecord:
     config = settle_device(config, job)
     spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
     hosts = spread or local_hosts(config)
@@ -56,6 +61,9 @@ def _run_here(config: Config, script: Sequence[str], job: Job | None, stdout: in
     console, lease = Console(), Lease(plan.run)
     console.say(f"run directory: {plan.run.path}")
     try:
+        (inbox := Inbox(plan.run)).clear(job.id if job else "")
+        if rewind:
+            inbox.post(rewind)
         if job:
             job.register(plan.run, bad_hosts.current())
         allocation = _allocate(plan, hosts, job, bool(spread), bad_hosts.current())

@@ -52,19 +52,25 @@ def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> s
         return answer
     if (run := target.run) is None:
         raise InputError(f"job {target.job_id} has not started a run yet")
-    status, posted = read_status(target), None
+    status, rewind = read_status(target), None
     if from_step is not None:
         check_rewind(read_record(run), from_step, skips)
-        posted = Inbox(run).post(requests.Restart(from_step, skips))
+        rewind = requests.Restart(from_step, skips)
     if status["state"] in UNFINISHED_STATES:
+        _leave_for_job(run, rewind, status["job_id"])
         where = "its newest checkpoint" if from_step is None else f"step {from_step:,}"
         return f"job {status['job_id']} will start from {where}"
+    return _launch_again(run, status["job_id"], rewind)
+
+
+def _leave_for_job(run: RunDir, rewind: requests.Restart | None, job_id: str) -> None:
     try:
-        return _launch_again(run, status["job_id"])
-    except BaseException:
-        if posted:
-            Inbox(run).withdraw(posted)
-        raise
+        if rewind:
+            Inbox(run).post(replace(rewind, job_id=job_id))
+    except OSError as error:
+        raise Error(
+            f"job {job_id} will not go back, since {run.path} cannot be written: {error.strerror}"
+        ) from None
 
 
 def set_cordoned(name: str, host: str, cordoned: bool) -> str:
@@ -115,7 +121,10 @@ def _ask(target: Target, request: requests.Request) -> str | None:
     try:
         name = inbox.post(request)
     except OSError as error:
-        raise InputError(f"cannot write to {target.run.path}: {error.strerror}") from None
+        raise InputError(
+            f"cannot write to {target.run.path}: {error.strerror}. SIGINT to `slurmft run` also "
+            "saves and stops the run"
+        ) from None
     try:
         while True:
             status = read_status(target)
@@ -144,7 +153,7 @@ def _saved_config(run: RunDir) -> Config:
     return replace(config, run=replace(config.run, dir=str(run.path)))
 
 
-def _launch_again(run: RunDir, job_id: str) -> str:
+def _launch_again(run: RunDir, job_id: str, rewind: requests.Restart | None) -> str:
     """As it was last launched: on this machine, or as a job like the last."""
     launch, config = run.launch(), _saved_config(run)
     if not os.path.isdir(launch.cwd):
@@ -153,7 +162,7 @@ def _launch_again(run: RunDir, job_id: str) -> str:
         )
     with contextlib.chdir(launch.cwd):
         if not job_id:
-            record = run_here(config, launch.script, Job.current())
+            record = run_here(config, launch.script, Job.current(), rewind)
             raise_if_failed(record, config)
             return f"{record.state} at step {record.step:,}"
         from slurmft.launcher.slurm.submit import submit
@@ -161,4 +170,5 @@ def _launch_again(run: RunDir, job_id: str) -> str:
         entry = read_entry(job_id)
         options = tuple(dict.fromkeys([*config.slurm.options, *(entry.options if entry else [])]))
         config = replace(config, slurm=replace(config.slurm, options=options))
-        return f"submitted as job\n{submit(config, launch.script)}"
+        _leave_for_job(run, rewind, job_id := submit(config, launch.script))
+        return f"submitted as job\n{job_id}"

@@ -21,12 +21,15 @@ from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.launcher.checkpoints import open_catalog
-from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report import export
-from slurmft.system.files import patient, raise_if_transient, replace_file
+from slurmft.system.files import patient, raise_if_transient, remove_file, replace_file
 from slurmft.train import layout
 
 log = logging.getLogger(__name__)
+
+
+class UnwritableError(InputError, StoreError):
+    """The run directory refuses writes. A job that was requeued waits for that to be mended."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Plan:
     script: list[str]
     identity: dict[str, Any]
     warm_start: tuple[str, SnapshotId] | None
-    stored_detours: ScheduleOverrides
     pretrained_files: dict[str, bytes] = field(default_factory=dict)
     data: Survey | None = None
 
@@ -68,7 +70,6 @@ class Plan:
             controller_ip=controller_ip,
             one_machine=not allocation.hosts_per_step,
             warm_start=self.warm_start,
-            stored_detours=self.stored_detours,
         )
         replace_file(run.launch_file, encode(launch), private=True)
         info = RunInfo(
@@ -116,14 +117,12 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
                 f"{run.checkpoint_uri(saved.checkpoint_uri)}, but {uri} holds none, and it will "
                 "not start from scratch: check checkpoint.uri, or choose a new run.dir"
             )
-    detours = ScheduleOverrides()
     for checkpoint in reversed(stored):
         try:
             saved_identity = repository.manifest(checkpoint.id).identity or {}
             check_same_run(saved_identity, current, uri)
-            detours = msgspec.convert(saved_identity.get("detours", {}), ScheduleOverrides)
             break
-        except (CorruptError, msgspec.ValidationError):
+        except CorruptError:
             continue
     warm_start = None
     if config.checkpoint.warm_start and not stored:
@@ -137,7 +136,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     _check_directory(run)
     if not stored or repository.store.remote:
         _check_store(repository, resuming=bool(stored))
-    return Plan(config, list(script), current, warm_start, detours, files, data)
+    return Plan(config, list(script), current, warm_start, files, data)
 
 
 def _check_tied(uri: str, id: SnapshotId) -> None:
@@ -164,21 +163,19 @@ def _check_directory(run: RunDir) -> None:
     except OSError as error:
         raise_if_transient(error)
         raise InputError(f"cannot make run.dir {run.path}: {error.strerror}") from None
-    if not os.access(run.path, os.W_OK):
-        raise InputError(f"cannot write to run.dir {run.path}")
     if not run.exists() and not run.epochs():
-        for file in (
-            run.config_file,
-            run.launch_file,
-            run.allocation_file,
-            run.summary_file,
-            run.lease_file,
-        ):
-            if file.exists():
+        for file in run.replaced_files():
+            if os.path.lexists(file):
                 raise InputError(
                     f"{run.path} is not a run, and starting one there would overwrite its "
                     f"{file.name}: choose another run.dir"
                 )
+    try:  # On a full disk a live holder cannot renew its lease, and must not be taken for dead.
+        replace_file(probe := run.path / f".probe-{secrets.token_hex(4)}", b"\n")
+        remove_file(probe)
+    except OSError as error:
+        raise_if_transient(error)
+        raise UnwritableError(f"cannot write to run.dir {run.path}: {error.strerror}") from None
 
 
 def _check_store(repository: Repository, resuming: bool) -> None:

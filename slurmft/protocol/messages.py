@@ -64,6 +64,7 @@ class Join(AgentMessage, frozen=True):
     peer_address: Address
     warm: bool = False
     standing: Standing | None = None
+    generation: int = 0  # the last that it was told to start
 
 
 class Heartbeat(AgentMessage, frozen=True):

@@ -175,8 +175,20 @@ def remove_file(path: Path) -> None:
 
 
 @patient
-def replace_file(path: Path, data: bytes, *, private: bool = False, sync: bool = True) -> None:
-    """Readers see the old contents or the new, never a mixture."""
+def replace_file(
+    path: Path,
+    data: bytes,
+    *,
+    private: bool = False,
+    sync: bool = True,
+    only_if: Callable[[], bool] = lambda: True,
+) -> None:
+    """Readers see the old contents or the new, never a mixture.
+
+    The file lands in the folder that `only_if` has looked at, even if another takes its place.
+    """
+    if not only_if():
+        return
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
     fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
     try:
@@ -185,11 +197,14 @@ def replace_file(path: Path, data: bytes, *, private: bool = False, sync: bool =
             if sync:
                 file.flush()
                 os.fsync(fd)
-        os.replace(temporary, path)  # Only a closed file is sure to be whole for other hosts.
-    except OSError:
+        if only_if():
+            os.replace(temporary, path)  # Only a closed file is sure to be whole for other hosts.
+            return
+    except Exception:
         with suppress(OSError):
             os.unlink(temporary)
         raise
+    os.unlink(temporary)
 
 
 class Appender:

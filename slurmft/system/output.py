@@ -20,7 +20,7 @@ from typing import Protocol
 from slurmft.system import files
 
 MAX_WAITING_BYTES = 1 << 20
-RECENT_BYTES = 64 << 10
+RECENT_BYTES = 400 << 10
 STALL_SECONDS = 1.0  # A write that takes longer no longer holds up the pipe.
 RETRY_SECONDS = 0.5
 CLOSING_SECONDS = 3.0
@@ -43,7 +43,7 @@ class Relay:
         self._sink = sink
         self._changed = threading.Condition()
         self._waiting = bytearray()
-        self._recent = b""
+        self._recent = bytearray()
         self._dropped_bytes = 0
         self._writing_since: float | None = None
         self._at_end = False
@@ -77,7 +77,8 @@ class Relay:
         with suppress(BlockingIOError):
             data = b"" if self._at_end else os.read(self._source, MAX_WAITING_BYTES)
             self._at_end = not data
-            self._recent = (self._recent + data)[-RECENT_BYTES:]
+            self._recent += data
+            del self._recent[:-RECENT_BYTES]
             self._waiting += data
             if len(self._waiting) > 2 * MAX_WAITING_BYTES:
                 self._dropped_bytes += len(self._waiting) - MAX_WAITING_BYTES

@@ -215,10 +215,12 @@ def test_a_launch_clears_abandoned_requests_but_none_that_is_awaited(mount):
     login, controller = (requests.Inbox(RunDir(mount().path)) for _ in range(2))
     assert controller.pending() == []
     login.post(requests.Cordon("abandoned"))
-    restart, stop = login.post(requests.Restart(4)), login.post(requests.Stop())
-    controller.clear()
+    login.post(requests.Restart(2))
+    login.post(requests.Restart(3, job_id="6"))  # That job was cancelled in the queue.
+    restart, stop = login.post(queued := requests.Restart(4, (), "7")), login.post(requests.Stop())
+    controller.clear("7")
     assert login.take_answer(stop, requests.Stop()) is None
-    assert controller.pending() == [(restart, requests.Restart(4)), (stop, requests.Stop())]
+    assert controller.pending() == [(restart, queued), (stop, requests.Stop())]
     controller.answer(stop, True, "stopping")
     assert login.take_answer(stop, requests.Stop()) == (True, "stopping")
 

@@ -16,11 +16,12 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
 from slurmft.control import events as ev
 from slurmft.control.hosts.placement import Allocation
+from slurmft.control.launch import is_behind
 from slurmft.control.machine import Machine
 from slurmft.control.policies.spikes import point
 from slurmft.control.process.server import Server, make_room
 from slurmft.control.process.skipped_samples import write_skipped
-from slurmft.errors import Error
+from slurmft.errors import CorruptError, Error
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows
 from slurmft.history.entries import (
@@ -38,6 +39,7 @@ from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.protocol.messages import Pulse
+from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.system import files
 from slurmft.system.threads import in_thread
 
@@ -97,7 +99,6 @@ class Controller:
         history = []
         with suppress(OSError):  # Without its metrics, the spike detector starts afresh.
             history = [point(old["step"], old) for old in recent_rows(run, HISTORY_STEPS)]
-        self._stored_overrides = launch.stored_detours
         self._machine = Machine(
             config, read_record(run), self._allocation, not launch.script, self._now(), history
         )
@@ -118,6 +119,9 @@ class Controller:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         _tune_interpreter()
         self._carry_out(self._begin(mode))
+        if mode == "launch":  # A successor that had not read of the launch could not adopt it.
+            with self._disk():
+                files.when_writable(self._journal.flush)
         await self._take_requests()  # one may have waited for this launch
         url = await self._server.start(ip)
         loops = (self._tick(), self._pulse(url), self._read_inbox(), self._summarise())
@@ -142,15 +146,23 @@ class Controller:
             if mode == "adopt":
                 return self._machine.adopt(step)
             return self._machine.rescue(step, self._allocation.batch_host)
-        with self._disk():
-            self._inbox.clear()
         stored = [
             CheckpointRecord(id=found.id, uri=found.uri, created_at=found.created_at)
             for found in self._repository.checkpoints()
         ]
         return self._machine.launch(
-            stored, self._repository.newest_generation(), self._stored_overrides
+            stored, self._repository.newest_generation(), self._stored_overrides(stored)
         )
+
+    def _stored_overrides(self, stored: list[CheckpointRecord]) -> ScheduleOverrides:
+        """Those of the newest checkpoint. Only a journal that is behind the store needs them."""
+        record = self._machine.record
+        for checkpoint in reversed(stored if is_behind(record, stored) else []):
+            with suppress(CorruptError, msgspec.ValidationError):
+                if not checkpoint.abandoned:
+                    identity = self._repository.manifest(checkpoint.id).identity or {}
+                    return msgspec.convert(identity.get("detours", {}), ScheduleOverrides)
+        return record.overrides
 
     def post(self, event: ev.Event) -> None:
         try:
@@ -194,7 +206,7 @@ class Controller:
             match action:
                 case ev.Journal(entry=entry):
                     self._journal.add([entry])
-                    # A successor that had not read of a generation would use its number again.
+                    # A successor that had not read of a generation could not use its snapshots.
                     must_wait |= isinstance(entry, GenerationStarted)
                     if isinstance(entry, Resumed):
                         self._metrics.begin(self._machine.record.generation, entry.step)
@@ -231,7 +243,7 @@ class Controller:
                 f"journal cannot be written: {error}. Mend that, and run the same command again"
             ) from None
         with self._disk():
-            files.replace_file(self._run.summary_file, summary)
+            files.replace_file(self._run.summary_file, summary, only_if=self._is_held)
 
     async def _until_lease_is_confirmed(self) -> None:
         """Comes before each change to the store, which must not be ahead of the history."""
@@ -244,7 +256,7 @@ class Controller:
 
     async def _commit(self, action: ev.Commit) -> None:
         await self._until_lease_is_confirmed()
-        identity = self._identity | {"detours": msgspec.to_builtins(self._machine.record.overrides)}
+        identity = self._identity | {"detours": msgspec.to_builtins(action.overrides)}
         try:
             done = await in_thread(self._repository.commit, action.id, action.parts, identity)
         except Error as error:
@@ -326,8 +338,8 @@ class Controller:
             await asyncio.sleep(max(TICK_SECONDS, SUMMARY_SECONDS_PER_HOST * len(record.hosts)))
 
     def _write_summary(self, summary: bytes) -> None:
-        with files.impatient():  # After a wait, the lease might be another controller's.
-            files.replace_file(self._run.summary_file, summary, sync=False)
+        with files.impatient():  # After a wait, the summary would be out of date.
+            files.replace_file(self._run.summary_file, summary, sync=False, only_if=self._is_held)
 
     @contextmanager
     def _disk(self) -> Iterator[None]:
@@ -349,8 +361,11 @@ class Controller:
                 log.exception("progress could not be shown; training goes on")
             self._observer_failed = True
 
+    def _is_held(self) -> bool:
+        return is_held(self._run, self._epoch, self._token)
+
     def _check_lease(self) -> None:
-        if not is_held(self._run, self._epoch, self._token):
+        if not self._is_held():
             raise Error(f"another controller has taken over {self._run.path}")
 
     def _spawn(self, job: Coroutine[None, None, None]) -> asyncio.Task[None]:

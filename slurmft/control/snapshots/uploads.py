@@ -13,6 +13,7 @@ from slurmft.control.snapshots.intervals import Intervals, durable_seconds
 from slurmft.control.snapshots.pins import Pins
 from slurmft.history.entries import CheckpointAdded, CheckpointRecord
 from slurmft.protocol.messages import Persist, Persisted
+from slurmft.protocol.overrides import ScheduleOverrides
 
 MAX_BACKOFF_SECONDS = 60.0
 
@@ -24,6 +25,7 @@ class Upload(Struct):
     started_at: float
     useful_seconds: float
     asked: bool
+    overrides: ScheduleOverrides
     parts: list[Part] = []
 
 
@@ -40,6 +42,7 @@ class Uploads:
         self._owed = False  # a checkpoint came due, and none has been started since
         self._asked = False  # the script itself asked for the one that is owed
         self._seen_step = 0
+        self._overrides = context.record.overrides  # A rollback changes the record's earlier.
         self._adopted_step = -1  # requests up to here are old ones, replayed
         self._requested: set[int] = set()
         self.next_at = context.now  # the first is due at once: it tests the store, and times it
@@ -55,6 +58,7 @@ class Uploads:
 
     def on_generation(self, step: int) -> None:
         self._requested.clear()
+        self._overrides = self._context.record.overrides
         self._adopted_step, self._seen_step = -1, step
         if self.current and self.current.id.step > step:
             self._set_current(None, owed=True)
@@ -103,7 +107,8 @@ class Uploads:
         self._attempts += 1
         useful, now = self._useful_at(id.step), self._context.now
         attempt, asked, self._asked = self._attempts, self._asked, False
-        self._set_current(Upload(attempt, id, set(writers), now, useful, asked), owed=False)
+        upload = Upload(attempt, id, set(writers), now, useful, asked, self._overrides)
+        self._set_current(upload, owed=False)
         self._context.act(*[Send(h, Persist(attempt, id, ranks)) for h, ranks in writers.items()])
 
     def hurry(self) -> None:
@@ -121,7 +126,7 @@ class Uploads:
         upload.parts.append(message.part)
         if not upload.waiting:
             self._last_commit = upload.id
-            self._context.act(Commit(upload.attempt, upload.id, upload.parts))
+            self._context.act(Commit(upload.attempt, upload.id, upload.parts, upload.overrides))
 
     def on_committed(self, event: Committed) -> None:
         now, record = self._context.now, self._context.record
