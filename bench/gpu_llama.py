@@ -29,15 +29,21 @@ LLAMA = [  # The shape of TinyLlama.
 ]
 REHEARSAL = ["model.layers=1", "train.dtype=fp32", "train.micro_batch=16"]
 
-# The trainer by itself, where a Worker only counts steps. It prints the time at each step's end.
+# The trainer by itself. In place of its Worker, which would write checkpoints, is one that only
+# counts steps, reads the reported numbers, and prints the time at each step's end.
 UNPROTECTED = """
-import os, runpy, time, slurmft
-report = slurmft.Worker.report
-def timed(self, **scalars):
-    report(self, **scalars)
-    if "loss" in scalars:
-        print(time.perf_counter(), flush=True)
-slurmft.Worker.report = timed
+import contextlib, runpy, time, slurmft
+class Counter(contextlib.AbstractContextManager):
+    step = batch_index = 0
+    def __init__(self, state, lazy): pass
+    def __exit__(self, *error): pass
+    def steps(self, total):
+        for self.batch_index in range(total):
+            yield self.batch_index + 1
+    def report(self, **scalars):
+        if "loss" in {name: float(value) for name, value in scalars.items()}:
+            print(time.perf_counter(), flush=True)
+slurmft.Worker = Counter
 runpy.run_module("slurmft.train", run_name="__main__")
 """
 

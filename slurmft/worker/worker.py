@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
@@ -14,6 +14,7 @@ from slurmft.errors import Error, InputError
 from slurmft.worker import link
 from slurmft.worker.runtime import runtime_of
 from slurmft.worker.session import Session
+from slurmft.worker.standalone import StandaloneSession
 
 MAX_SCALARS = 256
 MAX_NAME_CHARACTERS = 100
@@ -26,16 +27,18 @@ class Worker:
 
     Every rank enters a Worker after `init_process_group`, and makes the same calls on it. A script
     may leave it and enter one again with the same models, which restores the newest snapshot.
-    Outside `slurmft run` it only counts steps, so the script also runs under python or torchrun.
+    Outside `slurmft run` it has no guards. It writes checkpoints to a new folder, which it names,
+    and resumes only from one that SLURMFT_CHECKPOINT_URI names.
 
     With `lazy`, each copy overlaps the next step. That is safe if parameters and other large
     tensors change only inside the `step()` of an optimizer that is in `state`.
     """
 
+    _session: Session | StandaloneSession  # from the first entry on
+
     def __init__(self, state: dict[str, Any], *, lazy: bool = False) -> None:
         self._state = state
         self._lazy = lazy
-        self._session: Session | None = None
         self._entered = False
         self._done = 0
         self._current: int | None = None
@@ -47,11 +50,13 @@ class Worker:
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             if link.current:
-                self._session = session = Session(runtime_of(link.current), self._state, self._lazy)
-                exits.push(lambda _kind, error, _trace: session.close(_is_failure(error)))
-                self._resume_at(session.restore())
-                note = torch.compiler.disable(lambda *_: self._note_update())
-                exits.enter_context(register_optimizer_step_post_hook(note))
+                self._session = Session(runtime_of(link.current), self._state, self._lazy)
+            else:
+                self._session = StandaloneSession(self._state)
+            exits.push(lambda _kind, error, _trace: self._session.close(_is_failure(error)))
+            self._resume_at(self._session.restore())
+            note = torch.compiler.disable(lambda *_: self._note_update())
+            exits.enter_context(register_optimizer_step_post_hook(note))
             self._exits = exits.pop_all()
         self._entered = True
         return self
@@ -63,7 +68,7 @@ class Worker:
         traceback: TracebackType | None,
     ) -> None:
         self._entered = False
-        if not self._session or _is_failure(error):
+        if _is_failure(error):
             self._current = None
             self._exits.__exit__(kind, error, traceback)
             return
@@ -81,7 +86,7 @@ class Worker:
     def batch_index(self) -> int:
         """The batch that the current step trains on, from 0. Some may have been skipped."""
         self._may_ignore_skips = False
-        return self._session.batch_of(self._done + 1) if self._session else self._done
+        return self._session.batch_of(self._done + 1) if hasattr(self, "_session") else 0
 
     def steps(self, total: int) -> Iterator[int]:
         """Yields the steps from 1 to `total` that are not done yet.
@@ -94,8 +99,7 @@ class Worker:
         while self._done < total:
             yield self.begin_step(total)
             self.end_step()
-        if self._session:
-            self._session.end_loop(self._done)
+        self._session.end_loop(self._done)
 
     def begin_step(self, total: int | None = None) -> int:
         """Begins the next step and returns its number, for a loop that a framework runs.
@@ -107,8 +111,7 @@ class Worker:
         if self._current is not None:
             raise InputError(f"cannot begin a step during step {self._current}: call end_step()")
         step = self._done + 1
-        if self._session:
-            self._session.begin_step(step, int(total) if total and total < 2**63 else None)
+        self._session.begin_step(step, int(total) if total and total < 2**63 else None)
         self._current, self._is_last = step, step == total
         return step
 
@@ -139,8 +142,6 @@ class Worker:
         self._check_entered()
         if seconds is not None and not seconds > 0:
             raise InputError(f"section {name!r} must be given some seconds, not {seconds}")
-        if not self._session:
-            return nullcontext()
         return self._session.section(self._done + 1, str(name)[:MAX_NAME_CHARACTERS], seconds)
 
     def save(self, step: int) -> None:
@@ -159,18 +160,14 @@ class Worker:
             raise InputError(f"cannot save step {step}: the state is that of step {self._done}")
         elif step > self._done:
             self._save_current = True
-            if self._session:
-                self._end_step_for_good(step, last=False)
-                self._session.begin_step(step + 1)
-            self._done = step
-        elif self._session:
+            self._end_step_for_good(step, last=False)
+            self._session.begin_step(step + 1)
+        else:
             self._session.checkpoint(step)
 
     def restore(self, step: int) -> None:
         """Takes the whole run back to `step`, a checkpoint or a snapshot still in memory."""
         self._check_entered()
-        if not self._session:
-            raise InputError("there is nothing to restore outside `slurmft run`")
         self._resume_at(self._session.restore(step))
 
     def _resume_at(self, step: int) -> None:
@@ -181,8 +178,7 @@ class Worker:
         scalars, self._scalars = self._scalars, {}
         save, self._save_current = self._save_current, False
         self._done, self._current = step, None
-        if not (session := self._session):
-            return
+        session = self._session
         if self._may_ignore_skips and session.batch_of(step) != step - 1:
             self._may_ignore_skips = False
             log.warning(

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support import REPO, public_data, require
+from tests.support import public_data, require
 
 # Five layers split unevenly, and so do these widths between data-parallel ranks.
 ODD = (
@@ -192,7 +192,7 @@ def test_the_module_trains_by_itself_with_the_real_worker(tmp_path):
     )
     config.write_text(f"[train]\n{settings}")
     env = {**os.environ, "SLURMFT_CONFIG": str(config)}
-    output = subprocess.check_output([sys.executable, "-c", WATCHED_MODULE], cwd=REPO, env=env)
+    output = subprocess.check_output([sys.executable, "-c", WATCHED_MODULE], cwd=tmp_path, env=env)
     steps, losses = zip(*map(json.loads, output.splitlines()), strict=True)
     assert steps == tuple(range(6))
     assert losses[0] == pytest.approx(math.log(256), abs=0.1) and losses[-1] < losses[0] - 0.5
