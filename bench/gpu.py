@@ -21,6 +21,7 @@ PACKAGES = """
     aiohttp botocore hypothesis jmespath msgspec numpy psutil pybind11 pynvml pytest pytest_timeout
     rich safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard
 """
+GPU_TESTS = ["tests/agent", "tests/native", "tests/train", "tests/worker"]
 DESCRIBE = """
 import torch
 card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
@@ -34,7 +35,7 @@ def parts(rehearse: bool) -> dict[str, Command]:
     """Each part's arguments for Python. A rehearsal uses the extension as it was installed."""
     device = ["--device=cpu" if rehearse else "--device=cuda"]
     doctor = ["-m", "slurmft", "doctor", "demo", f"train.device={'cpu' if rehearse else 'cuda'}"]
-    tests = ["-m", "pytest", "-q", "-m", "gpu", "tests/native", "tests/train", "tests/worker"]
+    tests = ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS]
     return {
         "build": ["setup.py", "--version"] if rehearse else ["setup.py", "-q", "build_ext", "-i"],
         "tests": [*tests, "--collect-only"] if rehearse else tests,
@@ -54,11 +55,13 @@ def parts(rehearse: bool) -> dict[str, Command]:
 def run_part(arguments: Command, folder: Path, limit_seconds: float) -> tuple[str, str]:
     """Returns the result and the output. The part's runs leave their logs in `folder`."""
     folder.mkdir()
+    logs = {"KEEP_LOGS_IN": str(folder)}
     with tempfile.TemporaryDirectory() as scratch, (folder / "output.txt").open("w+") as output:
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=REPO,
-            env=os.environ | {"SLURMFT_CUDA": "1", "TMPDIR": scratch, "KEEP_LOGS_IN": str(folder)},
+            # With CI set, a test that would skip for want of CUDA fails.
+            env=os.environ | {"SLURMFT_CUDA": "1", "CI": "1", "TMPDIR": scratch} | logs,
             stdout=output,
             stderr=output,
             start_new_session=True,

@@ -141,6 +141,7 @@ class Training:
         quiet.append(device_ms(self.step))
         saver.discard()
         usual = statistics.mean(quiet)
+        print(f"{type(saver).__name__} added {busy[0] - usual:.1f} ms to a step of {usual:.0f}")
         return [busy[0] - usual, sum(busy) - len(busy) * usual, len(busy), usual]
 
 

@@ -79,6 +79,11 @@ def through_drills(subject: str, device: str, drills: list[Drill]) -> bool:
         config, keys, script = SMALL, [], [str(EXAMPLES / SCRIPTS[subject]), f"--steps={STEPS}"]
     keys += [f"train.device={device}", *WATCHFUL]
 
+    if device == "cuda":
+        keys.append("health.hang_seconds=10")
+    if subject == "tp":  # Its partner would look as slow, since a real host holds a whole TP group.
+        drills = [drill for drill in drills if drill != DRILLS["slow"]]
+
     faults = f"faults={json.dumps([drill.fault for drill in drills])}"
     with running(subject, config, [*keys, faults, "cluster.spares=4"], script) as run:
         status = run.finish()

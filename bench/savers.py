@@ -124,6 +124,9 @@ class TunedDcp(Saver):
                 use_non_blocking_copy=on_gpu,
             )
         )
+        # torch 2.11 closes the inner stager after each save, and then fails at the next one.
+        inner = self.stager._state_dict_stager
+        self.release, inner.close = inner.close, lambda: None
 
     def save(self) -> None:
         with threads(1 if self.lazy else CORES):
@@ -142,6 +145,7 @@ class TunedDcp(Saver):
 
     def close(self) -> None:
         self.stager.close()
+        self.release()
         super().close()
 
 

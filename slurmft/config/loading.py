@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from slurmft.config import llama, pretrained
 from slurmft.config.schema import Config, Origin, Section
 from slurmft.errors import InputError
+from slurmft.system import lookup
 from slurmft.system.files import afresh, patient, raise_if_transient
 
 MAX_FILE_BYTES = 64 << 20
@@ -124,7 +125,7 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
     if given.keys() >= set(llama.SHAPE_KEYS):
         return config
     name, resolved = config.model.pretrained, os.path.join(config.run.dir, "config.toml")
-    earlier = _read(resolved).get("model", {}) if os.path.isfile(resolved) else {}
+    earlier = _read(resolved).get("model", {}) if lookup.is_file(resolved) else {}
     # A relative path whose folder has gone since looks like a hub name.
     same = earlier.get("pretrained") in (name, _absolute(name))
     if same and earlier.keys() >= set(llama.SHAPE_KEYS):
@@ -139,7 +140,7 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
 @patient
 def _read(source: str) -> dict[str, Any]:
     try:
-        if source.lower() in presets() and not os.path.isfile(source):
+        if source.lower() in presets() and not lookup.is_file(source):
             return tomllib.loads((_PRESETS / f"{source.lower()}.toml").read_text())
         with afresh(lambda path: open(path, encoding="utf-8-sig"), Path(source)) as file:
             # The file may be a pipe, which has no size.
@@ -271,6 +272,6 @@ def _absolute(path: str) -> str:
     if not path or _is_uri(path):
         return path
     absolute = os.path.abspath(os.path.expanduser(path))
-    if os.path.expandvars(path) != path and not os.path.exists(absolute):
+    if os.path.expandvars(path) != path and not lookup.is_present(absolute):
         log.warning("variables in a config are not expanded, so %s means %s", path, absolute)
     return absolute

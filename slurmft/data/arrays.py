@@ -11,6 +11,7 @@ import numpy as np
 
 from slurmft.data.source import Source, check_size
 from slurmft.errors import InputError
+from slurmft.system import lookup
 
 _HEAD_BYTES = 8 << 10
 _LLMC_HEADER_BYTES = 1024
@@ -78,7 +79,7 @@ def _numpy(path: str, head: bytes, size: int) -> Source:
 
 def _datatrove(path: str, head: bytes, size: int, dtype: str) -> Source:
     metadata, index, tokens = f"{path}.metadata", f"{path}.index", None
-    if os.path.isfile(metadata):
+    if lookup.is_file(metadata):
         with open(metadata, "rb") as file:
             stated = _DATATROVE_METADATA.match(file.read(_HEAD_BYTES))
         if not stated or stated[1] not in (None, b"2", b"4"):
@@ -93,7 +94,7 @@ def _datatrove(path: str, head: bytes, size: int, dtype: str) -> Source:
     source = _bare(path, head, size, dtype, f"has no {metadata} with a token width,")
     if tokens is not None:
         check_size(path, size, tokens * np.dtype(dtype).itemsize, f"{metadata}, as {dtype},")
-    elif os.path.isfile(index) and os.path.getsize(index) >= 8:
+    elif lookup.is_file(index) and os.path.getsize(index) >= 8:
         with open(index, "rb") as file:
             file.seek(-8, os.SEEK_END)
             last_end = int.from_bytes(file.read(), "little") * np.dtype(dtype).itemsize

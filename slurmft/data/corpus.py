@@ -15,6 +15,7 @@ from slurmft.data.samples import Samples, Split
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
 from slurmft.errors import InputError
+from slurmft.system import lookup
 
 # Fingerprints are kept with checkpoints, so these numbers must never change.
 _WINDOWS = 256
@@ -107,7 +108,7 @@ def _recorded(config: Config) -> Catalog:
 
 
 def _is_gone(file: str) -> bool:
-    return os.path.isabs(file) and not os.path.exists(file)
+    return os.path.isabs(file) and not lookup.is_present(file)
 
 
 def fingerprint(config: Config) -> str:

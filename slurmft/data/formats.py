@@ -6,6 +6,7 @@ from slurmft.data import arrays, megatron, paths, text
 from slurmft.data.source import Source
 from slurmft.data.text import STDLIB
 from slurmft.errors import InputError
+from slurmft.system import lookup
 
 _TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 _TOKENIZE = "run `slurmft tokenize` on it first"
@@ -22,7 +23,7 @@ _UNTOKENIZED = (".jsonl", ".ndjson", ".gz", ".zst", ".parquet", ".arrow")
 
 def files_of(path: str) -> list[str]:
     """If there are token files, all others are left out, so that a README is not trained on."""
-    if "://" in path or all(_pair(path)) or not (os.path.isdir(path) or paths.is_glob(path)):
+    if "://" in path or all(_pair(path)) or not (lookup.is_folder(path) or paths.is_glob(path)):
         return [path]
     with paths.reading(path):
         found = paths.expand(path)
@@ -44,7 +45,7 @@ def files_of(path: str) -> list[str]:
                     "`slurmft tokenize` first, or name the text with a glob, such as *.txt"
                 )
         return files
-    if not found and not os.path.isdir(path):
+    if not found and not lookup.is_folder(path):
         raise InputError(f"no data at {path}: no file matches it")
     raise InputError(
         f"no data in the folder {path}: it has no .bin, .npy, .ds or .txt file. "
@@ -64,10 +65,10 @@ def open_source(path: str, dtype: str = "") -> Source:
 def _recognize(path: str, dtype: str) -> Source:
     prefix, suffix = os.path.splitext(path)
     suffix = suffix.lower()
-    if suffix not in (".bin", ".idx") or os.path.exists(path + ".idx"):
+    if suffix not in (".bin", ".idx") or lookup.is_present(path + ".idx"):
         prefix = path
     data, index = _pair(prefix)
-    if prefix == path and os.path.isfile(path):
+    if prefix == path and lookup.is_file(path):
         if data and index:
             raise InputError(
                 f"{path} is both a file and the prefix of {data}: "
@@ -84,13 +85,13 @@ def _recognize(path: str, dtype: str) -> Source:
         return arrays.read(data, dtype)
     if data:
         raise InputError(f"{data} has no {prefix}.idx beside it: if it needs none, name it in full")
-    if os.path.exists(path):
+    if lookup.is_present(path):
         raise InputError(f"{path} is not a regular file, and tokens are read in random order")
     raise InputError(f"no data at {path}: it is neither a file nor the prefix of a .bin/.idx pair")
 
 
 def _pair(prefix: str) -> list[str | None]:
     return [
-        next(filter(os.path.isfile, (prefix + suffix, prefix + suffix.upper())), None)
+        next(filter(lookup.is_file, (prefix + suffix, prefix + suffix.upper())), None)
         for suffix in (".bin", ".idx")
     ]

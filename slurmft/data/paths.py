@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurmft.errors import InputError
+from slurmft.system import lookup
 from slurmft.system.files import raise_if_transient
 
 MAX_FILES = 1_000_000
@@ -30,8 +31,8 @@ def expand(path: str) -> dict[str, bool]:
     """
     found: dict[str, bool] = {}
     seen: set[str] = set()
-    for match in [path] if os.path.isdir(path) else sorted(_glob(path)):
-        is_folder = os.path.isdir(match)
+    for match in [path] if lookup.is_folder(path) else sorted(_glob(path)):
+        is_folder = lookup.is_folder(match)
         for file in _walk(match, seen) if is_folder else [match]:
             found[file] = found.get(file, False) or not is_folder
             if len(found) > MAX_FILES:
@@ -40,14 +41,14 @@ def expand(path: str) -> dict[str, bool]:
 
 
 def is_glob(path: str) -> bool:
-    return glob.escape(path) != path and not os.path.lexists(path)
+    return glob.escape(path) != path and not lookup.is_present(path, follow_links=False)
 
 
 def _glob(pattern: str) -> list[str]:
     # The folders that exist are meant literally, even if their names have brackets.
-    root = next(parent for parent in Path(pattern).parents if parent.is_dir())
-    rest = str(Path(pattern).relative_to(root))
-    return [str(root / match) for match in glob.iglob(rest, root_dir=root, recursive=True)]
+    root = next(parent for parent in Path(pattern).parents if lookup.is_folder(parent))
+    parts = Path(pattern).relative_to(root).parts
+    return [str(Path(match)) for match in lookup.matches(str(root), parts)]
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:

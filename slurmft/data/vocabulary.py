@@ -1,11 +1,11 @@
 """PREFIX.vocabulary.json, which says whose tokens a pair from `slurmft tokenize` holds."""
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from slurmft.errors import InputError
+from slurmft.system import lookup
 
 SUFFIX = "vocabulary.json"
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ def encode(vocabulary: Vocabulary, tokens: int) -> bytes:
 
 def read(prefix: str, tokens: int) -> Vocabulary | None:
     """A file that gives another count of tokens is left over from an earlier pair."""
-    if not os.path.isfile(file := f"{prefix}.{SUFFIX}"):
+    if not lookup.is_file(file := f"{prefix}.{SUFFIX}"):
         return None
     try:
         stored = msgspec.json.decode(Path(file).read_bytes(), type=_Stored)

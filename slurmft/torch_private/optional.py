@@ -196,6 +196,18 @@ def _unreduced(parameter: Any) -> Tensor | None:
     return whole.grad if summed is None else summed
 
 
+def gather_once(schedule: Any, rank: int) -> None:
+    """Keeps each stage's first gather and last release: torch holds only three stages at a time."""
+    actions = schedule.pipeline_order_with_comms[rank]
+    kept: dict[tuple[int, str], int] = {}
+    for index, action in enumerate(actions):
+        kind = action.computation_type.name
+        key = (action.stage_index if kind in ("UNSHARD", "RESHARD") else index, kind)
+        if kind == "RESHARD" or key not in kept:
+            kept[key] = index
+    schedule.pipeline_order_with_comms[rank] = [actions[i] for i in sorted(kept.values())]
+
+
 def _then(call: Callable[[], None], method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = method(*args, **kwargs)
     call()

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 from slurmft.config import Config
+from slurmft.torch_private import optional
 from slurmft.train.layout import microbatches
 from slurmft.train.mesh import Mesh
 from slurmft.train.model import Stage
@@ -128,17 +129,8 @@ class Passes:
         schedule = ScheduleInterleaved1F1B(
             stages, self._microbatches, self._loss, scale_grads=False
         )
-        orders = schedule.pipeline_order_with_comms
-        orders[self._mesh.pp_rank] = _gather_once(orders[self._mesh.pp_rank])
+        try:
+            optional.gather_once(schedule, self._mesh.pp_rank)
+        except optional.ERRORS as error:
+            print(f"slurmft: with this torch, weights are gathered more often: {error}")
         return schedule
-
-
-def _gather_once(actions: list[Any]) -> list[Any]:
-    """Keeps each stage's first gather and last release: torch holds only three stages at a time."""
-    kept: dict[tuple[int, str], int] = {}
-    for index, action in enumerate(actions):
-        kind = action.computation_type.name
-        key = (action.stage_index if kind in ("UNSHARD", "RESHARD") else index, kind)
-        if kind == "RESHARD" or key not in kept:
-            kept[key] = index
-    return [actions[index] for index in sorted(kept.values())]

@@ -11,7 +11,7 @@ import pytest
 
 from slurmft.history.jobs import JobEntry
 from slurmft.history.rundir import read_json
-from slurmft.launcher.slurm.requeue import FIRST_DELAY_SECONDS
+from slurmft.launcher.slurm.requeue import FIRST_DELAY_SECONDS, PENALTY_SECONDS
 from tests.slurm.cluster import EPILOG_SECONDS, SLURM, Cluster
 from tests.slurm.job import Job
 from tests.support import wait_for
@@ -78,7 +78,7 @@ def test_the_400b_script_outlives_a_node_the_batch_host_and_a_requeue(cluster, n
     assert entry.cleanup_seconds >= EPILOG_SECONDS
 
     cluster.user("scancel", "--batch", "--signal=USR2", job.id)
-    skip_the_queue(job, restarts=2)
+    assert skip_the_queue(job, restarts=2) < PENALTY_SECONDS, job.output()
     status = job.finish().status_by_id()
     excluded = cluster.admin("scontrol", "show", "hostnames", job.show()["ExcNodeList"]).split()
     recorded = [path.stem for path in job.path.glob("bad-hosts/*.json")]

@@ -13,6 +13,7 @@ from typing import Any
 from slurmft.config import Config
 from slurmft.config.faults import Fault, parse_fault
 from slurmft.history.rundir import RunDir
+from slurmft.system import files, lookup
 from slurmft.worker.drills import fault_injection
 from slurmft.worker.drills.slowdown import slow_down
 from slurmft.worker.guards.nans import weights
@@ -28,7 +29,7 @@ def _host_file(config: Config, kind: str) -> Path:
 
 def apply_host_faults(config: Config) -> None:
     """Makes an audit's process compute as wrongly as the workers on its host do."""
-    if (config.run.allow_inject or config.faults) and _host_file(config, "sdc").exists():
+    if (config.run.allow_inject or config.faults) and lookup.is_file(_host_file(config, "sdc")):
         _corrupt_products()
 
 
@@ -58,24 +59,25 @@ class Drills:
             self._faults.append(fault._replace(step=max(fault.step, step)))
         for fault in self._due(step, ("nan", "spike", "slow", "sdc", "flip")):
             if fault.kind in ("nan", "spike"):
-                (self._folder / f"{fault.kind}-batch-{batch}-rank-{fault.rank}").touch()
+                marker = self._folder / f"{fault.kind}-batch-{batch}-rank-{fault.rank}"
+                files.replace_file(marker, b"")
             elif fault.kind == "flip":
                 self._fence()
                 with Switch("the flip drill"):
                     self._hooks.callback(fault_injection.flip_parameter(state))
             else:
-                _host_file(self._config, fault.kind).write_text(str(fault.factor))
+                files.replace_file(_host_file(self._config, fault.kind), str(fault.factor).encode())
         for kind, factor in (("nan", math.nan), ("spike", SPIKE_FACTOR)):
-            if (self._folder / f"{kind}-batch-{batch}-rank-{self._rank}").exists():
+            if lookup.is_file(self._folder / f"{kind}-batch-{batch}-rank-{self._rank}"):
                 self._fence()
                 for weight in weights(state):
                     weight.mul_(factor)
         for kind in {"slow", "sdc"} - self._host_faults:
-            if (file := _host_file(self._config, kind)).exists():
+            if lookup.is_file(file := _host_file(self._config, kind)):
                 self._host_faults.add(kind)
                 with Switch(f"the {kind} drill"):
                     if kind == "slow":
-                        self._hooks.callback(slow_down(state, float(file.read_text() or 1)))
+                        self._hooks.callback(slow_down(state, float(files.read_file(file) or 1)))
                     else:
                         _corrupt_products()
 
@@ -107,6 +109,7 @@ class Drills:
         )
         return [fault for fault in mine if self._is_first(fault)]
 
+    @files.patient
     def _is_first(self, fault: Fault) -> bool:
         self._folder.mkdir(exist_ok=True)
         name = f"{fault.kind}-rank-{fault.rank}-step-{fault.step}"
