@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slurmft.checkpoint import loaders, restore, rng, shard, tensors, values
+from slurmft.checkpoint import declared, loaders, restore, rng, shard, tensors, values
 from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.ids import SnapshotId
@@ -59,10 +59,11 @@ class Snapshotter:
         self, state: Mapping[Any, Any], rank: int, world_size: int, threads: int = 0
     ) -> None:
         required.check()
+        self.declared: declared.Declared | None = None  # Rank 0's speaks for all.
+        self._rank = rank
         self.bind(state)
         self.fence_seconds = 0.0
         self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
-        self._rank = rank
         self._world_size = world_size
         self._engine = Engine(threads or _automatic_threads())
         self._layout: Layout | None = None
@@ -78,6 +79,8 @@ class Snapshotter:
             )
         loaders.adopt(state)
         self._state = state
+        if state and self._rank == 0 and not self.declared:
+            self.declared = declared.Declared(state)
 
     def take(
         self,
@@ -168,7 +171,7 @@ class Snapshotter:
         Bytes are verified as they are copied, so after CorruptError another load must follow.
         """
         self.fence()
-        return restore.from_memory(self._target(), shard).run()
+        return self.fill(restore.from_memory(self._target(), shard))
 
     def load_checkpoint(
         self, repository: Repository, id: SnapshotId, *, warm_start: bool = False
@@ -180,7 +183,7 @@ class Snapshotter:
                 stack.enter_context(repository.reading(id, warm_start and self._world_size > 1))
             opened = stack.enter_context(self.open_checkpoint(repository, id, warm_start))
             self.unclaimed = opened.unclaimed
-            return opened.run()
+            return self.fill(opened, warm_start)
 
     def open_checkpoint(
         self, repository: Repository, id: SnapshotId, warm_start: bool = False
@@ -189,10 +192,20 @@ class Snapshotter:
         self.fence()
         return restore.from_store(self._target(), repository, id, warm_start)
 
+    def fill(self, opened: Restore, warm_start: bool = False) -> dict[str, Any]:
+        """The second half of a load, which changes the state. Returns the data state."""
+        data_state = dict(opened.run())
+        saved = data_state.pop(declared.KEY, None)
+        if self.declared and not warm_start:
+            self.declared.on_restored(self._state, saved)
+        return data_state
+
     def _target(self) -> restore.Target:
         return restore.Target(self._state, self._rank, self._world_size, self._engine)
 
     def _describe(self, data_state: dict[str, Any] | None) -> tuple[Sources, Layout, Sections]:
+        if self.declared and self.declared.at_start:
+            data_state = (data_state or {}) | {declared.KEY: self.declared.at_start}
         capture = Capture(self._state)
         sources = Sources(capture)
         if self._layout is None or not self._layout.holds(sources):

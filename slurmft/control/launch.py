@@ -6,7 +6,15 @@ from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
 from slurmft.control.hosts.placement import Allocation
-from slurmft.history.entries import Began, CheckpointRecord, HostRecord, RewindWithdrawn, State
+from slurmft.history.entries import (
+    Began,
+    Change,
+    CheckpointRecord,
+    HostRecord,
+    Reconfigured,
+    RewindWithdrawn,
+    State,
+)
 from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.protocol.overrides import ScheduleOverrides
 
@@ -75,6 +83,15 @@ def begin(
     )
     context.journal(began)
     return cause
+
+
+def journal_changes(context: Context, changes: list[Change]) -> None:
+    """They hold from the newest step that the run could resume at, until it has resumed."""
+    record = context.record
+    step = max([record.step, *(checkpoint.id.step for checkpoint in record.checkpoints)])
+    journaled = {change.at for change in record.changes}
+    if new := [replace(change, step=step) for change in changes if change.at not in journaled]:
+        context.journal(Reconfigured(context.now, new))
 
 
 def is_behind(record: RunRecord, stored: list[CheckpointRecord]) -> bool:

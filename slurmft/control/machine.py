@@ -26,7 +26,7 @@ from slurmft.control.policies.stragglers import StragglerPolicy
 from slurmft.control.recovery import Adopting, Done, Phase, Recovery, Running, Saving, Training
 from slurmft.control.state import ControllerState
 from slurmft.errors import InputError
-from slurmft.history.entries import CheckpointRecord, CheckpointsDeleted
+from slurmft.history.entries import Change, CheckpointRecord, CheckpointsDeleted
 from slurmft.history.record import RunRecord
 from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -70,6 +70,11 @@ class Machine:
         self.goodput.on_launch(gap)
         self._recovery.launch(launch.reason_not_to_start(context, allocation))
         return self._settle()
+
+    def note_changes(self, changes: list[Change]) -> list[ev.Action]:
+        """Journals how the settings of a launch that has just begun differ from the last one's."""
+        launch.journal_changes(self._context, changes)
+        return self._context.take_actions()
 
     def adopt(self, measured_step: int) -> list[ev.Action]:
         """Takes over from a controller that died, leaving its workers running if it can."""

@@ -4,7 +4,7 @@ These are a stored format: fields may be added with defaults, and none may chang
 Where `field(name=...)` is given, that is the name in the file.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -63,6 +63,16 @@ class Incident(Struct, kw_only=True):
     restored_from: list[str] = []
 
 
+class Change(Struct, kw_only=True):
+    """A config key, or "script" for the script and its arguments, that was given a new value."""
+
+    key: str
+    old: Any
+    new: Any
+    at: float
+    step: int = 0  # the steps after this one have the new value
+
+
 class Entry(Struct, tag=True):
     at: float
 
@@ -81,6 +91,12 @@ class Began(Entry):
     requeues_without_progress: int
     resets_restarts: bool = False  # the count of restarts without progress begins again at 0
     was_behind: bool = False  # the store had generations that the journal did not know of
+
+
+class Reconfigured(Entry):
+    """This launch has other settings than the last. If it goes back, they hold from there."""
+
+    changes: list[Change]
 
 
 class HostsAdded(Entry):
@@ -182,6 +198,7 @@ class Progress(Entry):
 
 AnyEntry = (
     Began
+    | Reconfigured
     | HostsAdded
     | EndingChosen
     | RewindChosen

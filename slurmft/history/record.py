@@ -11,6 +11,7 @@ The summary stores them: fields may be added with defaults, and none may change 
 from collections.abc import Iterable
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from slurmft.checkpoint.catalog import lineage
 from slurmft.checkpoint.ids import SnapshotId
@@ -19,6 +20,7 @@ from slurmft.history.entries import (
     AnyEntry,
     Audited,
     Began,
+    Change,
     CheckpointAdded,
     CheckpointRecord,
     CheckpointsDeleted,
@@ -33,6 +35,7 @@ from slurmft.history.entries import (
     IncidentChanged,
     Noted,
     Progress,
+    Reconfigured,
     Resumed,
     RewindChosen,
     RewindWithdrawn,
@@ -114,6 +117,7 @@ class RunRecord(Struct, kw_only=True):
     ever_checkpointed: bool = False
     began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
     incidents: list[Incident] = []
+    changes: list[Change] = []
     notes: dict[str, Note] = {}  # this launch's newest, by their summaries
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
     accounted_until: float | None = None
@@ -148,6 +152,8 @@ class RunRecord(Struct, kw_only=True):
                 self.launch_has_resumed = False
                 if entry.was_behind:  # A later generation has carried the rewind out.
                     self.rewind_step = self.before_rewind = None
+            case Reconfigured():
+                self.changes += entry.changes
             case HostsAdded():
                 self.domains |= entry.domains
                 for name in entry.domains:
@@ -196,6 +202,7 @@ class RunRecord(Struct, kw_only=True):
                 self.before_rewind, self.launch_has_resumed = None, True
                 self._abandon_after(entry.step)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
+                self.changes = [replace(c, step=min(c.step, entry.step)) for c in self.changes]
                 self.unaudited_from = min(self.unaudited_from, entry.step)
                 self.unaudited_hosts = {
                     h: c for h, c in self.unaudited_hosts.items() if c < entry.step
@@ -233,6 +240,11 @@ class RunRecord(Struct, kw_only=True):
                 self.step, self.accounted_until = entry.step, entry.at
                 self.seconds = self.seconds | entry.seconds
                 self.total_steps = entry.total_steps or self.total_steps
+
+    @property
+    def has_trained(self) -> bool:
+        """Without this, an earlier launch was a false start, or a script that has no Worker."""
+        return bool(self.step or self.ever_checkpointed)
 
     def clean_step(self, node_rank: int) -> int:
         return self.clean_steps.get(node_rank, self.unaudited_from)

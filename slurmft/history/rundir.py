@@ -10,12 +10,26 @@ import msgspec
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
+from slurmft.history.entries import Change
 from slurmft.system import files
 
 FORMAT_VERSION = 2  # In version 1 a run had no id, and the journal's lines had no checksums.
 TAIL_LINE_BYTES = 410
 MALFORMED = (ValueError, RecursionError)  # bad JSON, bad UTF-8 and deep nesting
 T = TypeVar("T")
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    """What the last launch ran with, for the next one to keep and to compare its own with."""
+
+    values: dict[str, Any]  # by dotted key, and "script" for the script and its arguments
+    lines: dict[str, str] | None = None  # what the user's config file said; None if unknown
+    changes: list[Change] = []  # for the launch's controller to journal
+
+    def for_checkpoints(self) -> dict[str, Any]:
+        """The values that a run must keep even if its directory is lost."""
+        lasting = ("train.", "numerics.", "checkpoint.keep_")
+        return {key: value for key, value in self.values.items() if key.startswith(lasting)}
 
 
 class RunInfo(msgspec.Struct, kw_only=True):
@@ -26,6 +40,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     identity: dict[str, Any] = {}
     checkpoint_uri: str = ""  # empty: inside the run directory, wherever that has moved
     simulated: bool = False  # `slurmft simulate` wrote it, and nothing was trained
+    settings: Settings | None = None  # A run of format 1 has only its config.toml.
 
 
 class _Mark(msgspec.Struct):
@@ -67,6 +82,7 @@ class RunDir:
         self.jobs = self.path / "jobs"
         self.submitted_file = self.jobs / "last-submitted"
         self.compile_cache = self.path / "compile-cache"
+        self.catalogs = self.path / "data-catalogs"
         self.faults = self.path / "faults"
 
     def exists(self) -> bool:

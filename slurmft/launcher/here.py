@@ -1,6 +1,7 @@
 """Runs a plan here: on this machine, or across the Slurm allocation that this process is in."""
 
 import asyncio
+import dataclasses
 import math
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from slurmft.config import Config
 from slurmft.config.ranks import node_count
 from slurmft.control.hosts.placement import Allocation, arrange
 from slurmft.errors import Error, InputError, StoreError
+from slurmft.history import drills
 from slurmft.history.journal import read_record
 from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
@@ -21,6 +23,7 @@ from slurmft.launcher.echo import echoing
 from slurmft.launcher.giving_up import give_up
 from slurmft.launcher.local import LocalAgents, Terminal, local_hosts
 from slurmft.launcher.prepare import Plan, prepare
+from slurmft.launcher.resume import carry_over
 from slurmft.launcher.shrink import smaller_layouts
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite
@@ -50,12 +53,14 @@ def run_here(
 def _run_here(
     config: Config, script: Sequence[str], job: Job | None, rewind: Restart | None, stdout: int
 ) -> RunRecord:
+    config, lines = carry_over(config, script)
     config = settle_device(config, job)
     spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
     hosts = spread or local_hosts(config)
     if spread:
         _check_fit(config, len(hosts), not script)
     plan = _prepare_again(config, script) if job and job.restarts else prepare(config, script)
+    plan = dataclasses.replace(plan, lines=lines)
     bad_hosts = BadHosts(config, real_hosts=bool(spread))
     site = JobSite(job, config, bad_hosts) if job else Terminal()
     console, lease = Console(), Lease(plan.run)
@@ -165,3 +170,10 @@ def raise_if_failed(record: RunRecord, config: Config) -> None:
         relevant = incident and incident.evidence and incident.summary in record.reason
         evidence = f"\n\n{incident.evidence}\n" if incident and relevant else ""
         raise Error(f"{record.reason}{evidence}\nlogs are in {config.run.dir}/logs")
+    if record.state == "completed" and (missed := drills.unfired(RunDir(config.run.dir))):
+        cause = (
+            f"this launch did not train that step, and the run ended at step {record.step:,}"
+            if record.has_trained
+            else "drills fire in the steps of a slurmft.Worker, and the script had none"
+        )
+        raise Error(f"the run completed, but the fire drill {missed[0]} never fired: {cause}")

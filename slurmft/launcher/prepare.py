@@ -13,6 +13,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, pretrained
 from slurmft.config.checks import check_cluster, check_same_run, identity
+from slurmft.config.faults import parse_fault
 from slurmft.config.render import to_toml
 from slurmft.control.hosts.placement import Allocation
 from slurmft.data.corpus import Survey, survey
@@ -21,8 +22,9 @@ from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.launcher.checkpoints import open_catalog
+from slurmft.launcher.resume import Lines, next_settings
 from slurmft.report import export
-from slurmft.system.files import patient, raise_if_transient, remove_file, replace_file
+from slurmft.system.files import list_folder, patient, raise_if_transient, remove_file, replace_file
 from slurmft.train import layout
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Plan:
     warm_start: tuple[str, SnapshotId] | None
     pretrained_files: dict[str, bytes] = field(default_factory=dict)
     data: Survey | None = None
+    lines: Lines | None = None  # of the user's config file
 
     @property
     def run(self) -> RunDir:
@@ -50,6 +53,11 @@ class Plan:
         """Only the holder of the lease may call this. `fitted` is the config after any shrink."""
         run, encode = self.run, msgspec.json.encode
         run.logs.mkdir(exist_ok=True)
+        settings = next_settings(self.config, self.script, self.lines)
+        if self.script and not (run.exists() and read_record(run).has_trained):
+            run.catalogs.mkdir(exist_ok=True)
+            for catalog in list_folder(run.catalogs, ".json"):
+                remove_file(catalog)  # a false start's, whose data may have been mended since
         if self.data:
             self.data.save(self.config)
         if self.pretrained_files:
@@ -76,6 +84,7 @@ class Plan:
             id=run.id() or secrets.token_hex(8),
             identity=self.identity,
             checkpoint_uri=self.config.checkpoint.uri,
+            settings=settings,
         )
         replace_file(run.info_file, encode(info))
 
@@ -85,6 +94,11 @@ def check(config: Config, script: Sequence[str]) -> None:
     export.check(config)
     if not script:
         layout.check(config)
+        if late := [text for text in config.faults if parse_fault(text).step > config.train.steps]:
+            raise InputError(
+                f"the fire drill {late[0]} can never fire, since train.steps is "
+                f"{config.train.steps:,}: give it an earlier step"
+            )
     elif not (len(script) > 1 if script[0] == "-m" else os.path.isfile(script[0])):
         raise InputError(f"there is no script {script[0]}: write `-- SCRIPT.py` or `-- -m MODULE`")
     elif config.model.pretrained:
@@ -102,14 +116,13 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
             raise InputError(f"{key}: {path} is a file, not a directory")
     stored = repository.checkpoints()
     record = read_record(run) if run.exists() else RunRecord()
-    has_trained = bool(record.step or record.ever_checkpointed)
-    data = None if script else survey(config, resuming=has_trained or bool(stored))
+    data = None if script else survey(config, resuming=record.has_trained or bool(stored))
     current = identity(config, data.fingerprint if data else None)
     if run.exists():
         saved = run.info()
         if saved.simulated:
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
-        if has_trained:  # or else it is a false start, free to mend
+        if record.has_trained:  # or else it is a false start, free to mend
             check_same_run(saved.identity, current, str(run.path))
         if record.ever_checkpointed and not stored:
             raise InputError(

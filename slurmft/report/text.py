@@ -1,7 +1,9 @@
 """A run's status in words."""
 
+import json
 import math
 import re
+import shlex
 import textwrap
 import time
 from collections import Counter
@@ -10,7 +12,8 @@ from typing import Any
 
 from slurmft.report.advice import advise, lost_time
 
-RECENT_INCIDENTS, RECENT_NOTES, COSTLIEST = 5, 3, 3
+RECENT_INCIDENTS, RECENT_NOTES, RECENT_CHANGES, COSTLIEST = 5, 3, 8, 3
+VALUE_COLUMNS = 200
 LABEL_COLUMNS, SPARK_COLUMNS, BAR_COLUMNS = 12, 32, 20
 SPARKS = "▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans(SPARKS, "_.-:=+*#")
@@ -47,6 +50,19 @@ def outcome(resumed_step: int | None, tiers: list[str], lost_seconds: float) -> 
     return f"resumed at step {resumed_step:,}{source}, {duration(lost_seconds)} lost"
 
 
+def shown(value: Any) -> str:
+    """A config key's value, much as TOML writes it."""
+    written = json.dumps(value, ensure_ascii=False)
+    return written if len(written) <= VALUE_COLUMNS else f"{written[:VALUE_COLUMNS]}..."
+
+
+def change(key: str, old: Any, new: Any) -> str:
+    if key == "script" and isinstance(old, list) and isinstance(new, list):
+        old, new = (shlex.join(map(str, words)) for words in (old, new))
+        return f"the script was `{old}` and is now `{new}`"
+    return f"{key} was {shown(old)} and is now {shown(new)}"
+
+
 def sparkline(values: Sequence[float]) -> str:
     """Each column is the highest of its values, so no spike is hidden. A NaN shows as "!"."""
     count = min(SPARK_COLUMNS, len(values))
@@ -73,8 +89,12 @@ def render(
     now = time_of(status)
     state = "quiet" if status.get("quiet_seconds") else status["state"]
     sections = (
-        [("state", f"{state}: {status['reason']}"), *_training(status, rows, now)],
-        [*_hosts(status), *_tiers(status, now)],
+        [
+            ("state", f"{state}: {status['reason']}"),
+            *_training(status, rows, now),
+            *_changes(status),
+        ],
+        [*_hosts(status), *_tiers(status, now), *_changes(status)],
         list(_goodput(status)),
         list(_incidents(status, now)),
     )
@@ -134,6 +154,15 @@ def _training(status: Status, rows: Sequence[dict[str, Any]], now: float) -> Lin
         yield "speed", ", ".join(speed)
 
 
+def _changes(status: Status) -> Lines:
+    changes = status.get("changes", [])
+    for index, found in enumerate(changes[-RECENT_CHANGES:]):
+        what = change(found["key"], found["old"], found["new"])
+        yield "" if index else "changes", f"after step {found['step']:,}: {what}"
+    if (more := len(changes) - RECENT_CHANGES) > 0:
+        yield "", f"and {more} earlier changes, in --json"
+
+
 def _hosts(status: Status) -> Lines:
     counts = Counter(host["state"] for host in status["hosts"])
     text = ", ".join(f"{counts[state]:,} {state}" for state in ("active", "spare", "cordoned"))
@@ -179,6 +208,9 @@ def _incidents(status: Status, now: float) -> Lines:
         cost = duration(sum(incident["lost_seconds"] for incident in recent))
         total += f"; in the last 24 h {f'{len(recent):,}, {cost} lost' if recent else 'none'}"
     yield "incidents", total if incidents else "none"
+    if missed := status.get("unfired_drills"):
+        outlook = "never fired" if status["state"] == "completed" else "not fired yet"
+        yield "drills", f"{outlook}: {', '.join(missed)}"
     lost = lost_time([i | {"kind": _words(i["kind"])} for i in incidents])
     for key in ("kind", "host"):
         ranked = lost[f"by_{key}"]

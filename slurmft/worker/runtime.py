@@ -20,6 +20,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.config import Config
 from slurmft.errors import CorruptError, Error, InputError, StoreError
+from slurmft.health.findings import Finding
 from slurmft.history.rundir import RunDir
 from slurmft.protocol import local, unclaimed
 from slurmft.protocol import messages as msg
@@ -126,6 +127,8 @@ class Runtime:
         )
         link.send(local.Loaded(unclaimed.pack(self.snapshotter.unclaimed)))
         self.snapshotter.unclaimed = set()
+        if (declared := self.snapshotter.declared) and declared.notice:
+            link.send(msg.Found(Finding("restore", "note", declared.notice)))
         self.slots.reserve_ahead()
 
     def _load(self, source: local.Source, fd: int | None) -> None:

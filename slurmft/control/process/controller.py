@@ -37,7 +37,7 @@ from slurmft.history.lease import is_held
 from slurmft.history.metrics import MetricsWriter, row
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox
-from slurmft.history.rundir import RunDir, read_json
+from slurmft.history.rundir import RunDir, Settings, read_json
 from slurmft.protocol.messages import Pulse
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.system import files
@@ -92,7 +92,8 @@ class Controller:
         self._allocation = read_json(run.allocation_file, Allocation)
         make_room(len(self._allocation.domains))
         self._inbox = Inbox(run)
-        self._identity = run.info().identity
+        self._settings = run.info().settings or Settings(values={})
+        self._identity = run.info().identity | {"settings": self._settings.for_checkpoints()}
         self._repository = Repository(run.checkpoint_uri(config.checkpoint.uri))
         # The wall clock may jump, so it is read once and a steady one counts from there.
         self._clock_offset = time.time() - time.monotonic()
@@ -120,6 +121,7 @@ class Controller:
         _tune_interpreter()
         self._carry_out(self._begin(mode))
         if mode == "launch":  # A successor that had not read of the launch could not adopt it.
+            self._carry_out(self._machine.note_changes(self._settings.changes))
             with self._disk():
                 files.when_writable(self._journal.flush)
         await self._take_requests()  # one may have waited for this launch
