@@ -12,6 +12,7 @@ from typing import Any
 
 from slurmft.config import Config
 from slurmft.config.faults import Fault, parse_fault
+from slurmft.history.drills import marker
 from slurmft.history.rundir import RunDir
 from slurmft.system import files, lookup
 from slurmft.worker.drills import fault_injection
@@ -112,9 +113,8 @@ class Drills:
     @files.patient
     def _is_first(self, fault: Fault) -> bool:
         self._folder.mkdir(exist_ok=True)
-        name = f"{fault.kind}-rank-{fault.rank}-step-{fault.step}"
         try:
-            (self._folder / name).touch(exist_ok=False)
+            marker(RunDir(self._config.run.dir), fault).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
