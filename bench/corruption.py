@@ -129,8 +129,8 @@ def run_rank(config: Config, rank: int, port: int, pipe, product_bytes: int) -> 
 class Run:
     """A host is a tensor-parallel group."""
 
-    def __init__(self, pipes: list, ranks_per_host: int, tally: Counter) -> None:
-        self._pipes, self._per_host, self._tally = pipes, ranks_per_host, tally
+    def __init__(self, pipes: list, ranks_per_host: int, counts: Counter) -> None:
+        self._pipes, self._per_host, self._counts = pipes, ranks_per_host, counts
         self._norms = NormOutliers(len(pipes))
         self._rotation = itertools.cycle(range(len(pipes) // self._per_host))
         self._suspects: set[int] = set()
@@ -156,12 +156,12 @@ class Run:
             if mine.evidence and (guilty := self._judge(mine.evidence, rank, fault)) is not None:
                 found[guilty] = "audit after a norm" if guilty in self._suspects else "audit"
         self._suspects = {rank // self._per_host for rank in self._norms.end_step()}
-        self._tally["steps with a fault" if fault else "healthy steps"] += 1
-        self._tally["healthy norm alarms"] += not fault and bool(self._suspects)
+        self._counts["steps with a fault" if fault else "healthy steps"] += 1
+        self._counts["healthy norm alarms"] += not fault and bool(self._suspects)
         return found
 
     def _judge(self, record: bytearray, rank: int, fault: Fault | None) -> int | None:
-        self._tally["audits of a rank"] += 1
+        self._counts["audits of a rank"] += 1
         repair = fault and fault.rank == SPARE and corrupt_products(fault.bit, fault.place)
         second = replay(record, CPU)
         if repair:
@@ -175,7 +175,7 @@ class Run:
 
 
 @contextmanager
-def start(layout: str, tally: Counter) -> Iterator[tuple[Run, Config]]:
+def start(layout: str, counts: Counter) -> Iterator[tuple[Run, Config]]:
     sizes, dtype, product_bytes = LAYOUTS[layout]
     overrides = [*TINY, f"train.dtype={dtype}", *(f"parallel.{size}" for size in sizes.split())]
     parallel = Config.load("demo", *overrides, "train.global_batch=24").parallel
@@ -190,7 +190,7 @@ def start(layout: str, tally: Counter) -> Iterator[tuple[Run, Config]]:
         ranks[-1].start()
         theirs.close()
         pipes.append(ours)
-    yield Run(pipes, config.parallel.tp, tally), config
+    yield Run(pipes, config.parallel.tp, counts), config
     for pipe in pipes:
         pipe.send(None)
     for process in ranks:
@@ -209,10 +209,10 @@ def draw(chance: random.Random, config: Config, number: int) -> Fault:
     return Fault(rank, kind, chance.choice(["forward", "backward"]), bit, chance.random(), steps)
 
 
-def trials(layout: str, count: int, seed: int, tally: Counter, rows: dict) -> None:
+def trials(layout: str, count: int, seed: int, counts: Counter, rows: dict) -> None:
     chance = random.Random(f"{layout} {seed}")
-    with start(layout, tally) as (run, config):
-        tally["wrong verdicts"] += sum(len(run.step(None)) for _ in range(12))
+    with start(layout, counts) as (run, config):
+        counts["wrong verdicts"] += sum(len(run.step(None)) for _ in range(12))
         number = 0
         while number < count:
             fault = draw(chance, config, number)
@@ -221,13 +221,13 @@ def trials(layout: str, count: int, seed: int, tally: Counter, rows: dict) -> No
                     break
             struck = run.flips or fault.rank == SPARE
             host = fault.rank // config.parallel.tp
-            tally["wrong verdicts"] += len(found.keys() - {host, None})
+            counts["wrong verdicts"] += len(found.keys() - {host, None})
             for pause in range(chance.randint(1, 2)):
-                tally["wrong verdicts"] += len(run.step(None, go_back=pause == 0))
+                counts["wrong verdicts"] += len(run.step(None, go_back=pause == 0))
             if not struck and not found:
                 continue  # it was over before it met a product
             number += 1
-            tally[f"named by {found[host]}" if host in found else "not named"] += 1
+            counts[f"named by {found[host]}" if host in found else "not named"] += 1
             lasting = "permanent" if fault.steps == PERMANENT else f"{fault.steps} step(s)"
             what = fault.kind if fault.kind == "parameter" else f"products, {fault.kind}"
             labels = ["all", f"by duration: {lasting}", f"by layout: {layout}"]
@@ -239,12 +239,12 @@ def trials(layout: str, count: int, seed: int, tally: Counter, rows: dict) -> No
 
 
 def detection(count: int, seed: int) -> None:
-    tally, rows = Counter(), defaultdict(list)
+    counts, rows = Counter(), defaultdict(list)
     for layout in LAYOUTS:
         began_at = time.monotonic()
-        trials(layout, math.ceil(count / len(LAYOUTS)), seed, tally, rows)
+        trials(layout, math.ceil(count / len(LAYOUTS)), seed, counts, rows)
         took = f"{time.monotonic() - began_at:.0f} s at load {os.getloadavg()[0]:.0f}"
-        print(f"{layout}: {took}, {tally['wrong verdicts']} wrong verdicts so far", flush=True)
+        print(f"{layout}: {took}, {counts['wrong verdicts']} wrong verdicts so far", flush=True)
     print(f"Comparing every {COMPARE_EVERY} steps; auditing 1 of 3 or 4 hosts every {AUDIT_EVERY}")
     print(f"{'':48}{'trials':>7}{'named':>7}{'tie':>5}{'steps: median':>15}{'most':>6}")
     for label, results in sorted(rows.items()):
@@ -252,8 +252,8 @@ def detection(count: int, seed: int) -> None:
         ties = sum(seen for _, seen in results) - len(taken)
         steps = f"{statistics.median(taken):15g}{max(taken):6}" if taken else ""
         print(f"{label:48}{len(results):7}{len(taken) / len(results):7.0%}{ties:5}{steps}")
-    print("; ".join(f"{name}: {value}" for name, value in sorted(tally.items())))
-    at_most("wrong verdicts", tally["wrong verdicts"], 0)
+    print("; ".join(f"{name}: {value}" for name, value in sorted(counts.items())))
+    at_most("wrong verdicts", counts["wrong verdicts"], 0)
 
 
 def seconds(function: Callable[[], object], rounds: int = 5) -> float:

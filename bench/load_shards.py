@@ -81,8 +81,8 @@ class Shards:
         self.stages = [stage_keys(config, stage) for stage in range(config.parallel.pp)]
         self._crcs: dict[tuple[int, Cut, Box], bytes] = {}
         self._bundles = [
-            manifest.merge(map(self._describe, ranks_on_node(config, seat))).bundles
-            for seat in range(node_count(config))
+            manifest.merge(map(self._describe, ranks_on_node(config, node_rank))).bundles
+            for node_rank in range(node_count(config))
         ]
 
     def part(self, id: SnapshotId, ranks: list[int]) -> Part:

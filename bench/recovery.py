@@ -57,24 +57,24 @@ class Observer:
     def __init__(self, job: Job, losses: dict[int, float]) -> None:
         self._job, self._losses = job, losses
         self._processes: dict[int, Process] = {}
-        self._crew: dict[int, Process] = {}  # those that completed the newest step, by pid
+        self._workers: dict[int, Process] = {}  # those that completed the newest step, by pid
         self._reports: dict[int, dict[int, int]] = defaultdict(dict)  # step: rank: pid
         self._step = 0
         job.events.settimeout(1)
 
     def recover(self, kind: str, rank: int, after_steps: int, delay: float = 0.02) -> Recovery:
         self._await_step()
-        while self._step < next(iter(self._crew.values())).resumed_step + after_steps:
+        while self._step < next(iter(self._workers.values())).resumed_step + after_steps:
             self._await_step()
-        old = self._crew
+        old = self._workers
         pid = next(pid for pid, process in old.items() if process.rank == rank)
         victims = family(old[pid].agent) if kind == "host loss" else [pid]
         time.sleep(delay)  # into the next step
         fault_at, began_at = time.time(), time.monotonic()
         kill(victims, HANG_SIGNAL if kind == "hang" else signal.SIGKILL)
-        while old.keys() & self._crew.keys():
+        while old.keys() & self._workers.keys():
             self._await_step()
-        new = self._crew.values()
+        new = self._workers.values()
         ends = [max(process.reached[stage] for process in new) for stage in STAGES]
         redone = min(p.step for p in old.values()) - min(p.resumed_step for p in new)
         return Recovery(kind, fault_at, [b - a for a, b in pairwise([began_at, *ends])], redone)
@@ -118,7 +118,7 @@ class Observer:
         process.step, self._reports[step][process.rank] = step, pid
         if len(self._reports[step]) < self._job.world_size:
             return False
-        self._crew = {pid: self._processes[pid] for pid in self._reports.pop(step).values()}
+        self._workers = {pid: self._processes[pid] for pid in self._reports.pop(step).values()}
         self._step = step
         return True
 

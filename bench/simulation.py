@@ -16,7 +16,9 @@ HEADLINE = ("assume.step_seconds=6", "assume.restart_seconds=60", "slurm.requeue
 NO_SPIKES = "simulate.spikes_per_day=0"
 FORMULA = ("simulate.causes=crashes", NO_SPIKES, "numerics.audit=false")
 RESTARTS = (5, 60, 240, 1200)
-PATIENT = "health.max_restarts=20"  # at 1,200 s a burst of faults breaks five restarts in a row
+MORE_RESTARTS = (
+    "health.max_restarts=20"  # at 1,200 s a burst of faults breaks five restarts in a row
+)
 LEVELS = (0.90, 0.97, 0.99)
 Curve = list[tuple[float, float]]
 
@@ -94,8 +96,8 @@ def main() -> None:
         at_most("the longest computing, seconds", max(s for _, s in results), 60)
     if "restarts" in args.only:
         variants = {
-            "The trace's faults": (PATIENT, NO_SPIKES),
-            "With an assumed spike in 5 days": (PATIENT,),
+            "The trace's faults": (MORE_RESTARTS, NO_SPIKES),
+            "With an assumed spike in 5 days": (MORE_RESTARTS,),
         }
         curves = {
             name: [(s, run(trace, f"assume.restart_seconds={s}", *more)[0]) for s in RESTARTS]

@@ -57,7 +57,7 @@ class Chaos:
         self._struck: set[int] = set()  # killed or frozen: to hit one again would be no fault
         self._store_is_down = False
         self._repairs: dict[str, subprocess.Popen | None] = {}
-        self.spared_host = f"host{run.seats - 1}"  # so that one agent lives through it all
+        self.spared_host = f"host{run.node_count - 1}"  # so that one agent lives through it all
         self.spare_controller = False
         self.faults: Counter[str] = Counter()
         self.in_recovery = self.together = self.repaired = 0
@@ -170,7 +170,7 @@ class Chaos:
     def _can_lose(self, count: int, usable: list[dict]) -> bool:
         """With no spare a local run ends, as it should. One is left for the controller to use."""
         sound = [host for host in usable if host["pid"] not in self._doomed | self._paused]
-        return len(sound) - count > self._run.seats
+        return len(sound) - count > self._run.node_count
 
     def _wake(self, pids: list[int]) -> None:
         kill(set(pids) & set(family(self._run.process.pid)), signal.SIGCONT)

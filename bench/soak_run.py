@@ -37,7 +37,7 @@ class Run:
         self._script = ["--", *script] if script else []
         self._mark = f"BENCH_RUN={path}"
         self._env = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")} | env
-        self.seats = Config.load("demo", *self._settings).parallel.world_size
+        self.node_count = Config.load("demo", *self._settings).parallel.world_size
 
     def __enter__(self) -> Self:
         self.temporary.mkdir()

@@ -1,7 +1,7 @@
 """How soon the straggler detector finds a slow rank, whether it accuses healthy ones, and its cost.
 
 The times are synthetic and seeded: unequal pipeline stages, jitter, lasting differences between
-healthy chips, pauses of single ranks, bursts on single hosts, and spells in which all are slow.
+healthy chips, pauses of single ranks, bursts on single hosts, and periods in which all are slow.
 """
 
 import argparse

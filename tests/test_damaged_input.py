@@ -212,7 +212,7 @@ def test_a_bad_line_does_not_end_the_history_there(run, line, cause, monkeypatch
 def test_a_lost_incident_or_file_is_noticed(run):
     kept = [line for line in JOURNAL.splitlines(True) if b'"number":0' not in line]
     run.journal_file(1).write_bytes(b"".join(kept))
-    with pytest.raises(CorruptError, match="incident 1 follows 0"):
+    with pytest.raises(CorruptError, match="incidents before number 1 are missing"):
         read_record(run)
     run.journal_file(1).write_bytes(JOURNAL)
     run.journal_file(3).touch()

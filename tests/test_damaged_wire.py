@@ -125,10 +125,10 @@ def fetched(payload, nbytes=None, id=ID, rank=0):
     async def scenario():
         async with await asyncio.start_server(hold, "127.0.0.1") as holder:
             address = msg.Address(*holder.sockets[0].getsockname())
-            with contextlib.closing(SnapshotCache(3)) as shelf:
-                bay = await peers.Peers(shelf, "secret", "127.0.0.1", 30).fetch(address, id, rank)
-                assert bool(shelf.holdings()) == bool(bay)
-                return bay and bytes(bay.shard())
+            with contextlib.closing(SnapshotCache(3)) as cache:
+                entry = await peers.Peers(cache, "secret", "127.0.0.1", 30).fetch(address, id, rank)
+                assert bool(cache.holdings()) == bool(entry)
+                return entry and bytes(entry.shard())
 
     return asyncio.run(scenario())
 

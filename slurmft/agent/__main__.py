@@ -18,11 +18,11 @@ async def main(run_dir: str, host: str) -> None:
     asyncio.get_running_loop().set_exception_handler(_crash)
     async with asyncio.TaskGroup() as tasks:
         await Agent(RunDir(run_dir), host, tasks).run()
-        os._exit(0)  # transfers may be stuck in threads, and nothing here needs flushing
+        os._exit(0)  # Exit at once: transfers may be stuck in threads, and nothing needs flushing.
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """An agent that limps on after a bug is worse than one that a spare replaces."""
+    """Ends the agent on any unhandled error, so that a spare replaces it."""
     loop.default_exception_handler(context)
     os._exit(1)
 
@@ -31,13 +31,15 @@ if __name__ == "__main__":
     run_dir, *local = sys.argv[1:]
     host = local[0] if local else os.environ["SLURMD_NODENAME"]
     if not local:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until it can pass that on
+        # Ignore SIGTERM until the agent can report it to the controller.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     else:
         die_with(int(local[1]))
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops a Ctrl-C from before its new session
+        # Discard any Ctrl-C that arrived before this process had a session of its own.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # For the rendezvous, which has a connection from every rank. The soft limit is often 1,024.
+    # The rendezvous has a connection from every rank, and the soft limit is often 1,024.
     _, open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -33,7 +33,7 @@ async def repeat(order: msg.Repeat, forker: Forker, peers: Peers, device: str) -
             try:
                 return (await in_thread(child.receive))[0]
             except EOFError:
-                return local.Recomputed([], "", "the process that repeated them died")
+                return local.Recomputed([], "", "the process that repeated the products died")
 
     answers = await asyncio.gather(*(one(*pair) for pair in enumerate(order.ranks)))
     checksums = {rank: a.checksums for rank, a in zip(order.ranks, answers, strict=True)}

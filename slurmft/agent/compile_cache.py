@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def local_folder(run: RunDir) -> Path | None:
-    """The same path on every host, as the files name one another. None if it is not ours alone."""
+    """Returns the local cache folder, or None if another user could write to it.
+
+    The path is the same on every host, because the cached files refer to one another by path.
+    """
     name = hashlib.sha256(os.fsencode(run.path)).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"slurmft-compile-{os.getuid()}-{name}")
     try:
@@ -44,7 +47,7 @@ class CompileCache:
         self._published: set[Path] = set()
         self._fetched: set[tuple[str, int]] = set()
 
-    def publish(self, seat: int) -> None:
+    def publish(self, node_rank: int) -> None:
         try:
             found = {f for f in self._local.rglob("*") if f.is_file() and f.suffix != ".lock"}
             if found <= self._published or sum(f.stat().st_size for f in found) > MAX_BYTES:
@@ -53,7 +56,9 @@ class CompileCache:
                 for file in found:
                     archive.write(file, file.relative_to(self._local))
             files.make_folder(self._shared, 0o700)  # It holds code that workers will run.
-            files.replace_file(self._shared / f"seat-{seat}.zip", data.getvalue(), private=True)
+            files.replace_file(
+                self._shared / f"seat-{node_rank}.zip", data.getvalue(), private=True
+            )
             self._published = found
         except OSError as error:
             log.warning("cannot publish the compile cache: %s", error)
@@ -70,7 +75,7 @@ class CompileCache:
 
     @files.patient
     def _unpack(self, path: Path) -> None:
-        """A worker may start at any moment, and must never see half a file."""
+        """Moves each file into place whole, since a worker may start at any moment."""
         with (
             tempfile.TemporaryDirectory(dir=self._local) as stage,
             zipfile.ZipFile(path) as archive,

@@ -23,13 +23,15 @@ def zygote_environment(
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "PYTHONFAULTHANDLER": "1",
     }
-    if config.numerics.audit:  # or else cuBLAS's results may depend on what other streams do
+    # Without a fixed workspace, cuBLAS's results may depend on what other streams do.
+    if config.numerics.audit:
         defaults["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     if compile_cache:
         defaults["TORCHINDUCTOR_CACHE_DIR"] = str(compile_cache)
     if config.parallel.world_size > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    if interface := interface_of(ip):  # gloo's own guess, the host's name, is often loopback
+    # Gloo would otherwise resolve the host's name, which often gives the loopback address.
+    if interface := interface_of(ip):
         defaults["GLOO_SOCKET_IFNAME"] = interface
     ours = {"SLURMFT_CONFIG": launch.config_file, "SLURMFT_AGENT_PID": str(os.getpid())}
     if interface := config.cluster.interface:
@@ -48,13 +50,13 @@ def worker_environment(
     run: RunDir, config: Config, launch: Launch, start: Start, rank: int
 ) -> dict[str, str]:
     world_size, per_host = config.parallel.world_size, config.cluster.ranks_per_host
-    seat, local_rank = divmod(rank, per_host)
+    node_rank, local_rank = divmod(rank, per_host)
     values: dict[str, object] = {
         "RANK": rank,
         "WORLD_SIZE": world_size,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": per_host,
-        "GROUP_RANK": seat,
+        "GROUP_RANK": node_rank,
         "GROUP_WORLD_SIZE": world_size // per_host,
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
@@ -69,7 +71,7 @@ def worker_environment(
         "TORCH_FR_DUMP_TEMP_FILE": run.logs / f"nccl-generation-{start.generation}-rank-",
     }
     if launch.one_machine and world_size > per_host:
-        values |= _share_of_gpus(seat, per_host, world_size)
+        values |= _share_of_gpus(node_rank, per_host, world_size)
     return {name: str(value) for name, value in values.items()}
 
 

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Forker:
+    """Owns the zygote's process and the table of its children, and replaces a zygote that dies."""
+
     def __init__(self, cwd: str, env: dict[str, str]) -> None:
         self._cwd = cwd
         self._env = env
@@ -30,11 +32,11 @@ class Forker:
         self._spawn()
 
     def new_key(self) -> int:
-        """In place of a rank, for a child that is no worker and may run beside them."""
+        """Returns a negative number that stands in for the rank of a child that is not a worker."""
         return -next(self._keys)
 
     def fork(self, order: Fork, end: socket.socket) -> None:
-        """Takes `end` over."""
+        """Has the zygote fork a child that inherits the socket `end`, and closes our copy of it."""
         self._children[order.rank] = None
         self._childless.clear()
         with end:
@@ -53,7 +55,7 @@ class Forker:
         try:
             self._packets.send(order, fd)
         except ConnectionError:
-            log.warning("the zygote has just died")  # which `_receive` is about to deal with
+            log.warning("the zygote has just died")  # `_receive` will replace it.
 
     def _spawn(self) -> None:
         ours, theirs = packets.pair()

@@ -1,4 +1,4 @@
-"""Shards from one agent's memory to another's. Replication and recovery are both a `fetch`.
+"""Copies shards from one agent's memory to another's. Mirroring and recovery are both a `fetch`.
 
 The sender's kernel reads the slot (sendfile) and the receiver's writes straight into one. Each
 side proves that it knows the run's secret, over a nonce of the other's choosing.
@@ -26,14 +26,17 @@ from slurmft.system.threads import in_thread
 
 NONCE_BYTES, PROOF_BYTES = 16, 32
 MAX_CONNECTIONS = 512
-MAX_SHARD_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # all of this host's
+# all of this host's memory
+MAX_SHARD_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _REQUEST = struct.Struct(f"<QQI{NONCE_BYTES}s")  # generation, step, rank, the fetcher's nonce
-_EVIDENCE = 1 << 31  # added to a rank: its evidence for an audit, and not its shard
-_LENGTH = struct.Struct("<Q")  # 0: not held
+_EVIDENCE = 1 << 31  # Added to a rank, this asks for its audit evidence instead of its shard.
+_LENGTH = struct.Struct("<Q")  # A length of 0 means that the shard is not held.
 log = logging.getLogger(__name__)
 
 
 class Peers:
+    """Owns the socket that serves this host's shards, and the evidence of its latest audit."""
+
     def __init__(self, cache: SnapshotCache, secret: str, ip: str, timeout_seconds: float) -> None:
         self._cache = cache
         self._evidence: dict[int, CacheEntry] = {}
@@ -65,7 +68,7 @@ class Peers:
             connection, nbytes = await in_thread(self._ask, source, id, rank)
             with connection:
                 if not nbytes:
-                    raise CorruptError("it holds no such shard")
+                    raise CorruptError("the peer does not hold that shard")
                 entry = self._cache.claim_always(rank, nbytes)
                 try:
                     entry.nbytes = nbytes
@@ -79,7 +82,7 @@ class Peers:
         return entry
 
     def offer_evidence(self, id: SnapshotId, files: dict[int, int]) -> None:
-        """Takes over each rank's descriptor, in place of the last audit's."""
+        """Serves each rank's file to auditors in place of the last audit's, and owns the files."""
         for entry in self._evidence.values():
             if not entry.users:
                 entry.slot.close()
@@ -92,7 +95,7 @@ class Peers:
         connection, nbytes = await in_thread(self._ask, source, id, rank | _EVIDENCE)
         with connection:
             if not nbytes:
-                raise FileNotFoundError(f"{source.ip} no longer has it")
+                raise FileNotFoundError(f"{source.ip} no longer holds rank {rank}'s evidence")
             slot = Slot.create(nbytes, "slurmft-evidence")
             try:
                 await in_thread(_read_into, connection, slot.view)
@@ -118,7 +121,9 @@ class Peers:
             length = _read(connection, _LENGTH.size)
             self._check(connection, "holder", request + length)
             if (nbytes := _LENGTH.unpack(length)[0]) > MAX_SHARD_BYTES:
-                raise ConnectionError(f"it offers {nbytes:,} bytes, more than this host's memory")
+                raise ConnectionError(
+                    f"a shard of {nbytes:,} bytes is more than this host's memory"
+                )
         except OSError:
             connection.close()
             raise
@@ -157,7 +162,8 @@ def _send_shard(connection: socket.socket, entry: CacheEntry) -> None:
     with open(entry.slot.fd, "rb", buffering=0, closefd=False) as file:
         file.seek(0)
         connection.sendfile(file, 0, entry.nbytes)
-    connection.recv(1)  # sendfile only lends the pages: they must not change until they are read
+    # Wait until the fetcher has read it all: sendfile only lends the slot's pages.
+    connection.recv(1)
 
 
 def _receive_shard(connection: socket.socket, entry: CacheEntry, id: SnapshotId, rank: int) -> None:

@@ -38,7 +38,8 @@ async def preflight(
     )
     reached = await asyncio.gather(*map(peers.can_reach, others))
     if not all(reached):
-        # One that does not answer may itself be down, but hardly two, and while this one is heard.
+        # One unreachable peer may itself be down. If two are, while the controller hears this host,
+        # blame this host.
         action: Action = "drain" if len(others) > 1 and not any(reached) else "note"
         missed = ", ".join(other.ip for other, ok in zip(others, reached, strict=True) if not ok)
         found.append(Finding("preflight", action, "other hosts cannot be reached", missed))
@@ -47,7 +48,7 @@ async def preflight(
 
 
 def check_open_files(config: Config) -> Finding | None:
-    """Any host may come to hold the rendezvous. Only a note, as all have the same limit."""
+    """Checks that this host could hold the rendezvous. All share the limit, so none is drained."""
     needed, (_, limit) = config.parallel.world_size + 64, resource.getrlimit(resource.RLIMIT_NOFILE)
     if needed <= limit:
         return None

@@ -31,14 +31,14 @@ log = logging.getLogger(__name__)
 
 
 class Uplink:
-    """Owns the connection to whichever controller holds the lease, and the reports to replay."""
+    """Owns the connection to whichever controller holds the lease, and its queue of messages."""
 
     def __init__(
         self, run: RunDir, secret: str, health: Health, on_connection: Callable[[bool], None]
     ) -> None:
         self._run = run
         self._secret = secret
-        self._patience_seconds = health.start_seconds
+        self._timeout_seconds = health.start_seconds
         # Heartbeats are most of what a controller of thousands of hosts has to handle.
         seconds = health.host_silence_seconds / HEARTBEATS_PER_SILENCE
         self._heartbeat_seconds = min(max(seconds, 0.5), 1.0)
@@ -57,7 +57,7 @@ class Uplink:
     async def orders(self) -> AsyncGenerator[msg.Order, None]:
         """Ends when the run has let go of its lease, or no controller is heard for too long."""
         self._heard_at = time.monotonic()
-        while (silence := time.monotonic() - self._heard_at) < self._patience_seconds:
+        while (silence := time.monotonic() - self._heard_at) < self._timeout_seconds:
             try:
                 controller = await in_thread(self._find_controller)
                 if controller and controller.released:
@@ -69,10 +69,10 @@ class Uplink:
             except (OSError, aiohttp.ClientError, aiohttp.WSMessageTypeError, Error) as error:
                 log.warning("no controller: %s", error)
             await asyncio.sleep(min(0.05 + silence / 10, 2) * random.uniform(0.5, 1.5))
-        log.error("no controller for %g s", self._patience_seconds)
+        log.error("no controller for %g s", self._timeout_seconds)
 
     def _find_controller(self) -> Holder | None:
-        """A replaced supervisor's last write to the lease may arrive after its successor's."""
+        """Reads the lease, and ignores a late write by a supervisor that has been replaced."""
         found = holder(self._run)
         return None if not found or is_replaced(self._run, found.epoch) else found
 
@@ -93,7 +93,7 @@ class Uplink:
     async def _connect(
         self, http: aiohttp.ClientSession, controller: Holder
     ) -> aiohttp.ClientWebSocketResponse:
-        """Thousands connect at once. To give up on a busy controller only lengthens its queue."""
+        """Waits for a busy controller: thousands connect at once, and retries add to its queue."""
         nonce = secrets.token_hex(16)
 
         async def shake_hands() -> tuple[aiohttp.ClientWebSocketResponse, bytes]:
@@ -111,15 +111,20 @@ class Uplink:
                     raise Error(f"the controller at {controller.url} has been replaced")
         finally:
             if not handshake.cancel():
-                handshake.exception()  # or else asyncio may report it, which ends the agent
+                # Read the exception: asyncio reports an unread one, which would end the agent.
+                handshake.exception()
         link, proof = handshake.result()
         if not hmac.compare_digest(proof, auth.proof(self._secret, "controller", nonce.encode())):
             raise Error(f"whatever listens at {controller.url} is not the controller")
         return link
 
     async def _receive(self, link: aiohttp.ClientWebSocketResponse, epoch: int) -> msg.Order | None:
-        """To hang up would make the controller give this host up, so silence alone is no cause."""
-        while time.monotonic() - self._heard_at < self._patience_seconds:
+        """Returns the next order, or None once the connection or its controller is gone.
+
+        A short silence is no reason to hang up, since the controller would then count this host as
+        lost.
+        """
+        while time.monotonic() - self._heard_at < self._timeout_seconds:
             try:
                 frame = await link.receive(QUIET_SECONDS)
             except TimeoutError:
@@ -132,7 +137,7 @@ class Uplink:
             try:
                 order: msg.Order = _ORDER.decode(frame.data)
             except MALFORMED as error:
-                raise Error(f"a damaged order came: {error!s:.200}") from None
+                raise Error(f"the controller sent a damaged order: {error!s:.200}") from None
             return order
         return None
 

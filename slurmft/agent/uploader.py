@@ -46,7 +46,7 @@ class Uploader:
 
     async def _write(self, order: Persist, rank: int, cancel: threading.Event) -> Part:
         if cancel.is_set():
-            raise StoreError("a newer snapshot has overtaken it")
+            raise StoreError("the upload was cancelled for that of a newer snapshot")
         if (entry := self._cache.find(rank, order.id)) is None:
             raise CorruptError(f"rank {rank}'s shard is no longer in memory")
         with self._cache.using(entry):

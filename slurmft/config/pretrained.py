@@ -16,7 +16,7 @@ from slurmft.errors import InputError
 from slurmft.system.files import exists, read_file
 
 KEPT_FOLDER = "pretrained"
-"""In a run's directory: the model's COMPANIONS, and a Source."""
+"""The folder of a run that keeps the model's COMPANIONS, and a Source that names its weights."""
 
 CONFIG, INDEX, SOURCE = "config.json", "model.safetensors.index.json", "source.json"
 COMPANIONS = (
@@ -127,7 +127,9 @@ def gather(model: Model, with_weights: bool) -> dict[str, bytes]:
 
 def weights_folder(model: Model, run_dir: str) -> Path:
     source = Path(run_dir, KEPT_FOLDER, SOURCE)
-    if not exists(source):  # the trainer was started by hand, or the run by its checkpoints alone
+    # The file is missing if no launcher started the trainer, or the run was rebuilt from its
+    # checkpoints alone.
+    if not exists(source):
         return fetch(model.pretrained, WEIGHTS)
     folder = Path(msgspec.json.decode(read_file(source), type=Source).folder)
     if not folder.is_dir():

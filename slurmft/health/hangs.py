@@ -202,7 +202,7 @@ def _without_victims(arrived: dict[str, list[int]], absent: dict[str, list[int]]
     where = {rank: group for group, ranks in arrived.items() for rank in ranks}
     blocking = Counter(where.get(rank) for ranks in absent.values() for rank in ranks)
     victims = [group for group in arrived if not blocking[group]]
-    for group in victims:  # which grows
+    for group in victims:  # The loop appends to this list as it goes.
         for rank in absent[group]:
             blocking[cause := where.get(rank)] -= 1
             if cause is not None and not blocking[cause]:

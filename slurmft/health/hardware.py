@@ -62,6 +62,8 @@ class Growth:
 
 
 class _ErrorRates:
+    """Owns the last reading of some error counters, from which their rates are measured."""
+
     def __init__(self) -> None:
         self._last: tuple[Mapping[str, int], float] = {}, 0.0
 
@@ -84,6 +86,8 @@ class _ErrorRates:
 
 
 class GpuHealth:
+    """Owns one GPU's history: its ECC errors, links that are down, throttling and error rates."""
+
     def __init__(self, address: str) -> None:
         self._name = f"GPU {address}"
         self._uncorrected = Growth()
@@ -162,7 +166,10 @@ class GpuMemory:
 
 
 class PortHealth:
-    """For a port that was up at the start: hosts have ports that nobody has plugged in."""
+    """Owns one port's history: its first speed, its lost links and its error rates.
+
+    It is made only for a port that was up at the start, since hosts have ports with no cable.
+    """
 
     def __init__(self, name: str, first: PortReading) -> None:
         self._name = f"port {name}"
@@ -195,7 +202,7 @@ class PortHealth:
 
 
 def judge_memory(available_bytes: int, total_bytes: int, new_errors: int) -> list[Finding]:
-    """A shortage is the job's doing, and would follow it to a spare."""
+    """Drains a host for ECC errors. A shortage is only noted, as it would follow the job."""
     found = []
     if new_errors:
         summary = "host memory has new uncorrectable ECC errors"
@@ -207,7 +214,7 @@ def judge_memory(available_bytes: int, total_bytes: int, new_errors: int) -> lis
 
 
 def judge_disk(path: str, free_bytes: int, free_inodes: int | None) -> list[Finding]:
-    """Only ever a note: the disk may be one that every host shares."""
+    """Notes a nearly full disk. It never drains the host, since every host may share the disk."""
     if free_bytes < LOW_DISK_BYTES:
         evidence = f"{size(free_bytes)} is free"
     elif free_inodes is not None and free_inodes < LOW_DISK_INODES:

@@ -232,7 +232,8 @@ class Spikes:
                 break
         high_steps = 0
         for earlier, _, was_high in reversed(self._trail):
-            # At least half of the patience is left for after the opening, when `onset` is visible.
+            # Count at most half of the patience as spent, so that `onset` is visible for the other
+            # half before the spike is declared.
             if not was_high or high_steps == self._patience_steps // 2:
                 break
             onset, high_steps = min(onset, earlier), high_steps + 1

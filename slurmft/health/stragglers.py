@@ -39,6 +39,8 @@ class _Window:
 
 
 class Stragglers:
+    """Owns each rank's recent lag behind the ranks that have the same work."""
+
     def __init__(
         self,
         world_size: int,
@@ -133,8 +135,11 @@ def _trimmed_mean(lags: np.ndarray) -> np.ndarray:
 
 
 class _Peers:
-    """A team is the ranks of one host that have the same work. If no other host has that work,
-    each of them is a team. A rank's peers are the other teams with its work."""
+    """Owns the division of ranks into the groups that are compared with each other.
+
+    A rank group is the ranks of one host that have the same work. If no other host has that work,
+    each of them is a group. A rank's peers are the other groups with its work.
+    """
 
     def __init__(self, work: list[int | None], ranks_per_host: int) -> None:
         numbers = {each: number for number, each in enumerate(dict.fromkeys(work))}
@@ -142,18 +147,18 @@ class _Peers:
         on_host = kinds * len(work) + ranks - ranks % ranks_per_host
         hosts = np.bincount(np.unique(on_host) // len(work))
         keys = np.where(hosts[kinds] > 1, on_host, kinds * len(work) + ranks)
-        teams, self._team = np.unique(keys, return_inverse=True)
-        self._kind = teams // len(work)
+        groups, self._group = np.unique(keys, return_inverse=True)
+        self._kind = groups // len(work)
 
     def lags(self, seconds: np.ndarray, timed: np.ndarray) -> np.ndarray:
-        logs, team, count = np.log(seconds[timed]), self._team[timed], len(self._kind)
-        sizes = np.bincount(team, minlength=count)
+        logs, group, count = np.log(seconds[timed]), self._group[timed], len(self._kind)
+        sizes = np.bincount(group, minlength=count)
         present = np.flatnonzero(sizes)
-        means = np.bincount(team, logs, count)[present] / sizes[present]
+        means = np.bincount(group, logs, count)[present] / sizes[present]
         usual = np.full(count, np.nan)
         usual[present] = _median_of_others(means, self._kind[present])
         lags = np.full(len(seconds), np.nan, np.float32)
-        lags[timed] = logs - usual[team]
+        lags[timed] = logs - usual[group]
         return lags
 
 

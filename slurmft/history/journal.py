@@ -164,8 +164,8 @@ def _check_entry(entry: AnyEntry, record: RunRecord) -> None:
         case Began() if not re.fullmatch("([0-9]{1,20}(_[0-9]{1,20})?)?", entry.job_id):
             raise ValueError(f"{entry.job_id!r} is not a job id")
         case Progress() if not all(abs(value) < 1e100 for value in entry.seconds.values()):
-            raise ValueError("no run lasts so many seconds")
+            raise ValueError("a Progress entry has an impossible number of seconds")
         case HostForgotten() if entry.host not in record.hosts:
             raise ValueError(f"host {entry.host} has not been named before")
         case IncidentChanged() if not 0 <= entry.incident.number <= len(record.incidents):
-            raise ValueError(f"incident {entry.incident.number} follows {len(record.incidents)}")
+            raise ValueError(f"the incidents before number {entry.incident.number} are missing")

@@ -11,7 +11,8 @@ from slurmft.history.rundir import RunDir
 from slurmft.protocol.messages import StepDone
 from slurmft.system import files
 
-MAX_WAITING_BYTES = 256 << 20  # A million rows. Beyond that, a disk that stays full costs rows.
+# This holds about a million rows. Further rows are dropped while the disk stays full.
+MAX_WAITING_BYTES = 256 << 20
 
 
 def row(step: StepDone, now: float) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class BadHosts:
     """
 
     def __init__(self, config: Config, real_hosts: bool) -> None:
-        """Of the made-up hosts of one machine, only an operator's cordon is remembered."""
+        """Without `real_hosts`, as on one machine, only an operator's cordons are remembered."""
         shared = config.slurm.bad_hosts_dir if real_hosts else ""
         self._path = Path(shared) if shared else RunDir(config.run.dir).bad_hosts
         self._is_shared = bool(shared)
@@ -79,7 +79,7 @@ class BadHosts:
         self._later(self.remove, host)
 
     def stop_blaming(self) -> None:
-        """Slurm is ending the job, which may be why hosts have just been lost, and more will be."""
+        """Clears the hosts just lost, and lists no more, since Slurm is ending the job."""
         self._seconds = 0.0
         for host, at in self._noted_at.items():
             if time.monotonic() - at < SIGNAL_SECONDS:

@@ -22,6 +22,8 @@ from slurmft.system.packets import Packets
 
 
 class _Observer(Console):
+    """Owns the console and the outline writer, and passes the controller's steps to both."""
+
     def __init__(self, run: RunDir) -> None:
         super().__init__(len(read_record(run).incidents))
         self._outline = OutlineWriter(run)

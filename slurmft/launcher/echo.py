@@ -31,7 +31,7 @@ def echoing(log: Path, stdout: int) -> Iterator[None]:
 
 
 def _follow(log: Path, offset: int, over: threading.Event, stdout: int) -> None:
-    """Leaves out tracebacks: this rank is seldom the culprit, whose own is in the incident."""
+    """Echoes the log without tracebacks. The incident has the culprit's, which is seldom rank 0."""
     shown = True
     for line in _lines(log, offset, over):
         if line.startswith((b"slurmft: generation ", b"slurmft: rank 0 raised")):
@@ -39,7 +39,7 @@ def _follow(log: Path, offset: int, over: threading.Event, stdout: int) -> None:
         elif shown:
             text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
             with suppress(OSError):
-                # Past sys.stdout and its relay, so that a slow reader holds up only this thread.
+                # Bypass sys.stdout and its relay, so that a slow reader holds up only this thread.
                 os.write(stdout, f"{printable(text)}\n".encode())
     os.close(stdout)
 

@@ -46,7 +46,8 @@ async def exporting(run: RunDir) -> AsyncIterator[None]:
         yield
     finally:
         reviver.cancel()
-        if process.poll() is not None:  # the last alert is the one that matters most
+        # Restart a dead exporter once more, to send the alert about how the launch ended.
+        if process.poll() is not None:
             process = start()
         assert process.stdin
         process.stdin.close()

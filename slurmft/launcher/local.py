@@ -35,6 +35,8 @@ def local_hosts(config: Config) -> list[str]:
 
 
 class LocalAgents:
+    """Owns the agents' processes on this machine, and the tasks that wait for them to exit."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
@@ -56,7 +58,7 @@ class LocalAgents:
 
     def retire(self, host: str) -> None:
         if agent := self._agents.pop(host, None):
-            agent.kill()  # it may be frozen, and its seat's GPUs are wanted
+            agent.kill()  # Kill the agent: it may be frozen, and a spare needs its GPUs.
 
     async def close(self) -> None:
         if self._exits:
@@ -73,14 +75,14 @@ class LocalAgents:
 
 
 def _open_log(path: Path) -> BinaryIO:
-    """An agent without a log is better than none."""
+    """Opens an agent's log, or else the null device, so that the agent starts in any case."""
     with suppress(OSError):
         return files.patient(lambda: path.open("ab"))()
     return open(os.devnull, "ab")
 
 
 def _reap(agent: subprocess.Popen[bytes]) -> int:
-    """The zygote ends the workers when its agent is gone, so one that is frozen must be woken."""
+    """Waits for the agent, then wakes its zygote if that is frozen, so that it ends the workers."""
     status = agent.wait()
     with suppress(ProcessLookupError):
         os.killpg(agent.pid, signal.SIGCONT)

@@ -11,11 +11,11 @@ from slurmft.train import layout
 
 
 def smaller_layouts(config: Config, builtin: bool) -> Iterator[Config]:
-    """Those that cluster.min_dp allows and that divide, the largest first."""
+    """Yields each valid layout with fewer replicas, down to cluster.min_dp, the largest first."""
     parallel = config.parallel
     shards = parallel.dp // parallel.dp_replicas
     for dp in range(parallel.dp - 1, (config.cluster.min_dp or parallel.dp) - 1, -1):
-        # Whole replicas go if they can, since a shard that grew might no longer fit its chip.
+        # Drop whole replicas if possible, since a larger shard might not fit its chip.
         replicas = dp // shards if dp % shards == 0 else 1
         smaller = replace(config, parallel=replace(parallel, dp=dp, dp_replicas=replicas))
         try:

@@ -9,7 +9,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Slurm and terminals signal every process. One that is started in here keeps them blocked."""
+    """Blocks the supervisor's signals. A child that is started meanwhile keeps them blocked."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield

@@ -88,7 +88,8 @@ class Supervisor:
                 await _first_of(self._keep_controller(mode, hosts), self._renew())
         finally:
             await self._agents.close()
-            for number in SIGNALS:  # a requeue sends some, and must not be cut short by them
+            # Ignore signals from here on: a requeue sends some here, and must not be cut short.
+            for number in SIGNALS:
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_IGN)
 
@@ -114,7 +115,7 @@ class Supervisor:
             mode, hosts = "adopt" if self._begun and mode == "launch" else mode, []
 
     async def _catch_up(self) -> None:
-        """A controller journals before it acts, so it may have died between the two."""
+        """Carries out the cordons and readmissions that a dying controller only journaled."""
         with suppress(Error):  # The next controller will report it.
             record = await in_thread(read_record, self._run)
             readmitted = []
@@ -172,7 +173,11 @@ class Supervisor:
         return ended.result()
 
     async def _stand_down(self) -> None:
-        """For a batch script to end would end the job, which the new controller is to requeue."""
+        """Ends a supervisor that has lost the lease.
+
+        If it was cut off, it first keeps the batch script alive: its exit would end the job, which
+        the new controller must requeue.
+        """
         if self._was_cut_off:
             await asyncio.sleep(FROZEN_SECONDS * 10)
         raise Error(f"another controller has taken over {self._run.path}")
@@ -253,8 +258,8 @@ class Supervisor:
             except OSError:
                 pass
             else:
-                # Counting renewals, a suspended machine or a failing file system is not taken for
-                # a frozen controller.
+                # Silence is counted in renewals, so that a suspended machine or a failing file
+                # system is not taken for a frozen controller.
                 self._silent_seconds += RENEW_SECONDS
                 missing_seconds = 0.0
 

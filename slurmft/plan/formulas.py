@@ -17,7 +17,7 @@ HELD_BYTES_PER_PARAMETER = SAVED_BYTES_PER_PARAMETER + 4  # and a gradient, whic
 
 
 def hosts(config: Config) -> int:
-    """Those that train, without the spares."""
+    """The number of hosts that train, without the spares."""
     return node_count(config)
 
 

@@ -83,7 +83,8 @@ def _intervals(
     saved = (math.sqrt(max(0.0, stall)) - math.sqrt(lost)) ** 2
     if stall > lost:
         yield saved, "Take snapshots less often (checkpoint.snapshot_every_steps)"
-    elif sum(undone["snapshot"]) > len(undone["snapshot"]):  # else they are at every step already
+    # Otherwise snapshots are taken at every step already.
+    elif sum(undone["snapshot"]) > len(undone["snapshot"]):
         yield min(saved, snapshot), "Take snapshots more often (checkpoint.snapshot_every_steps)"
 
 

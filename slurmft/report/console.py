@@ -14,6 +14,8 @@ LINE_SECONDS = 1.0
 
 
 class Console:
+    """Owns what has been printed about incidents and hosts, so that nothing is said twice."""
+
     def __init__(self, known_incidents: int = 0) -> None:
         self._printed_at = float("-inf")
         self._recovered: set[int] = set()

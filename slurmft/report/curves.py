@@ -29,6 +29,8 @@ EXACT_BLOCKS = 200  # a range no wider than this is drawn from the rows themselv
 
 
 class Curves:
+    """Owns the outline of a run's metrics, and a cache of the blocks that were read row by row."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._outline = Outline(run)

@@ -49,7 +49,7 @@ def _unwritten_seconds(run: RunDir) -> float:
 
 
 def _pace(status: dict[str, Any], rows: list[Row]) -> dict[str, float | None]:
-    """Medians, as the first step after a restart and a step with a validation are slow."""
+    """Takes medians, since the first step after a restart and steps with a validation are slow."""
     timed = [row for row in rows if row.get("step_time_ms") is not None]
     each = [rates(row) | {"step_seconds": row["step_time_ms"] / 1e3} for row in timed]
     pace = {}

@@ -42,11 +42,11 @@ class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def __post_init__(self) -> None:
         if self.end <= self.start or len(self.table) != 48 * len(self.names):
-            raise ValueError("not a block")
+            raise ValueError("the block's byte range or table has the wrong size")
 
 
 def _apart(row: Row) -> Row:
-    """A script's own `utilization` must not be drawn as the model FLOPs utilization."""
+    """Renames a script's own `utilization`, so that it is not drawn as model FLOPs utilization."""
     return {"utilization (reported)" if name == "utilization" else name: row[name] for name in row}
 
 
@@ -83,6 +83,8 @@ def merge(table: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 class Outline:
+    """Owns the blocks that have been read or made so far, by file and offset."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._known: dict[tuple[str, int], Block] = {}
@@ -152,7 +154,7 @@ def _digest(file: BinaryIO, branch: Branch, start: int) -> Block | None:
 
 
 class OutlineWriter:
-    """The controller's end. Call `add` with each row, once that is in its metrics file."""
+    """Owns the outline file's end. The controller calls `add` with each row that it has stored."""
 
     def __init__(self, run: RunDir) -> None:
         self._run = run

@@ -29,6 +29,8 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class Timeline:
+    """Owns a position in the journal, and the goodput samples and checkpoint times up to it."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._offsets: dict[int, int] = {}

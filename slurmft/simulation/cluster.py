@@ -52,7 +52,7 @@ class Network:
         self.controller_cut_until = self.duplicate_chance = 0.0
 
     def healed_at(self, hosts: Container[str]) -> float:
-        """From when all these hosts can reach each other."""
+        """The time from which all of these hosts can reach each other."""
         return max((until for host, until in self.cut_until.items() if host in hosts), default=0.0)
 
 

@@ -74,7 +74,7 @@ class Leaps:
         steps = self._next_to_play(worker, forecast) - 1 - job.state.step
         while steps > 0:
             seconds = _seconds(worker, forecast, steps)
-            if self._clock.now + sum(seconds.values()) < world.next_trouble()[0]:
+            if self._clock.now + sum(seconds.values()) < world.next_disruption()[0]:
                 worker.begun += steps
                 self._clock.after(sum(seconds.values()), _land, machine, worker, steps, seconds)
                 return True
@@ -91,12 +91,12 @@ class Leaps:
         def snapshot_from(step: int) -> int:
             return worker.next_snapshot(max(step, done + 1))
 
-        trouble_at, kind = self._world.next_trouble()
+        disruption_at, kind = self._world.next_disruption()
         lead_steps: dict[Kind | None, int] = {
             "wrong": _rotation_steps(job, forecast),
             "spike": LEVEL_REPORTS,  # The detector looks this far back for an onset.
         }
-        hit = step_at(trouble_at) - lead_steps.get(kind, 0)
+        hit = step_at(disruption_at) - lead_steps.get(kind, 0)
         # Play the newest snapshot at the fault, and any older one that is the newest on the peers.
         copying = step_at(now + 2 * job.timings.peer_seconds) - done - 1
         wanted = [job.config.train.steps, hit - 1, snapshot_from(hit - copying - 2 * every)]

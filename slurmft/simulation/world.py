@@ -99,7 +99,7 @@ class World:
 
     # Faults.
 
-    def next_trouble(self) -> tuple[float, Kind | None]:
+    def next_disruption(self) -> tuple[float, Kind | None]:
         """When the next fault, effect of a fault or time limit is due, and a fault's kind."""
         self._follow_ups = [at for at in self._follow_ups if at >= self.clock.now]
         other = min([self.supervisor.limit_at, *self._follow_ups])

@@ -40,7 +40,8 @@ class Packets(Generic[T]):
         try:
             data, fds, _, _ = socket.recv_fds(self.socket, MAX_PACKET_BYTES, 1)
         except ConnectionResetError:
-            # It died with packets of ours unread. That is reported once, ahead of its own.
+            # The other end died with packets unread. The kernel reports that once, before the
+            # packets that it had sent, so read again.
             return self.receive()
         if not data:
             raise EOFError

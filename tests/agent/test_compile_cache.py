@@ -6,11 +6,11 @@ def test_a_spare_gets_what_each_stage_has_compiled_so_far(tmp_path):
     folders = [tmp_path / name for name in ("first", "last", "spare")]
     first, last, spare = (CompileCache(tmp_path / "shared", folder) for folder in folders)
     folders[2].mkdir()
-    for seat, (cache, name) in enumerate([(first, "fx/a"), (last, "fx/b"), (first, "triton/0/c")]):
-        file = folders[seat % 2] / name
+    for turn, (cache, name) in enumerate([(first, "fx/a"), (last, "fx/b"), (first, "triton/0/c")]):
+        file = folders[turn % 2] / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(name)
-        cache.publish(seat % 2)
+        cache.publish(turn % 2)
     (tmp_path / "shared" / "seat-9.zip").write_text("cut short")
     for _ in range(2):
         spare.fetch()

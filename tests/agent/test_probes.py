@@ -278,9 +278,7 @@ def test_waiting_for_the_memory_of_the_dead_but_not_of_the_living(nvml):
         os.waitid(os.P_PID, killed.pid, os.WEXITED | os.WNOWAIT)
         gpu.used = 70 * GIB
         gpu.users = [Record(pid=pid, usedGpuMemory=35 * GIB) for pid in (os.getpid(), killed.pid)]
-        assert gpus._held_by_the_dead() == {
-            "0000:9b:00": MemoryReading(80 * GIB, 35 * GIB, 35 * GIB)
-        }
+        assert gpus._unfreed_memory() == {"0000:9b:00": MemoryReading(80 * GIB, 35 * GIB, 35 * GIB)}
         stuck = asyncio.run(probes.wait_for_gpu_memory(1))
     assert stuck.action == "drain" and "35.0 GiB on GPU 0000:9b:00" in stuck.evidence
 
@@ -306,7 +304,7 @@ def test_memory_that_was_in_use_before_the_workers_is_no_leak(machine, nvml):
     gpu.used = GIB  # Whoever held it has gone, and no longer excuses a leak of that size.
     assert asyncio.run(probes.wait_for_gpu_memory(1000)) is None
     gpu.used = 30 * GIB
-    assert list(gpus._held_by_the_dead()) == ["0000:9b:00"]
+    assert list(gpus._unfreed_memory()) == ["0000:9b:00"]
 
 
 def test_on_a_grace_host_the_page_cache_is_no_leak_however_it_grows(machine, nvml):

@@ -149,7 +149,7 @@ def damage_one_rank(rank, folder):
         assert checkpointer.save(4).wait() == "written"
 
 
-def test_trouble_on_one_rank_has_the_same_outcome_on_all(tmp_path):
+def test_a_failure_on_one_rank_has_the_same_outcome_on_all(tmp_path):
     run_ranks(2, damage_one_rank, tmp_path)
     assert steps_in(tmp_path) == [1, 4]
     with pytest.raises(MismatchError, match="x differs between the ranks"):

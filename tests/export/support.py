@@ -56,10 +56,10 @@ class Story:
 
     def begin(self, hosts=3):
         states = ["active"] * (hosts - 1) + ["spare"]
-        roster = [entries.HostRecord(id=f"node{n}", state=state) for n, state in enumerate(states)]
+        table = [entries.HostRecord(id=f"node{n}", state=state) for n, state in enumerate(states)]
         now = time.time()
         began = entries.Began(
-            now, 100, roster, [], self.generation, hosts - 1, ScheduleOverrides(), "", 0.0, 0
+            now, 100, table, [], self.generation, hosts - 1, ScheduleOverrides(), "", 0.0, 0
         )
         self.journal.append([began, entries.StateChanged(now, "running", "training")])
 

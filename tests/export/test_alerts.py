@@ -131,7 +131,7 @@ def test_pages_go_first_and_are_the_last_to_be_dropped(story):
 
 def test_stuck_channels_do_not_hold_up_the_exit_and_keep_their_alert(story, server, monkeypatch):
     story.launch(HOOK, 'alerts.command=["sleep", "1000"]').write(entries.StateChanged, "failed", "")
-    monkeypatch.setattr(watch, "LAST_WORDS_SECONDS", 1.0)
+    monkeypatch.setattr(watch, "CLOSING_SECONDS", 1.0)
     monkeypatch.setattr("slurmft.report.export.channels.REQUEST_SECONDS", 0.5)
     server.answering.clear()
     at_the_end(story)

@@ -45,7 +45,7 @@ class Listener:
         return [f"{alert.level} {alert.kind}" for alert in self.hear(now)]
 
 
-def test_each_trouble_is_paged_once_and_its_end_is_told():
+def test_each_problem_is_paged_once_and_its_end_is_told():
     run = Listener()
     assert run.kinds(4 * HOUR) == []  # a script with no steps has nothing to checkpoint
     run.record.step = 10

@@ -42,14 +42,14 @@ def test_five_percent_is_found_within_100_steps(work, per_host, slow, seed):
 def test_nobody_is_named_for_what_all_share_or_what_is_slight_or_brief():
     work = [rank // 8 % 4 for rank in range(128)]
     detector = Stragglers(128, 8)
-    spells = [
+    periods = [
         (slowed(128, [5], 1.02), 600),
         (2.0, 100),
         (slowed(128, [rank for rank in range(128) if work[rank] == 1], 1.5), 100),
         (slowed(128, range(8), 3.0), 15),
         (slowed(128, [9], 0.5), 100),
     ]
-    for seed, (factors, steps) in enumerate(spells):
+    for seed, (factors, steps) in enumerate(periods):
         assert not list(run(detector, work, factors, steps, seed=seed))
 
 

@@ -19,7 +19,7 @@ class Probe(ABC):
 
     @abstractmethod
     def poll(self) -> list[Finding]:
-        """All that is wrong now, reported before or not. It may block or raise."""
+        """Returns all that is wrong now, whether reported before or not. It may block or raise."""
 
     def close(self) -> None:  # noqa: B027
         """Must not block. A poll may still be under way."""
@@ -34,7 +34,7 @@ class Probe(ABC):
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """For code with no event loop. After TimeoutError the call is left behind in its thread."""
+    """Runs a call with a time limit, outside any event loop. A late call stays in its thread."""
 
     async def wait() -> T:
         return await asyncio.wait_for(in_thread(call), seconds)

@@ -13,15 +13,17 @@ from slurmft.config.schema import Hardware
 from slurmft.health.findings import Action, Finding
 
 _SHELL_COULD_NOT_RUN = (126, 127)
-# What a shell makes of a signal that Slurm or a person sent to the whole job.
+# A shell exits with these when Slurm or a person signals the whole job.
 _SHELL_SAW_SIGNAL = tuple(
     128 + number for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR2)
 )
 
 
 class Command:
-    """Unlike subprocess.run, it ends the command's children too, keeps only the end of the output,
-    and never waits for a process that a sick driver has made unkillable.
+    """Owns a child process and its process group.
+
+    Unlike subprocess.run, it ends the command's children too, keeps only the end of the output, and
+    never waits for a process that a sick driver has made unkillable.
     """
 
     def __init__(self, argv: Sequence[str], keep_bytes: int = 4000) -> None:
@@ -42,7 +44,8 @@ class Command:
         poller.register(pipe, select.POLLIN)
         try:
             while status is None and time.monotonic() < deadline:
-                status = self.process.poll()  # first, so that its last words are read after it
+                # Poll before reading, so that the last read gets all of the output.
+                status = self.process.poll()
                 if poller.poll(50 if status is None else 0):
                     if not (piece := os.read(pipe, 1 << 20)):
                         poller.unregister(pipe)
@@ -60,6 +63,8 @@ class Command:
 
 
 class SiteCheck(Probe):
+    """Owns the running instance of `hardware.check_command`. There is at most one."""
+
     name = "site check"
     seen = "hardware.check_command passes"
 

@@ -29,7 +29,7 @@ _UNSUPPORTED = (
     nvml.NVML_ERROR_INVALID_ARGUMENT,
     nvml.NVML_ERROR_NO_PERMISSION,
 )
-# Not the power cap, which a healthy GPU sits at while it trains.
+# The power cap is left out, since a healthy GPU sits at it while it trains.
 _SLOWDOWNS = {
     nvml.nvmlClocksThrottleReasonHwSlowdown: "hardware slowdown",
     nvml.nvmlClocksThrottleReasonHwThermalSlowdown: "too hot (hardware limit)",
@@ -57,7 +57,7 @@ def has_driver() -> bool:
 
 @functools.cache
 def visible() -> list[Gpu]:
-    """Found once, since a GPU that has failed can no longer say who it is."""
+    """Lists the job's GPUs. It is cached, since a failed GPU no longer reports its address."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted == "" or not has_driver():
         return []
@@ -75,7 +75,7 @@ def visible() -> list[Gpu]:
             if name == str(index) or (name.startswith("GPU-") and gpu.uuid.startswith(name))
         ]
         if len(matches) != 1:
-            break  # as CUDA does
+            break  # CUDA also stops at the first name that it cannot resolve.
         chosen += matches
     return chosen
 
@@ -91,7 +91,7 @@ def _open(index: int) -> Gpu:
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None if this GPU or driver cannot tell."""
+    """Returns the query's result, or None if this GPU or driver does not support it."""
     try:
         return query(*arguments)
     except nvml.NVMLError as error:
@@ -101,7 +101,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class _EachGpu(Probe):
-    """One GPU's failure does not hide the others."""
+    """Owns the GPUs' addresses, and polls each GPU apart, so that one failure hides no other."""
 
     def __init__(self, site: Hardware, every_seconds: float) -> None:
         self._site = site
@@ -137,7 +137,7 @@ class _EachGpu(Probe):
 
 
 class XidEvents(_EachGpu):
-    """Needs no privilege, unlike the kernel log, but gives only each Xid's number."""
+    """Owns each GPU's queue of NVML events. These need no privilege, but carry no Xid's text."""
 
     name = "xid"
 
@@ -161,11 +161,14 @@ class XidEvents(_EachGpu):
                 if error.value == nvml.NVML_ERROR_TIMEOUT:
                     return
                 raise
-            if code != xid.RECOVERY_ACTION:  # which GpuState reports, along with the action
+            # GpuState reports this Xid itself, together with the recovery action.
+            if code != xid.RECOVERY_ACTION:
                 found.append(self._xid(code, gpu, f"an event on {gpu.uuid}"))
 
 
 class GpuState(_EachGpu):
+    """Owns one health detector for each GPU, and feeds it the GPU's counters."""
+
     name = "gpu"
 
     def __init__(self, site: Hardware, every_seconds: float) -> None:
@@ -215,7 +218,7 @@ async def wait_for_gpu_memory(timeout_seconds: float) -> Finding | None:
     answered = 0.0
     try:
         async with asyncio.timeout(timeout_seconds):
-            while held := await in_thread(_held_by_the_dead):
+            while held := await in_thread(_unfreed_memory):
                 answered = time.monotonic()
                 await asyncio.sleep(0.05)
         return None
@@ -232,7 +235,7 @@ async def wait_for_gpu_memory(timeout_seconds: float) -> Finding | None:
     return Finding("gpu", "drain" if "drain" in actions else "note", summary, evidence)
 
 
-def _held_by_the_dead() -> dict[str, MemoryReading]:
+def _unfreed_memory() -> dict[str, MemoryReading]:
     """The GPUs that have more in use than their baseline and living processes account for."""
     return {
         gpu.address: reading

@@ -13,7 +13,7 @@ from slurmft.health.hardware import Growth, PortHealth, PortReading, judge_disk,
 SYS = Path("/sys")
 PROC = Path("/proc")
 
-# Faults of the link itself. Discards and waits are congestion, which is no host's fault.
+# These count faults of the link. Discards and waits are congestion, which is no host's fault.
 _PORT_ERRORS = (
     "symbol_error",
     "port_rcv_errors",
@@ -31,6 +31,8 @@ def _number(file: Path) -> int | None:
 
 
 class InfiniBand(Probe):
+    """Owns one health detector for each port that was up at the first poll."""
+
     name = "infiniband"
 
     def __init__(self, every_seconds: float) -> None:
@@ -84,6 +86,8 @@ def memory_limit_bytes() -> int:
 
 
 class Memory(Probe):
+    """Owns the last count of uncorrectable errors of each memory controller."""
+
     name = "memory"
 
     def __init__(self, every_seconds: float) -> None:
@@ -105,7 +109,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 class Disks(Probe):
-    """The run directory's, and the temporary directory's, where compilers keep their caches."""
+    """Checks free space in the run directory and in the temporary one, where compilers cache."""
 
     name = "disk"
 

@@ -17,6 +17,8 @@ _RECORD_BYTES = 8192  # /dev/kmsg gives one record a read, and refuses a buffer 
 
 
 class KernelLog(Probe):
+    """Owns the descriptor of the kernel log, and the line that has been read only in part."""
+
     name = "kernel log"
     seen = "readable"
 
@@ -41,7 +43,7 @@ class KernelLog(Probe):
     def _new_lines(self) -> str:
         if self._log is None:
             log = io.FileIO(os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK))
-            log.seek(0, os.SEEK_END)  # What came before may have been mended since.
+            log.seek(0, os.SEEK_END)  # Skip older records, whose faults may have been repaired.
             self._log = log
         pieces = [self._unfinished]
         for _ in range(MAX_READS_PER_POLL):

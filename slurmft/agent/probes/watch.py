@@ -18,7 +18,8 @@ from slurmft.config import Config
 from slurmft.health.findings import Deduplicator, Finding
 from slurmft.system.threads import in_thread
 
-# In polls. Counters are asked of firmware, and free space of every server of a shared file system.
+# These intervals count polls. They are long because reading counters queries firmware, and reading
+# free space queries every server of a shared file system.
 COUNTER_POLLS = 15
 DISK_POLLS = 150
 
@@ -42,6 +43,8 @@ def probes(config: Config, run_dir_path: str | os.PathLike[str]) -> list[Probe]:
 
 
 class Watch:
+    """Owns the probes, and the memory of which findings have been reported already."""
+
     def __init__(
         self,
         config: Config,
@@ -54,7 +57,7 @@ class Watch:
         self._deduplicator = Deduplicator()
 
     async def run(self) -> None:
-        """Ends only by being cancelled, which it does at once."""
+        """Polls until it is cancelled. A stuck probe does not delay the cancellation."""
         async with asyncio.TaskGroup() as tasks:
             for probe in self._probes:
                 tasks.create_task(self._follow(probe))
@@ -77,7 +80,8 @@ class Watch:
                     self._tell(probe, probe.hung())
                 return await poll
             finally:
-                poll.cancel()  # so that a late answer does not look for a closed loop
+                # Cancel the poll, so that a late answer is not posted to a closed event loop.
+                poll.cancel()
         except Exception as error:
             return [probe.unavailable(error)]
 

@@ -122,6 +122,8 @@ def _damaged(blob: Blob, what: str) -> CorruptError:
 
 
 class _Container(Blob):
+    """Reads a compressed blob. Owns the stored blob, its table, and the last block read in part."""
+
     def __init__(self, stored: Blob, size: int, table: bytearray) -> None:
         super().__init__(stored.uri, size)
         self._stored = stored

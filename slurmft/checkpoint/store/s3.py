@@ -251,7 +251,7 @@ class S3Store(RemoteStore):
         while True:
             page = self._bucket.call(action, "list_multipart_uploads", **query)
             if prefix and page["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
-                # It takes a prefix to be a whole key, but does list a whole bucket.
+                # MinIO matches a prefix only against whole keys, so list the whole bucket instead.
                 yield from self._uploads(action, "")
                 return
             yield from ((item["Key"], item["UploadId"]) for item in page.get("Uploads", ()))

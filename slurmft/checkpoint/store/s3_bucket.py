@@ -100,7 +100,7 @@ class Bucket:
     def __init__(self, name: str, window: Window) -> None:
         self.name = name
         self.window = window
-        self._detour = ("", 0.0)  # The host that a redirect named, and until when to use it.
+        self._redirected_to = ("", 0.0)  # The host that a redirect named, and until when to use it.
         self._lock = threading.Lock()
         self._clients: Clients | None = None
         self._region: str | None = None
@@ -137,7 +137,7 @@ class Bucket:
                 code, message = fields.get("Code", ""), fields.get("Message", "")
                 raise Failure(action, status, code, message) from None
             except _BROKEN_EXCHANGE as error:
-                self._detour = ("", 0.0)
+                self._redirected_to = ("", 0.0)
                 raise Failure(action, 0, "", str(error)) from None
             except exceptions.BotoCoreError as error:
                 self._renew()  # Credentials that are missing now may be there next time.
@@ -153,14 +153,14 @@ class Bucket:
         """
         old, new = urlsplit(url), urlsplit(location)
         if new.netloc and (new.scheme, unquote(new.path)) == (old.scheme, unquote(old.path)):
-            self._detour = (new.netloc, time.monotonic() + _REDIRECT_SECONDS)
+            self._redirected_to = (new.netloc, time.monotonic() + _REDIRECT_SECONDS)
         elif not region:
             self._located = False
         if region:
             self._move(region)
 
-    def _take_detour(self, request: Any, **_: Any) -> None:
-        host, until = self._detour
+    def _follow_redirect(self, request: Any, **_: Any) -> None:
+        host, until = self._redirected_to
         if time.monotonic() < until:
             request.url = urlsplit(request.url)._replace(netloc=host).geturl()
 
@@ -188,7 +188,7 @@ class Bucket:
                     raise StoreError(f"cannot use s3://{self.name}: {error}") from None
                 events = self._clients.boto.meta.events
                 events.register_first("needs-retry.s3", _raise_redirect)
-                events.register("before-sign.s3", self._take_detour)
+                events.register("before-sign.s3", self._follow_redirect)
             return self._clients
 
     def _renew(self, stale: Clients | None = None) -> None:

@@ -20,7 +20,8 @@ from slurmft.protocol import messages as msg
 
 MIN_STEPS_BETWEEN, MAX_STEPS_BETWEEN = 10, 200
 COST_SHARE = 0.005
-HOSTS_PER_AUDITOR = 40  # however few spares are left, so many audits make a rotation
+# At least one host in this many is audited at a time, however few spares are left.
+HOSTS_PER_AUDITOR = 40
 CASES_PER_SPARE = 4
 CASE_SECONDS = 120.0
 
@@ -62,7 +63,11 @@ class AuditPolicy(Component):
         return bool(self._waiting or self._working)
 
     def every_steps(self) -> float:
-        """A wrong host costs one rotation, so audits thin out while the run meets none."""
+        """The steps between audits. The interval grows while the run finds no corruption.
+
+        It balances the cost of audits against the work that a wrong host would undo, which is one
+        rotation of them.
+        """
         # Take the least cost, since an audited step may also have been slow for other reasons.
         cost = max(0.0, min(self._costs, default=0.0))
         rounds = max(1, min(len(self._hosts.by_node_rank), HOSTS_PER_AUDITOR))
@@ -71,7 +76,7 @@ class AuditPolicy(Component):
         return self._numerics.audit_every_steps or chosen
 
     def hurry(self, host: str) -> None:
-        """Audits a host out of turn. Odd numbers are a reason for that, and for no more."""
+        """Audits a host out of turn. Unusual numbers justify an audit, but never an eviction."""
         if host not in self._urgent:
             self._urgent.append(host)
 
@@ -160,7 +165,8 @@ class AuditPolicy(Component):
         count = min(
             max(len(self._hosts.warm_spares()), len(active) // HOSTS_PER_AUDITOR, 1), len(active)
         )
-        # An odd host goes beside the one whose turn it is, so that it cannot starve the others.
+        # A suspect is audited in addition to the host whose turn it is, so that it cannot starve
+        # the others.
         chosen = dict.fromkeys(host for host in self._urgent[:count] if self._hosts.ranks(host))
         self._urgent = []
         for _ in range(count):
@@ -211,12 +217,12 @@ class AuditPolicy(Component):
         return self.evict(Verdict("sdc", f"{host} computes wrong numbers", [host], ranks, evidence))
 
     def evict(self, verdict: Verdict, clean_step: int | None = None) -> EvictHost | None:
-        """The run goes back to before all that the host did since it was last seen to be right."""
+        """Evicts the host, and rolls back all that it did since it was last seen to be right."""
         record, (host,), fail = self._record, verdict.hosts, ""
         if not self._hosts.is_member(host):
             return None
         if not self._hosts.may_cordon():
-            verdict = replace(verdict, summary=f"{verdict.summary}, as do too many others")
+            verdict = replace(verdict, summary=f"{verdict.summary}, and no more may be cordoned")
             fail = f"{verdict.summary}; it needs a person"
         bounds = [record.unaudited_hosts.get(host)] if self._numerics.audit else []
         if (node_rank := self._hosts[host].node_rank) is not None:

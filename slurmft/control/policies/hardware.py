@@ -27,7 +27,8 @@ class HardwarePolicy(Component):
     def on_finding(self, host: str, finding: Finding, workers_run: bool) -> Decision | None:
         hosts, summary = self._hosts, f"{host}: {finding.summary}"
         verdict = Verdict("hardware", summary, [host], hosts.ranks(host), finding.evidence)
-        # An Xid from a crash or a kill comes up to a poll late, and has had its restart.
+        # An Xid from a crash or a kill is reported up to one poll late. Do not restart a new
+        # generation for it.
         settled = (
             self._context.now - self._state.started_at > 2 * self._config.hardware.poll_seconds
         )
@@ -42,7 +43,9 @@ class HardwarePolicy(Component):
         if everywhere and not self._state.generation:
             hosts.draining.clear()
             self._context.note(host, finding.summary, finding.evidence)
-            fail = f"on {count} hosts, too many to be at fault: {finding.summary}"
+            fail = (
+                f"{count} hosts fail the same check, so look for a shared cause: {finding.summary}"
+            )
             return RestartNow(None, fail=fail)
         if hosts.may_cordon() and not self._record.ending:
             return DrainHost(verdict)

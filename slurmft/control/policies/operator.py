@@ -14,6 +14,8 @@ Outcome = tuple[Decision | None, str]  # with the answer for the person
 
 
 class OperatorPolicy(Component):
+    """Owns no state. It answers each request from the record and the membership."""
+
     def on_request(self, request: Request, training: bool) -> Outcome:
         """Raises InputError if the request is refused."""
         match request:
@@ -47,7 +49,9 @@ class OperatorPolicy(Component):
         fault = parse_fault(text, self._config.parallel.world_size)
         host = self._hosts.host_of(fault.rank)
         if not training or not self._state.uses_worker or not host:
-            raise InputError("the run is not in a Worker's steps just now")
+            raise InputError(
+                "a fault can be injected only while a script with a Worker is training"
+            )
         self._context.act(Send(host, Drill(fault.rank, text)))
         return f"{fault.kind} is on its way to rank {fault.rank} on {host}"
 

@@ -80,7 +80,8 @@ class Server:
         socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
         try:
             await socket.prepare(request)
-        except ConnectionError:  # it tired of waiting for a stalled controller, and will try again
+        # The agent gave up waiting for this controller, and will connect again.
+        except ConnectionError:
             return web.Response()
         # Each agent has its own queue, so that one that has stopped reading delays no other.
         outbox: asyncio.Queue[bytes] = asyncio.Queue()

@@ -64,7 +64,7 @@ def wait_for_lease(run: RunDir, job: Job) -> Lease | None:
 
 
 def _is_lost(controller: Holder, silent_seconds: float) -> bool:
-    """An outage of the batch host's file system also stops the lease from being renewed."""
+    """Whether the batch host is down. A stale lease alone may mean only a file system outage."""
     if not controller.url:
         return True
     with closing(HTTPConnection(urlsplit(controller.url).netloc, timeout=2)) as connection:
@@ -110,6 +110,7 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     directory, own_job = RunDir(sys.argv[1]), Job.current()
-    assert own_job and own_job.at_start  # read now, to know a later requeue by its count
+    # Read the job now, so that a later requeue shows as a higher restart count.
+    assert own_job and own_job.at_start
     if taken := wait_for_lease(directory, own_job):
         rescue(directory, own_job, taken)

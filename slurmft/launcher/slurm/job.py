@@ -51,7 +51,8 @@ class Job:
     @property
     def id(self) -> str:
         """A task of an array is 123_4: a command given its bare number may act on every task."""
-        in_array = "SLURM_ARRAY_JOB_ID" in os.environ  # or inherited from the job that submitted it
+        # The variable may also be inherited from the job that submitted this one.
+        in_array = "SLURM_ARRAY_JOB_ID" in os.environ
         return scheduler.job_id(self.at_start) if in_array else self._number
 
     @cached_property
@@ -121,7 +122,7 @@ class Job:
         return read_entry(self.id) or self._describe(bad_hosts)
 
     def register(self, run: RunDir, bad_hosts: Collection[str]) -> None:
-        """Lets the job's id lead to the run."""
+        """Records where the run is, so that commands can find it by the job's id."""
         entry = self.entry(bad_hosts) if self.restarts else self._describe(bad_hosts)
         entry.run_dir, entry.error = str(run.path), ""
         if entry.requeued_at:  # Slurm sets a requeued job's SubmitTime when its cleanup ends.

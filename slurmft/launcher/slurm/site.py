@@ -170,7 +170,7 @@ class JobSite:
         return job if fate(job, self._job.restarts) == "running" else None
 
     async def _requeue_in_time(self) -> None:
-        """SIGKILL is on its way, and may come before the run has saved."""
+        """Requeues at once, since Slurm's SIGKILL may come before the run has saved."""
 
         def shielded() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # scontrol inherits this

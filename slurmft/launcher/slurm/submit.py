@@ -29,7 +29,7 @@ _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
 class _Executor(submitit.SlurmExecutor):
-    """Its job is one command, in place of submitit's runner, its pickle and its signal handlers."""
+    """Submits one shell command, without submitit's runner, pickle or signal handlers."""
 
     command = ""
 
@@ -39,7 +39,8 @@ class _Executor(submitit.SlurmExecutor):
 
     @classmethod
     def affinity(cls) -> int:
-        return 1  # a dry run needs no Slurm, and sbatch speaks for itself
+        # Skip submitit's check for Slurm: a dry run needs none, and `submit` reports its lack.
+        return 1
 
     def script(self) -> str:
         return self._make_submission_file_text(self.command, "")

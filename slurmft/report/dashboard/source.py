@@ -24,7 +24,7 @@ _GENERATION_LINE = re.compile(rb"slurmft: generation (\d+), pid \d+\n")
 
 
 class Source:
-    """For one thread at a time."""
+    """Owns one run's curves, timeline and cached overview. Only one thread may use it at a time."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -77,7 +77,7 @@ class Source:
 
 
 def _generation_tail(path: Path, generation: int) -> str:
-    """A rank's log goes on through every restart, so its end is not the incident's."""
+    """Returns the end of one generation's part of a rank's log, which spans every restart."""
     with (
         suppress(OSError, ValueError),  # missing, or empty
         files.open_file(path) as file,

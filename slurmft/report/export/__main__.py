@@ -17,12 +17,13 @@ from slurmft.system.orphans import die_with
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 MAX_RETRY_SECONDS = 300.0
 GRACE_SECONDS = 0.5
-_importing = threading.Lock()  # two threads in one package may each find it half made
+# Two threads that import one package at once may each see it half initialised.
+_importing = threading.Lock()
 log = logging.getLogger(__name__)
 
 
 def keep_serving(name: str, watch: Watch) -> None:
-    """An exporter that fails starts again from its saved state, and the others never know."""
+    """Runs one exporter, and restarts it from its saved state when it fails."""
     wait_seconds, complaint = 1.0, None
     while True:
         last = watch.ended.is_set()

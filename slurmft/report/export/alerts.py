@@ -36,6 +36,8 @@ class Saved(state.State):
 
 
 class Outbox:
+    """Owns each channel's queue of alerts and the rules' memory, which are saved together."""
+
     def __init__(self, run: RunDir, channels: list[str]) -> None:
         self._file = state.path(run, "alerts")
         self._saved = state.load(self._file, Saved)
@@ -97,7 +99,7 @@ def serve(watch: Watch) -> None:
 
 
 def _look(run: RunDir, last: bool) -> RunRecord | None:
-    """None until the newest controller has written: the state is still the launch before's."""
+    """Reads the record. Returns None while it still shows the previous launch's state."""
     has_begun = any(files.status_of(run.journal_file(e)).st_size for e in run.epochs()[-1:])
     if not has_begun and not last:
         return None

@@ -1,4 +1,4 @@
-"""The ways to reach a person. A URL is a secret, so no error quotes it or a library's words."""
+"""Delivers alerts. A URL is a secret, so no error quotes it, or a library's message."""
 
 import asyncio
 import html
@@ -47,7 +47,7 @@ def request(method: str, url: str, body: dict[str, object] | None = None) -> Non
 
 
 def _message(watch: Watch, alert: Alert) -> str:
-    """With its time, since it may arrive much later."""
+    """Formats an alert. The text includes its time, since it may be delivered much later."""
     at = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(alert.at))
     path = printable(str(watch.run.path)).encode(errors="replace").decode()
     return f"[{alert.level}] {os.path.basename(path)}: {alert.text}\n{at}, {path}"
@@ -55,7 +55,8 @@ def _message(watch: Watch, alert: Alert) -> str:
 
 def post_to_webhook(watch: Watch, alert: Alert) -> None:
     url = secret_url("alerts.webhook_from", watch.config.alerts.webhook_from)
-    text = html.escape(_message(watch, alert), quote=False)  # Slack's three: & < >
+    # Slack requires &, < and > to be escaped.
+    text = html.escape(_message(watch, alert), quote=False)
     request("POST", url, {"text": text, "mrkdwn": False})
 
 

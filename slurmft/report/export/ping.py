@@ -1,4 +1,4 @@
-"""A periodic request, so that an outside service notices what nothing here can report."""
+"""A periodic request, so that an outside service notices when the whole job has died."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ def serve(watch: Watch) -> None:
 
 
 def _beat(run: RunDir) -> tuple[int, int] | None:
-    """The controller's loop rewrites the summary every few seconds, so a frozen one shows too."""
+    """Identifies the summary's current version. It stops changing if the controller freezes."""
     try:
         found = files.status_of(run.summary_file)
     except FileNotFoundError:

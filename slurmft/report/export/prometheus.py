@@ -48,7 +48,7 @@ def serve(watch: Watch) -> None:
 
 
 def _announce(watch: Watch) -> None:
-    """For file_sd_configs: after a requeue the endpoint is on another host."""
+    """Writes the endpoint for Prometheus's file_sd_configs, since a requeue moves it."""
     address = ipaddress.ip_address(watch.config.export.prometheus_address)
     literal = f"[{address}]" if address.version == 6 else str(address)
     host = socket.gethostname() if address.is_unspecified else literal
@@ -59,7 +59,7 @@ def _announce(watch: Watch) -> None:
 
 
 def _advance(saved: Saved, batch: Batch) -> Saved:
-    """A new object, since a scrape may be reading the old one."""
+    """Returns a new state with the batch applied, since a scrape may be reading the old one."""
     scalars, last_step_at = dict(saved.scalars), saved.last_step_at
     if batch.undone_after is not None:
         scalars = {name: kept for name, kept in scalars.items() if kept[0] <= batch.undone_after}
@@ -71,6 +71,8 @@ def _advance(saved: Saved, batch: Batch) -> Saved:
 
 
 class Gauges(Collector):
+    """Owns the newest scalars, and collects them with the run's record at each scrape."""
+
     def __init__(self, run: RunDir, saved: Saved) -> None:
         self._run = run
         self.saved = saved

@@ -69,7 +69,8 @@ def check(config: Config) -> None:
 
 def _is_installed(package: str) -> bool:
     spec = find_spec(package)
-    return bool(spec and spec.origin)  # a directory of logs called wandb is found, with no origin
+    # A plain directory named wandb is also found, as a namespace package with no origin.
+    return bool(spec and spec.origin)
 
 
 def secret_url(key: str, source: str) -> str:

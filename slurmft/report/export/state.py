@@ -47,7 +47,8 @@ def load(file: Path, kind: type[S]) -> S:
         return msgspec.json.decode(files.read_file(file), type=kind)
     except (FileNotFoundError, NotADirectoryError):
         return kind()
-    except msgspec.DecodeError as error:  # to repeat something is better than to fall silent
+    # Exporting some rows twice is better than exporting no more.
+    except msgspec.DecodeError as error:
         log.warning("%s is damaged, so its exporter starts afresh: %s", file, error)
         return kind()
 

@@ -69,10 +69,11 @@ def serve(watch: Watch) -> None:
         if not watch.is_replaced():
             state.save(saved_file, Saved(run_id=saved.run_id, cursor=cursor))
     finally:
-        wandb.teardown()  # or the next attempt would talk to a service that may have died
+        # Without this, the next attempt would talk to a service that may have died.
+        wandb.teardown()
 
 
 def _hyperparameters(watch: Watch) -> dict[str, object]:
-    """Not the whole config: its commands and Slurm options are nobody else's business."""
+    """Returns the parts of the config to share, which leave out commands and Slurm options."""
     sections = ("parallel",) if watch.run.launch().script else ("parallel", "model", "train")
     return {name: msgspec.to_builtins(getattr(watch.config, name)) for name in sections}

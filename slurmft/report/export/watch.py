@@ -11,10 +11,12 @@ from slurmft.history.lease import holder
 from slurmft.history.rundir import RunDir
 
 POLL_SECONDS = 1.0
-LAST_WORDS_SECONDS = 8.0
+CLOSING_SECONDS = 8.0
 
 
 class Watch:
+    """Owns the event that marks the end of the launch, and the exporters' deadline after it."""
+
     def __init__(self, run: RunDir, config: Config, supervisor_pid: int) -> None:
         self.run = run
         self.config = config
@@ -23,11 +25,11 @@ class Watch:
         self._deadline = math.inf
 
     def end(self) -> None:
-        self._deadline = time.monotonic() + LAST_WORDS_SECONDS
+        self._deadline = time.monotonic() + CLOSING_SECONDS
         self.ended.set()
 
     def seconds_left(self) -> float:
-        """For work to be finished in. Infinite until the launch has ended."""
+        """The time that exporters have left to finish. It is infinite until the launch ends."""
         return self._deadline - time.monotonic()
 
     def is_replaced(self) -> bool:

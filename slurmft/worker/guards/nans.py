@@ -50,7 +50,7 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
 
 
 class Tracer:
-    """Names the first operation that makes a NaN or +inf out of operands that had none.
+    """Owns the name of the first operation that makes a NaN or +inf out of operands with none.
 
     Values from other ranks are not blamed on this one. -inf is ignored, since masks are full of it.
     """
