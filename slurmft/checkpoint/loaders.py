@@ -17,8 +17,14 @@ from slurmft.checkpoint.replay.saving import SavedCursor
 from slurmft.errors import InputError
 from slurmft.torch_private import required
 
-_CURSOR = "_slurmft_cursor"
+_CURSOR = "slurmft_cursor"
 _MAX_DEPTH = 8
+
+
+class Batched:
+    """What owns a cursor and reads through it, as `Batches` does."""
+
+    cursor: SavedCursor
 
 
 def is_loader(value: Any) -> bool:
@@ -28,7 +34,9 @@ def is_loader(value: Any) -> bool:
 def adopt(state: Any, name: str = "", depth: int = _MAX_DEPTH) -> None:
     """Starts to follow each loader in the state. No order is drawn, and no worker is started."""
     if is_loader(state):
-        _cursor(state, name)
+        _cursor(state, name).in_state = True
+    elif isinstance(state, Batched):
+        state.cursor.in_state = True
     elif depth and isinstance(state, Mapping | list | tuple):
         for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
             if not isinstance(item, int | float | str):
@@ -57,9 +65,11 @@ def load_state_dict(owner: Any, state: Any) -> None:
 class _Epoch:
     """What `iter` gives. It owns the iterator, which it reads alone once a newer one exists."""
 
+    _iterator: Any = None
+
     def __init__(self, cursor: SavedCursor) -> None:
         self._cursor, self._record = cursor, cursor.record
-        self._iterator: Any = cursor.iterator
+        self._iterator = cursor.iterator
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -78,11 +88,15 @@ class _Epoch:
         cursor.note_use([cursor.name, cursor.design, self._record.position])
         return batch
 
+    def __del__(self) -> None:
+        if self._cursor.record is self._record:
+            self._cursor.release()
+
     def __len__(self) -> int:
         return len(self._cursor.loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_iterator"), name)
+        return getattr(self._iterator, name)
 
 
 def _iterate(cursor: SavedCursor) -> Iterator[Any]:

@@ -59,6 +59,10 @@ LOADER_NEW_ITERATOR = _name("torch.utils.data:DataLoader", "_get_iterator")
 INDEX_SAMPLER = _name("torch.utils.data:DataLoader", "_index_sampler")
 LOADER_ITERATOR_CLASS = _name("torch.utils.data.dataloader:", "_BaseDataLoaderIter")
 DATASET_KIND = _name("torch.utils.data:", "_DatasetKind")
+# These are set on instances only, and torchdata need not be installed, so they are not checked.
+LOADER_FINISHED = "_iterator_finished"  # a key of torchdata's state
+LOADER_LENGTH_ASKED = "_IterableDataset_len_called"
+LOADER_ITERATOR_UNUSED = "_initial_iter_for_state_dict"
 
 # What torch's wrappers add to a module's keys. These are not checked: under another name a wrapper
 # would stay in the keys, and a checkpoint without it would be refused as a mismatch.

@@ -1,21 +1,29 @@
 """`Batches`, the public class that numbers any loader's batches across epochs."""
 
 import copy
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from slurmft.checkpoint import rng
+from slurmft.checkpoint import loaders, rng
 from slurmft.checkpoint.replay.attributes import GLOBALS
-from slurmft.checkpoint.replay.cursor import END, Record, Start, has_own_state, parts_of
+from slurmft.checkpoint.replay.cursor import (
+    END,
+    Record,
+    Start,
+    has_own_state,
+    has_stream_state,
+    parts_of,
+)
 from slurmft.checkpoint.replay.frozen import freeze
 from slurmft.checkpoint.replay.saving import SavedCursor, ranks
 from slurmft.errors import InputError
 from slurmft.torch_private import required
 
 
-class Batches:
+class Batches(loaders.Batched):
     """Put it in the state, and train on `batches.at(worker.batch_index)`.
 
     It owns the iterator of `loader`, which it restarts for each epoch, and it calls `set_epoch` on
@@ -32,7 +40,8 @@ class Batches:
         if type(loader) is DataLoader:  # Its persistent workers must serve nobody else.
             loader = copy.copy(loader)
             setattr(loader, required.LOADER_ITERATOR, None)
-        self._cursor = SavedCursor(loader, "the loader of slurmft.Batches", exact, str(version))
+        self.cursor = SavedCursor(loader, "the loader of slurmft.Batches", exact, str(version))
+        weakref.finalize(self, self.cursor.end).atexit = False
         self._generators = [*GLOBALS.values(), *_named_generators(loader, self._stateful)]
         self._starts = list(map(rng.state_of, self._generators))
         self._index = self._epoch = 0  # of the next batch
@@ -44,7 +53,7 @@ class Batches:
 
     def at(self, index: int) -> Any:
         """Batch `index`, from 0. Indices must rise, and batches in between are read and dropped."""
-        cursor, batch = self._cursor, END
+        cursor, batch = self.cursor, END
         # A state that was saved after a `break` has a batch that was read and not used.
         if index < self._index - (cursor.iterator is None and self._index > 0):
             raise InputError(f"batch {index} was asked for after batch {self._index - 1}")
@@ -62,14 +71,14 @@ class Batches:
         # Each generator is also saved by itself, to be restored wherever the ranks agree on it.
         starts = [rng.PerRank(state) for state in self._starts]
         return {
-            "place": (self._index, self._epoch, self._cursor.record.position),
+            "place": (self._index, self._epoch, self.cursor.record.position),
             "globals": starts[: len(GLOBALS)],
             "generators": starts[len(GLOBALS) :],
-            "cursor": self._cursor.state_dict(),
+            "cursor": self.cursor.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        cursor = self._cursor
+        cursor = self.cursor
         index, epoch, position = state["place"]
         starts = list(map(rng.state_of, [*state["globals"], *state["generators"]]))
         place = Record(Start(epoch=epoch), position)
@@ -95,11 +104,15 @@ class Batches:
             raise ValueError(f"its loader's state is for {state['ranks']} ranks, not {ranks()}")
         if self._stateful:  # Its generators were saved as they stood, not as the epoch began.
             place.generators = {k: v for k, v in place.start.values.items() if k not in GLOBALS}
-            place.trusted = freeze(state["loader"][0]) if place.position else None
-        self._cursor.take_up(place)
+            own, loader = state["loader"][0], self.cursor.loader
+            # If a stream has no state, torchdata only counts its batches, and may count wrongly.
+            is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+            counted = is_stream and required.LOADER_FINISHED in own and not has_stream_state(own)
+            place.trusted = freeze(own) if place.position and not counted else None
+        self.cursor.take_up(place)
 
     def _next(self) -> Any:
-        cursor = self._cursor
+        cursor = self.cursor
         batch = END if cursor.iterator is None else cursor.next()
         if batch is END:
             self._epoch += bool(cursor.record.position)

@@ -27,6 +27,7 @@ from slurmft.checkpoint import rng
 from slurmft.checkpoint._copy import crc32c
 from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
 from slurmft.errors import InputError
+from slurmft.torch_private import required
 
 MAX_CELLS = 2000
 MAX_ITEMS = 256  # A longer list of objects is data, and its items are not looked into.
@@ -51,13 +52,11 @@ _FOREIGN = (
     *("torch.distributed", "torch.optim", "torch.nn.parallel", "accelerate.state"),
     *("accelerate.accelerator", "transformers.trainer", "lightning.", "pytorch_lightning."),
 )
-_MACHINERY = frozenset(
-    {
-        *("_iterator", "_get_iterator", "_IterableDataset_len_called", "worker_init_fn"),
-        "set_epoch",
-        *("next_iter_state", "_initial_iter_for_state_dict", "dl_state_dict"),
-    }
-)
+_MACHINERY = {
+    *(required.LOADER_ITERATOR, required.LOADER_NEW_ITERATOR, required.LOADER_ITERATOR_UNUSED),
+    *(required.LOADER_LENGTH_ASKED, "next_iter_state", "dl_state_dict"),
+    *("worker_init_fn", "set_epoch"),
+}
 
 
 class Cell(NamedTuple):
@@ -234,7 +233,7 @@ class Attributes:
             is_loader = issubclass(type(holder), DataLoader)
             if is_loader:
                 self.loaders[path] = holder
-            for name, value, settable in self._fields(holder):
+            for name, value, settable in self._fields_of(holder):
                 if name in _MACHINERY:
                     continue
                 key = f"{path}.{name}"
@@ -256,7 +255,7 @@ class Attributes:
                     if settable and not (has_parts and isinstance(value, dict)):
                         cells[key] = Cell(holder, name, value, _sample(value), inner)
 
-    def _fields(self, holder: Any) -> Iterator[tuple[Any, Any, bool]]:
+    def _fields_of(self, holder: Any) -> Iterator[tuple[Any, Any, bool]]:
         """Each name and value, and whether the name can be given another value."""
         if isinstance(holder, dict):
             yield from ((name, item, True) for name, item in list(holder.items()))

@@ -25,7 +25,7 @@ from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
 from slurmft.checkpoint.replay.tap import Tap
 from slurmft.checkpoint.replay.tape import Recording, Tape
 from slurmft.errors import InputError, MismatchError
-from slurmft.torch_private.required import LOADER_ITERATOR
+from slurmft.torch_private.required import LOADER_ITERATOR, LOADER_ITERATOR_UNUSED
 
 END = object()
 Way = Literal["indices", "indices and counters", "own state", "reading"]
@@ -76,6 +76,7 @@ class Cursor:
         self.attributes = Attributes(loader)
         self.record = Record()
         self.proven = not exact  # A resume has been seen to work.
+        self.in_state = False  # Only then do its batches have to repeat when a step does.
         self.iterator: Iterator[Any] | None = None
         self._taps = {path: Tap(found) for path, found in self.attributes.loaders.items()}
         core = _core(loader)
@@ -88,8 +89,7 @@ class Cursor:
         self._by_index = bool(self._core and not self._core.is_stream)
         # Asked for its state, torchdata makes an iterator, which draws a seed. Accelerate asks.
         self._made_early = any(
-            getattr(tap.loader, "_initial_iter_for_state_dict", False)
-            for tap in self._taps.values()
+            getattr(tap.loader, LOADER_ITERATOR_UNUSED, False) for tap in self._taps.values()
         ) and not getattr(loader, "num_workers", 0)
         self._reset(0)
         if exact:
@@ -132,9 +132,21 @@ class Cursor:
             del record.marks[old]
         return batch
 
+    def release(self) -> None:
+        """Lets the workers end, once nobody will read the rest of the epoch."""
+        if self.iterator is not None:
+            self.iterator = iter(())
+
+    def end(self) -> None:
+        """Also lets persistent workers end. The garbage collector would take its time."""
+        self.release()
+        for tap in self._taps.values():
+            if tap.has_workers_left:
+                tap.drop_iterator()
+
     def note_use(self, place: Any) -> None:
         """Counts the last batch towards the current step's fingerprint."""
-        if self.exact and (content := self.fingerprint) is not None:
+        if self.exact and self.in_state and (content := self.fingerprint) is not None:
             ledger.add(place, content)
 
     def saved(self) -> Record:
@@ -381,7 +393,7 @@ class Cursor:
         if self._has_own_state is None:
             if self._core:
                 stateful = not self._by_index and hasattr(batches, "state_dict")
-                self._has_own_state = stateful and _has_stream_state(batches.state_dict())
+                self._has_own_state = stateful and has_stream_state(batches.state_dict())
             else:  # Accelerate's dispatcher reads ahead of its state, and on one rank only.
                 wraps = "base_dataloader" in getattr(self.loader, "__dict__", ())
                 self._has_own_state = has_own_state(self.loader) and not wraps
@@ -392,7 +404,7 @@ class Cursor:
         return any(
             has_own_state(tap.loader)
             and getattr(tap.loader, LOADER_ITERATOR) is not None
-            and not getattr(tap.loader, "_initial_iter_for_state_dict", False)
+            and not getattr(tap.loader, LOADER_ITERATOR_UNUSED, False)
             for tap in self._taps.values()
         )
 
@@ -441,10 +453,10 @@ def _core(loader: Any) -> Any:
     return loader if stock else None
 
 
-def _has_stream_state(state: Any) -> bool:
+def has_stream_state(state: Any) -> bool:
     """Whether torchdata's state has any of the dataset's. If not, it only counts batches."""
     return isinstance(state, Mapping) and any(
         (name in ("dataset_state", "dataset_iter_state") and item is not None)
-        or _has_stream_state(item)
+        or has_stream_state(item)
         for name, item in state.items()
     )

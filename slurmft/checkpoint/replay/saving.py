@@ -43,7 +43,7 @@ class SavedCursor(Cursor):
         self._kinds: dict[str, str] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        record = self.saved()
+        record, self.in_state = self.saved(), True
         parts: dict[str, Frozen] = {kind: {} for kind in _KINDS}
         for key, value in sorted(record.start.values.items()):
             kind = self._kinds.get(key) or self.attributes.kind_of(key)

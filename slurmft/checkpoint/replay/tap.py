@@ -7,7 +7,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from slurmft.checkpoint.replay.workers import Stamped, WorkerSetup
-from slurmft.torch_private.required import LOADER_ITERATOR, LOADER_NEW_ITERATOR
+from slurmft.torch_private.required import (
+    LOADER_ITERATOR,
+    LOADER_ITERATOR_UNUSED,
+    LOADER_NEW_ITERATOR,
+)
 
 Pull = Callable[[Iterator[Any]], Any]
 
@@ -41,7 +45,7 @@ class Tap:
     def drop_iterator(self) -> None:
         setattr(self.loader, LOADER_ITERATOR, None)
         if hasattr(self.loader, "next_iter_state"):  # These are torchdata's.
-            vars(self.loader).update(next_iter_state=None, _initial_iter_for_state_dict=False)
+            vars(self.loader).update({"next_iter_state": None, LOADER_ITERATOR_UNUSED: False})
 
     def start_workers(self) -> None:
         """Starts persistent workers, which take up their saved states in the epoch after this."""
@@ -57,7 +61,7 @@ class Tap:
             self.active = False
             del vars(self.loader)[LOADER_NEW_ITERATOR]
 
-    def _new_iterator(self, idle_epochs: int = 0) -> "_Iterator":
+    def _new_iterator(self, idle_epochs: int = 0) -> Any:
         loader, fields = self.loader, vars(self.loader)
         changed: dict[str, Any] = {}
         if loader.num_workers:
@@ -77,6 +81,8 @@ class Tap:
 class _Proxy:
     """Owns nothing. It passes for the object that it wraps, whose state torchdata may ask for."""
 
+    _inner: Any = None
+
     def __init__(self, inner: Any, tap: Tap) -> None:
         self._inner, self._tap = inner, tap
         for name in ("state_dict", "load_state_dict"):  # `isinstance` does not see `__getattr__`.
@@ -84,7 +90,7 @@ class _Proxy:
                 setattr(self, name, getattr(inner, name))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_inner"), name)
+        return getattr(self._inner, name)
 
     def __len__(self) -> int:
         return len(self._inner)
