@@ -149,7 +149,8 @@ class AgentMachine:
 
     def _on_connection(self, is_open: bool) -> None:
         self._connected, self._holding_back = is_open, self._warm
-        self._queued.clear()
+        # The next controller gives its own orders, but nobody would repeat a dismissal.
+        self._queued = deque(order for order in self._queued if isinstance(order, msg.Dismiss))
         if is_open:
             join = replace(self._join, warm=self._warm, standing=self.standing)
             self._actions += map(ev.Send, [join, *self._unsent])

@@ -66,6 +66,16 @@ def test_a_halt_keeps_the_last_snapshot_grants_no_slot_and_makes_later_orders_wa
     assert agent(ev.Stopped(99)) == [msg.Halted(1, [(ID, [0, 1])], 99), msg.Preflight([])]
 
 
+@pytest.mark.parametrize("connections", [[False], [False, True]])
+def test_of_the_orders_that_wait_for_a_halt_only_a_dismissal_outlasts_the_connection(
+    agent, connections
+):
+    dismiss = msg.Dismiss("the run is stopped")
+    agent(start(), msg.Halt(1, kill=True, step=0), msg.Preflight([]), dismiss)
+    assert dismiss not in agent(*map(ev.Connection, connections))
+    assert agent(ev.Stopped(99)) == [dismiss]
+
+
 def test_a_fetch_that_ends_during_a_halt_is_not_handed_to_a_dead_worker(agent):
     fetch, _ = agent(start(2, msg.Restore(ID, {0: [PEER], 1: []}, durable=True)))
     agent(ev.FromWorker(0, local.Open()), msg.Halt(2, kill=True, step=7))
