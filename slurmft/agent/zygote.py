@@ -89,7 +89,8 @@ def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
                 os.set_inheritable(fd, False)
                 return order, socket.socket(fileno=fd)
             with suppress(OSError):
-                os.setpgid(pid, pid)  # here too, so that no kill can come before the group exists
+                # The parent sets the group too, so that no kill can come before it exists.
+                os.setpgid(pid, pid)
             os.close(fd)
             children[pid] = order.rank
             agent.send(Forked(order.rank, pid))
@@ -100,14 +101,14 @@ def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
 
 def _reap(agent: Packets[Fork | KillAll], children: dict[int, int | None]) -> None:
     while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-        kill_group(ended.si_pid)  # before reaping, while the number cannot be another's
+        kill_group(ended.si_pid)  # Kill before reaping, while no other process can have this pid.
         status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
         if ended.si_pid in children:
             agent.send(Exited(children.pop(ended.si_pid), status))
 
 
 def _outlast_slurms_signals() -> None:
-    """They reach every process of a task, and workers must live on to the end of their step.
+    """Ignores Slurm's signals, which reach every process, so that workers can finish their step.
 
     A worker's own children get the default again, since multiprocessing ends them by SIGTERM.
     """
@@ -144,9 +145,10 @@ def main() -> None:
     importlib.import_module("slurmft.train.loop")
     importlib.import_module("slurmft.config.loading").load(os.environ["SLURMFT_CONFIG"])  # warms it
     worker = importlib.import_module("slurmft.worker.main")
-    gc.freeze()  # or else each child's first collection would copy every page
+    gc.freeze()  # Without this, each child's first collection would copy every page.
     gc.enable()
-    die_with(None)  # from here on it sees the agent's socket close, and cleans up first
+    # From here on the zygote notices the agent's death by its socket, and cleans up first.
+    die_with(None)
 
     order, end = serve(Packets(socket.socket(fileno=fd), Fork | KillAll))
     os.environ.update(order.env)

@@ -122,7 +122,7 @@ def seconds_since_renewal(run: RunDir, lease: Holder) -> float:
     return age
 
 
-@functools.lru_cache(16)  # so that whoever polls a dead run waits only once
+@functools.lru_cache(16)  # The cache lets a caller that polls a dead run wait only once.
 def _next_renewal(path: Path, lease: Holder) -> Holder | None:
     deadline = time.monotonic() + WATCH_SECONDS
     while (current := holder(RunDir(path))) == lease and time.monotonic() < deadline:
@@ -153,7 +153,7 @@ class Lease:
 
     def advance(self) -> None:
         """Begins the next controller's epoch, once the directory can be written."""
-        self.is_held()  # This raises in another run's directory. After a takeover the claim does.
+        self.is_held()  # This raises in another run's directory. After a takeover, `_claim` raises.
         epoch = self._claim(self.epoch + 1)
         with self._writing:
             self.epoch, self.url, self.controller_pid = epoch, "", None

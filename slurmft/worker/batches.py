@@ -99,7 +99,7 @@ class Batches(loaders.Batched):
     def _load_first_format(self, state: dict[str, Any], place: Record) -> None:
         """It has the generators at the start of the epoch, and any stateful loader's own state."""
         if ("loader" in state) != self._stateful:
-            raise ValueError("of the saved loader and this one, only one has a state of its own")
+            raise ValueError("it was saved with another kind of loader: only one has state_dict()")
         if state.get("ranks", ranks()) != ranks():
             raise ValueError(f"its loader's state is for {state['ranks']} ranks, not {ranks()}")
         if self._stateful:  # Its generators were saved as they stood, not as the epoch began.
