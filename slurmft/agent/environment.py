@@ -63,6 +63,7 @@ def worker_environment(
         "ROLE_WORLD_SIZE": world_size,
         "MASTER_ADDR": start.master.ip,
         "MASTER_PORT": start.master.port,
+        "SLURMFT_CATALOGS": run.catalogs,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RUN_ID": run.path.name,
         "TORCHELASTIC_RESTART_COUNT": start.generation - 1,

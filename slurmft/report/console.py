@@ -55,6 +55,9 @@ class Console:
                     self.say(f"{host.id} is now {host.state}: {host.reason}")
             case entries.Noted() if len(record.notes[entry.summary].hosts) == 1:
                 self.say(": ".join(filter(None, ["note", entry.host, entry.summary])))
+            case entries.Reconfigured():
+                for change in entry.changes:
+                    self.say(f"changed: {text.change(change.key, change.old, change.new)}")
             case entries.CheckpointAdded():
                 self.say(f"checkpoint of step {entry.checkpoint.id.step:,} written")
             case entries.IncidentChanged(incident=incident):

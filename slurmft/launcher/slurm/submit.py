@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 
+import msgspec
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
@@ -20,6 +21,7 @@ from slurmft.history.jobs import COMMENT_PREFIX, JobEntry, read_entry, write_ent
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.prepare import check, prepare
+from slurmft.launcher.resume import carry_over, lines_file
 from slurmft.report.locate import find
 from slurmft.report.status import UNFINISHED_STATES, read_status
 from slurmft.system import files, scheduler
@@ -50,12 +52,15 @@ class _Executor(submitit.SlurmExecutor):
 
 
 def dry_run(config: Config, script: Sequence[str]) -> str:
+    if RunDir(config.run.dir).exists():
+        config, _ = carry_over(config, script)
     check(config, script)
     return _executor(config, script, RunDir(config.run.dir).jobs / "CONFIG.toml").script()
 
 
 def submit(config: Config, script: Sequence[str]) -> str:
     """Returns the job's id."""
+    config, lines = carry_over(config, script)
     run = RunDir(config.run.dir)
     config_file = run.jobs / f"config-{secrets.token_hex(4)}.toml"
     executor = _executor(config, script, config_file)
@@ -66,6 +71,8 @@ def submit(config: Config, script: Sequence[str]) -> str:
     prepare(config, script)
     files.make_folder(run.jobs)
     files.replace_file(config_file, to_toml(config).encode())
+    if lines is not None:
+        files.replace_file(lines_file(config_file), msgspec.json.encode(lines))
     try:
         with redirect_stderr(io.StringIO()):  # submitit prints what it then raises
             job_id = executor.submit_script()
