@@ -155,7 +155,6 @@ class Generated:
         for _ in range(5):  # as often as a controller amends one
             self._journal(entries.IncidentChanged(self.now, incident))
         if blamed:
-            host.error_counts = host.error_counts | {kind: host.error_counts.get(kind, 0) + 1}
             if host.state == "active" and self._random.random() < 0.06:
                 host.state, host.reason = "cordoned", incident.summary
                 next((h for h in hosts if h.state == "spare"), host).state = "active"

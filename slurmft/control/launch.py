@@ -118,7 +118,7 @@ def _place_hosts(context: Context, allocation: Allocation) -> list[HostRecord]:
     usable = [host for host in allocation.domains if host not in allocation.excluded]
     for index, host in enumerate([*usable, *allocation.excluded]):
         old = context.record.hosts.get(host) or HostRecord(id=host, state="spare")
-        new = HostRecord(id=host, state="spare", error_counts=old.error_counts)
+        new = HostRecord(id=host, state="spare")
         if host in allocation.excluded:
             new.state, new.reason = "cordoned", allocation.excluded[host]
             new.cordoned_at, new.exclusion = old.cordoned_at, old.exclusion

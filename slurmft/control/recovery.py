@@ -34,6 +34,7 @@ from slurmft.protocol import messages as msg
 from slurmft.protocol import unclaimed
 
 CULPRIT_SECONDS = 2.0  # how long a victim's report waits for the culprit's
+ALIKE_SECONDS = 1.0  # how long one rank's error waits to see if the others meet it too
 EXAMINE_SECONDS = 6.0
 # These do not use up the restart budget, since each has a limit of its own.
 FREE_KINDS = ("storage", "operator", "straggler", "nan", "loss_spike", "sdc")
@@ -95,11 +96,12 @@ class FailureEvidence(Struct):
     failures: dict[Failure, str] = {}  # each with its host
     detected: Verdict | None = None  # what the controller saw for itself, such as a hang
     planned: Verdict | None = None  # why it chose to end a generation that was working
+    drains: list[Verdict] = []  # each gets an incident, even if the generation ends for another
     incident: int | None = None
     late_failures: bool = False  # they came while an overdue step was being examined
     judged: bool = False  # the crash loop policy has seen it
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self, crash_loops: CrashLoopPolicy) -> Verdict | None:
         """A lost or broken host, or Slurm's signals, explain any worker's failure."""
         if self.lost:
             others = f", and {len(self.lost) - 1} more" if len(self.lost) > 1 else ""
@@ -113,10 +115,7 @@ class FailureEvidence(Struct):
             return self.planned
         if self.detected or not self.failures:
             return self.detected or self.planned
-        found = culprits(list(self.failures))
-        summary = f"rank {found[0].rank} on {self.failures[found[0]]} {found[0].summary}"
-        hosts, ranks = {self.failures[f] for f in found}, {f.rank for f in found}
-        return Verdict("worker_exit", summary, sorted(hosts), sorted(ranks), found[0].evidence)
+        return crash_loops.explain(self.failures)
 
 
 class Recovery(Component):
@@ -217,7 +216,7 @@ class Recovery(Component):
         if host in self._hosts.draining:
             return
         if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
-            self._hosts.count_error(host, verdict.kind)
+            self._evidence.drains.append(verdict)
             self._hosts.draining[host] = (verdict.summary, lasting)
             self.pause(verdict)
         else:
@@ -233,7 +232,6 @@ class Recovery(Component):
     ) -> None:
         """Cordons the verdict's host. The workers halt if it had ranks, or for an `outage`."""
         phase, lost, (host,) = self.phase, self._evidence.lost, verdict.hosts
-        self._hosts.count_error(host, verdict.kind)
         self._hosts.cordon(host, reason, lasting)
         self._state.uploads.on_host_lost(host)
         if isinstance(phase, Halting | Running | Saving):
@@ -289,7 +287,7 @@ class Recovery(Component):
         phase, evidence, state = self.phase, self._evidence, self._state
         if isinstance(phase, Saving):
             return
-        if evidence.incident is None and (verdict := evidence.verdict()):
+        if evidence.incident is None and (verdict := evidence.verdict(self._crash_loops)):
             evidence.incident = self._context.open_incident(verdict, outage=True)
             was_training = isinstance(phase, Training | Adopting)
             self._goodput.on_outage(evidence.incident, fault_at, was_training, state.uses_worker)
@@ -409,7 +407,7 @@ class Recovery(Component):
             self.phase = Training(self._in(self._health.start_seconds), generation, phase.inventory)
             return
         verdict = None
-        if evidence.incident is not None and (verdict := evidence.verdict()):
+        if evidence.incident is not None and (verdict := evidence.verdict(self._crash_loops)):
             self._context.amend_incident(evidence.incident, **asdict(verdict))
             if not evidence.judged:
                 evidence.judged = True
@@ -422,6 +420,9 @@ class Recovery(Component):
             self.await_hosts()
         if phase.awaited:
             return
+        for drain in evidence.drains:
+            if drain != verdict:
+                self._context.note_incident(drain)
         self._evidence = FailureEvidence()
         self._goodput.on_milestone("stop")
         if not record.ending:
@@ -437,8 +438,7 @@ class Recovery(Component):
         # Ranks that only timed out while they waited for another to restore are not at fault.
         waited = not self._record.resumed and all(failure.communication for failure in failures)
         if verdict.kind == "hang" or (verdict.kind == "worker_exit" and not waited):
-            raised = bool(failures) and not culprits(failures)[0].signalled
-            return self._crash_loops.judge(verdict, raised)
+            return self._crash_loops.judge(verdict, next(iter(culprits(failures)), None))
         return None
 
     def _end_without_spares(self, verdict: Verdict | None) -> tuple[State, str]:
@@ -563,13 +563,22 @@ class Recovery(Component):
         failures[failure] = host
         if self._evidence.late_failures and isinstance(phase, Running):
             return  # The examination ends soon, and the hang came first.
-        if isinstance(phase, Running) and failure.communication:
-            if len(failures) == 1:
-                phase.deadline = min(phase.deadline, self._in(CULPRIT_SECONDS))
+        if isinstance(phase, Running) and self._may_wait(phase):
+            seconds = CULPRIT_SECONDS if failure.communication else ALIKE_SECONDS
+            if not examining:
+                phase.deadline = min(phase.deadline, self._in(seconds))
         elif isinstance(phase, Running) or (
             isinstance(phase, Halting) and phase.rewind_step is not None
         ):
             self._interrupt()
+
+    def _may_wait(self, phase: Running) -> bool:
+        """Whether the reports that are still to come could change who is blamed."""
+        failures = self._evidence.failures
+        if not (causes := [failure for failure in failures if not failure.communication]):
+            return True
+        some_run = len(failures) < self._config.parallel.world_size and phase.examined is None
+        return some_run and all(cause.is_own and not cause.fatal for cause in causes)
 
     def on_examined(self, phase: Running, host: str, message: msg.Examined) -> None:
         if phase.examined is not None:
@@ -601,7 +610,8 @@ class Recovery(Component):
             phase.deadline, phase.examined = max([self._in(seconds), *sections]), None
 
     def _on_overdue(self, phase: Running) -> None:
-        if self._evidence.failures and not self._state.uses_worker:
+        failures = {} if self._evidence.late_failures else self._evidence.failures
+        if any(not failure.communication or not self._state.uses_worker for failure in failures):
             self._interrupt(self._record.accounted_until)
         elif phase.examined is None:
             phase.deadline, phase.examined = self._in(EXAMINE_SECONDS), {}

@@ -7,9 +7,19 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from slurmft.errors import StoreError
+
 LOG_LINES = 1000  # How much of a log `describe_exit` needs, since stack dumps are long.
 EVIDENCE_LINES = 20
 
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+_WRONG_PATHS = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 _COLLECTIVE_FILES = (
     "/torch/distributed/distributed_c10d.py",
     "/torch/distributed/_functional_collectives.py",
@@ -36,6 +46,22 @@ class Failure(Struct, frozen=True):
     communication: bool = False  # it only noticed that another rank was gone
     fatal: bool = False  # bad input, which no restart can mend
     signalled: bool = False
+    crashed: bool = False  # the signal arose in the process, as SIGSEGV does
+    transient: bool = False  # a store, a file system or a network failed it, and may come back
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the rank's own code failed, so that other ranks may fail in the same way."""
+        return not self.communication and (self.crashed or not self.signalled)
+
+
+def without_numbers(summary: str) -> str:
+    """One error reads alike on every rank once its addresses and counts are gone."""
+    return re.sub(r"0x\w+|[\d.]+", "", summary)
+
+
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, StoreError | OSError) and not isinstance(error, _WRONG_PATHS)
 
 
 def is_communication_error(text: str) -> bool:
@@ -75,7 +101,10 @@ def describe_exit(rank: int, status: int, at: float, log: str) -> Failure:
     summary = f"exited with status {status}"
     if status < 0:
         summary = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return Failure(rank, at, summary, "\n".join(shown)[-8192:], communication, signalled=status < 0)
+    evidence, crashed = "\n".join(shown)[-8192:], -status in _CRASHES
+    return Failure(
+        rank, at, summary, evidence, communication, signalled=status < 0, crashed=crashed
+    )
 
 
 def culprits(failures: Sequence[Failure]) -> list[Failure]:

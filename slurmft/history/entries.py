@@ -19,7 +19,6 @@ class HostRecord(Struct, kw_only=True):
     state: Literal["active", "spare", "cordoned"]
     node_rank: int | None = field(default=None, name="seat")
     reason: str = ""
-    error_counts: dict[str, int] = {}
     exclusion: Literal["none", "expiring", "lasting"] = "none"  # from later launches
     cordoned_at: float | None = None  # if it counts towards the cap on cordons
     # These three change too often to journal; they reach readers in the summary.

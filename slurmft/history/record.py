@@ -45,6 +45,7 @@ from slurmft.history.entries import (
 from slurmft.protocol.overrides import ScheduleOverrides, Span
 
 LIVE_STATES = ("starting", "running", "recovering")
+MAX_ATTEMPTS = 16
 MAX_NOTES, MAX_NOTED_HOSTS = 100, 8
 CAUSES = (
     "useful",
@@ -80,6 +81,14 @@ class BeforeRewind(Struct, kw_only=True):
     lapses: bool  # The rewind came with a launch, and a launch by hand does not inherit it.
 
 
+class Attempt(Struct, frozen=True):
+    """A rollback that changed the schedule, with what it takes to withdraw that change."""
+
+    bad_step: int
+    rewind_step: int
+    overrides_before: ScheduleOverrides
+
+
 class RunRecord(Struct, kw_only=True):
     """Owns all that is known of a run: its state, hosts, checkpoints, incidents and time."""
 
@@ -96,6 +105,7 @@ class RunRecord(Struct, kw_only=True):
     launch_has_resumed: bool = False
     overrides: ScheduleOverrides = field(default=ScheduleOverrides(), name="detours")
     rollbacks: list[int] = []  # the bad steps that overrides were added to get around
+    attempts: list[Attempt] = []  # the newest of those rollbacks, unless a person has stepped in
     clean_steps: dict[int, int] = {}  # the last step that passed an audit, for each node rank
     # Hosts that left a node rank before an audit, each with that node rank's clean step then.
     unaudited_hosts: dict[str, int] = field(default_factory=dict, name="doubts")
@@ -167,9 +177,13 @@ class RunRecord(Struct, kw_only=True):
             case RewindChosen():
                 self.before_rewind = self._before_rewind() if entry.exact else None
                 self.rewind_step, self.resumed = entry.step, False
-                self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
                 if entry.bad_step is not None:
                     self.rollbacks.append(entry.bad_step)
+                    attempt = Attempt(entry.bad_step, entry.step, self.overrides)
+                    self.attempts = [*self.attempts, attempt][-MAX_ATTEMPTS:]
+                elif entry.exact or entry.overrides != self.overrides:
+                    self.attempts = []
+                self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
                 named = [c for c in self.checkpoints if c.id.step == entry.step]
                 if not entry.exact:
                     self._abandon_after(entry.step)
@@ -245,6 +259,15 @@ class RunRecord(Struct, kw_only=True):
     def has_trained(self) -> bool:
         """Without this, an earlier launch was a false start, or a script that has no Worker."""
         return bool(self.step or self.ever_checkpointed)
+
+    def error_counts(self) -> dict[str, dict[str, int]]:
+        """For each host, how many incidents of each kind name it."""
+        counts: dict[str, dict[str, int]] = {}
+        for incident in self.incidents:
+            for host in incident.hosts:
+                kinds = counts.setdefault(host, {})
+                kinds[incident.kind] = kinds.get(incident.kind, 0) + 1
+        return counts
 
     def clean_step(self, node_rank: int) -> int:
         return self.clean_steps.get(node_rank, self.unaudited_from)

@@ -85,7 +85,7 @@ def _without_controller(
 def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
     live = record.state in LIVE_STATES and lease is not None
     hidden = ("number", "outage")
-    wall_seconds = sum(record.seconds.values())
+    wall_seconds, error_counts = sum(record.seconds.values()), record.error_counts()
     return {
         "state": record.state,
         "reason": record.reason,
@@ -99,7 +99,7 @@ def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
                 "id": host.id,
                 "state": host.state,
                 "reason": host.reason,
-                "error_counts": host.error_counts,
+                "error_counts": error_counts.get(host.id, {}),
                 "last_heartbeat": host.last_heartbeat,
                 "pid": host.pid,
                 "workers": [

@@ -238,7 +238,7 @@ class Worker:
         if id is None or source.tier != "store":
             self._loaded()
         elif not cluster.store.is_up:
-            self.job.crash(self.host, "raised StoreError")
+            self.job.crash(self.host, "raised StoreError", transient=True)
         elif cluster.store.has_sound(id):
             cluster.clock.after(self.job.timings.store_seconds, self._loaded)
         else:

@@ -18,7 +18,7 @@ import torch
 from slurmft.checkpoint.slot import Slot
 from slurmft.config import Config
 from slurmft.errors import InputError
-from slurmft.health.blame import Failure, is_from_communication
+from slurmft.health.blame import Failure, is_from_communication, is_transient
 from slurmft.protocol import local
 from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
@@ -99,6 +99,7 @@ def _describe(error: Exception) -> Failure:
         evidence=text[-MAX_TRACEBACK_CHARACTERS:],
         communication=any(map(is_from_communication, causes)),
         fatal=any(isinstance(cause, InputError) for cause in causes),
+        transient=any(map(is_transient, causes)),
     )
 
 

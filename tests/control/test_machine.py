@@ -30,8 +30,7 @@ def test_a_dead_worker_restarts_everyone_from_memory_and_its_victims_are_not_bla
     (incident,) = world.record.incidents
     assert (incident.kind, incident.ranks, incident.hosts) == ("worker_exit", [2], ["h2"])
     assert (incident.resumed_step, incident.restored_from) == (14, ["memory"])
-    assert world.record.hosts["h2"].error_counts == {"worker_exit": 1}
-    assert world.record.hosts["h0"].error_counts == {}
+    assert world.record.error_counts() == {"h2": {"worker_exit": 1}}
 
 
 @pytest.mark.parametrize("silently", [False, True])

@@ -103,6 +103,42 @@ def test_a_spike_may_get_a_lower_rate_instead_and_one_that_recurs_stops_the_run(
     assert world.record.usable_checkpoints()[0].id.step in (30, 31)
 
 
+@pytest.mark.parametrize("rollback_steps", [2, 20])
+@pytest.mark.parametrize("follows", ["step", "batch"])
+@pytest.mark.parametrize("new_controller", [False, True])
+def test_the_skips_for_a_lasting_rise_are_withdrawn_before_the_run_fails(
+    follows, rollback_steps, new_controller
+):
+    def loss_of(step, overrides):
+        place = step if follows == "step" else overrides.batch_of(step)
+        return random.Random(step).gauss(4 if place >= 300 else 3, 0.01)
+
+    settings = ("train.steps=330", f"numerics.rollback_steps={rollback_steps}")
+    world = Scenario(*settings, "data.skip_batches=[[5,2]]")
+    world.loss_of = loss_of
+    world.run(lambda: world.record.generation == 2 and world.record.resumed)
+    if new_controller:
+        world.replace_controller()
+    world.run()
+    record = world.replay()
+    assert (record.state, record.overrides.skips) == ("failed", ((5, 2),))
+    assert "on_spike=record" in record.reason and not any(i.skipped for i in record.incidents)
+
+    again = Scenario(*settings, "numerics.on_spike=record", after=world)
+    again.loss_of = loss_of
+    again.run()
+    assert (again.record.state, again.fleet.job.state.gaps) == ("completed", ((5, 2),))
+
+
+def test_a_skip_that_helped_outlasts_a_later_one_that_is_withdrawn():
+    world, ruined = Scenario("train.steps=120"), spiky(33)
+    world.loss_of = lambda step, overrides: ruined(step, overrides) + (step >= 90)
+    world.run()
+    first, *later = world.record.incidents
+    assert (world.record.state, world.record.overrides.skips) == ("failed", first.skipped)
+    assert first.skipped and [incident.skipped for incident in later] == [()] * 3
+
+
 def test_a_blip_is_noted_and_not_rolled_back():
     world = Scenario()
     world.loss_of = lambda step, _: random.Random(step).gauss(30 if step == 40 else 3, 0.05)

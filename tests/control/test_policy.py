@@ -2,6 +2,7 @@
 
 import pytest
 
+from slurmft.control.recovery import Halting
 from slurmft.health.findings import Finding
 from slurmft.protocol import messages as msg
 from tests.control.scenario import Scenario
@@ -61,6 +62,7 @@ def test_a_long_step_that_nobody_declared_costs_one_restart_and_is_then_learnt()
     world.run()
     (incident,) = world.record.incidents
     assert (world.record.state, "only lasts 200 s" in incident.summary) == ("completed", True)
+    assert world.record.error_counts() == {}
 
 
 def test_a_straggler_is_drained_with_no_step_lost_and_the_next_kept_for_want_of_a_spare():
@@ -126,6 +128,56 @@ def test_an_error_that_follows_its_rank_is_the_users_bug():
     world.run()
     assert (world.record.state, world.cordoned(), world.stored_steps()[-1]) == ("failed", [], 14)
     assert "it did the same on h1" in world.record.reason and len(world.kinds()) == 3
+    assert world.record.error_counts() == {}
+
+
+def raise_on(world, ranks, step, apart_seconds=0.0, generations=range(99), **details):
+    """These ranks meet one bug in this step, one after another."""
+
+    def strike(job, rank):
+        if not job.is_over and not isinstance(world.controller.machine.phase, Halting):
+            world.crash(rank, f"raised KeyError: {rank}", **details)
+
+    def crashes(worker):
+        if (worker.rank, worker.begun) == (0, step - 1) and worker.generation in generations:
+            for number, rank in enumerate(ranks):
+                world.clock.after(0.02 + number * apart_seconds, strike, worker.job, rank)
+        return False
+
+    world.crashes = crashes
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+@pytest.mark.parametrize("ranks", [(0, 1, 2, 3), (3, 1)], ids=["all ranks", "one stage"])
+@pytest.mark.parametrize("apart_seconds", [0, 0.3])
+def test_a_bug_that_many_hosts_meet_is_tried_once_more_and_held_against_none(
+    spares, ranks, apart_seconds
+):
+    world = Scenario(f"cluster.spares={spares}")
+    raise_on(world, ranks, 15, apart_seconds)
+    world.run()
+    record = world.record
+    assert (record.state, record.generation, world.stored_steps()[-1]) == ("failed", 2, 14)
+    assert f"{len(ranks)} ranks raised KeyError" in record.reason and "in the job" in record.reason
+    assert (record.error_counts(), world.cordoned()) == ({}, [])
+
+
+def test_ranks_that_all_fail_for_want_of_a_file_system_get_the_whole_budget_of_restarts():
+    world = Scenario()
+    raise_on(world, range(4), 15, generations=range(1, 5), transient=True)
+    world.run()
+    assert (world.record.state, world.kinds()) == ("completed", ["worker_exit"] * 4)
+    assert world.record.error_counts() == {}
+
+
+def test_hosts_that_leave_together_each_have_their_incident():
+    world = Scenario("cluster.spares=2")
+    world.run_to(5)
+    world.find("h1", "drain")
+    world.find("h2", "drain", "a link is down")
+    world.run()
+    assert world.record.error_counts() == {"h1": {"hardware": 1}, "h2": {"hardware": 1}}
+    assert world.record.generation == 2
 
 
 def test_findings_are_noted_restarted_for_or_drained():

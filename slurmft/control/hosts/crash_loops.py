@@ -2,10 +2,9 @@
 
 A first crash proves nothing. After a repeat on one host its ranks move to a spare, as a trial. If
 training then gets past that point the host was at fault, and if the error follows the rank it is
-the job's own.
+the job's own. So is an error that several hosts meet at once, which is tried only once more.
 """
 
-import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from slurmft.control.context import Context
 from slurmft.control.decisions import Decision, Verdict
 from slurmft.control.events import StartAgents
 from slurmft.control.hosts.membership import Membership
+from slurmft.health.blame import Failure, culprits, without_numbers
 from slurmft.history.entries import Incident
 
 MEMORY_SECONDS = 24 * 3600.0
@@ -26,9 +26,8 @@ class Trial(NamedTuple):
 
 def _signature(crash: Verdict | Incident) -> str:
     """The rank and the error, without the host, addresses or counts."""
-    return f"{crash.ranks[0]} " + re.sub(
-        r"0x\w+|[\d.]+", "", crash.summary.replace(crash.hosts[0], "")
-    )
+    host = [*crash.hosts, *crash.suspects][0]
+    return f"{crash.ranks[0]} {without_numbers(crash.summary.replace(host, ''))}"
 
 
 class CrashLoopPolicy:
@@ -38,30 +37,54 @@ class CrashLoopPolicy:
         self._context, self._hosts = context, hosts
         self._trials: dict[str, Trial] = {}
 
-    def judge(self, verdict: Verdict, raised: bool) -> Decision | None:
-        """`verdict` is already an incident. `raised` says that no signal ended the culprit."""
+    def explain(self, failures: dict[Failure, str]) -> Verdict:
+        """Reads a generation's failures, each with its host, as one incident."""
+        found, alike = culprits(list(failures)), defaultdict(list)
+        for failure in found:
+            if failure.is_own:
+                alike[without_numbers(failure.summary)].append(failure)
+        # The ranks of a run on one host may all fail for that host's sake. A spare can tell.
+        everyone = self._context.config.parallel.world_size * (not self._hosts.has_spare())
+        shared = {
+            failure
+            for some in alike.values()
+            if len({failures[f] for f in some}) > 1 or 1 < len({f.rank for f in some}) == everyone
+            for failure in some
+        }
+        found = [failure for failure in found if failure not in shared] or found
+        first, ranks = found[0], sorted({failure.rank for failure in found})
+        summary = f"rank {first.rank} on {failures[first]} {first.summary}"
+        if first in shared:
+            summary = f"{len(ranks)} ranks {first.summary}"
+        hosts = {failures[f] for f in found if f not in shared and not f.fatal}
+        return Verdict("worker_exit", summary, sorted(hosts), ranks, first.evidence)
+
+    def judge(self, verdict: Verdict, culprit: Failure | None) -> Decision | None:
+        """`verdict` is already an incident. A hang may have no `culprit`."""
         hosts, record = self._hosts, self._context.record
-        for host in verdict.hosts:
-            hosts.count_error(host, verdict.kind)
-        for host in verdict.suspects:
-            hosts.count_error(host, "suspected")
+        if culprit and verdict.kind == "worker_exit" and not verdict.hosts:
+            return self._judge_shared(verdict, culprit)
         if len(verdict.hosts) != 1 or not hosts.is_member(verdict.hosts[0]):
             return None
         host, signature = verdict.hosts[0], _signature(verdict)
-        seen_on = defaultdict(list)  # the host of each recent crash, by its signature
-        for crash in record.incidents:
-            recent = crash.detected_at > self._context.now - MEMORY_SECONDS
-            if recent and crash.kind in ("worker_exit", "hang") and len(crash.hosts) == 1:
-                seen_on[_signature(crash)].append(crash.hosts[0])
-        if len(set(seen_on[signature])) > 1:
+        crashes = defaultdict(list)  # the recent ones of one host, by their signature
+        for crash in self._recent(MEMORY_SECONDS):
+            if crash.ranks and len(crash.hosts or crash.suspects) == 1:
+                crashes[_signature(crash)].append(crash)
+        seen_on = {s: [(c.hosts or c.suspects)[0] for c in some] for s, some in crashes.items()}
+        if others := set(seen_on.get(signature, ())) - {host}:
             cleared = [h for h, trial in self._trials.items() if trial.signature == signature]
             for other in cleared:
                 del self._trials[other]
                 hosts.unbench(other)
-            for other in sorted(set(seen_on[signature]) - {host}):
-                self._pardon(other)
+            pardoned = [other for other in sorted(others) if self._pardon(other)]
             # A signal may have come from outside, so that is left to the restart budget.
-            if cleared and raised:
+            is_the_jobs = culprit and culprit.is_own and verdict.kind == "worker_exit"
+            if is_the_jobs and (cleared or pardoned):
+                for crash in crashes[signature]:
+                    suspects = tuple(crash.hosts or crash.suspects)
+                    self._context.amend_incident(crash.number, hosts=[], suspects=suspects)
+            if is_the_jobs and cleared:
                 cause = f"it did the same on {cleared[0]}, so the cause is in the job"
                 return Decision(fail=f"{verdict.summary}; {cause}")
             return None
@@ -71,6 +94,27 @@ class CrashLoopPolicy:
             self._trials[host] = Trial(signature, record.step + 1)
             hosts.bench(host, f"{_REASON}, {count} times, last as {verdict.summary}")
         return None
+
+    def _judge_shared(self, verdict: Verdict, culprit: Failure) -> Decision | None:
+        """Clears any host that met this error first, and ends the run if the error has repeated."""
+        step, error = self._context.record.step, without_numbers(culprit.summary)
+        # A script with no Worker is always at step 0, so there only time can tell of progress.
+        recent = self._recent(MEMORY_SECONDS if step else self._context.config.health.start_seconds)
+        same = [c for c in recent if c.step == step and without_numbers(c.summary).endswith(error)]
+        for crash in same:
+            for host in crash.hosts:
+                if self._trials.pop(host, None):
+                    self._hosts.unbench(host)
+            self._context.amend_incident(crash.number, hosts=[])
+        if len(same) < 2 or culprit.transient:
+            return None
+        return Decision(
+            fail=f"{verdict.summary}; a restart did the same, so the cause is in the job"
+        )
+
+    def _recent(self, seconds: float) -> list[Incident]:
+        since, incidents = self._context.now - seconds, self._context.record.incidents
+        return [i for i in incidents if i.detected_at > since and i.kind in ("worker_exit", "hang")]
 
     def acquit(self) -> None:
         """Calls every trial off, because what was taken for a hang was not one."""
@@ -84,13 +128,14 @@ class CrashLoopPolicy:
             if self._hosts[host].state == "spare":
                 self._hosts.cordon(host, self._hosts[host].reason)
 
-    def _pardon(self, host: str) -> None:
+    def _pardon(self, host: str) -> bool:
         """Takes back a host that was cordoned for an error that comes slowly, as a leak does."""
         known = self._context.record.hosts.get(host)
         if known is None or known.state != "cordoned" or not known.reason.startswith(_REASON):
-            return
+            return False
         if host in self._hosts.allocation.domains:
             self._hosts.readmit(host, "was not at fault after all")
             self._context.act(StartAgents([host]))
         else:
             self._hosts.forget(host)
+        return True

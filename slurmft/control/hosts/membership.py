@@ -146,16 +146,11 @@ class Membership:
             self._hosts[host].last_heartbeat = now
         self.liveness.hear_all(joined, now)
 
-    def count_error(self, host: str, kind: str) -> None:
-        counts = self[host].error_counts
-        self._change(host, error_counts=counts | {kind: counts.get(kind, 0) + 1})
-
     def tolerate(self, verdict: Verdict, why: str) -> None:
         """Journals, once, that the verdict's host has a fault and stays all the same."""
         (host,) = verdict.hosts
         if host not in self._tolerated and not self._context.record.ending:
             self._tolerated.add(host)
-            self.count_error(host, verdict.kind)
             summary = f"{verdict.summary}; it stays, since {why}"
             self._context.note_incident(replace(verdict, summary=summary))
 

@@ -41,7 +41,6 @@ class ReplicaPolicy(Component):
             return self._audits.evict(verdict, agreed)
         suspects = tuple(self._hosts.hosts_of([*found.wrong, *found.tied]))
         for host in suspects:
-            self._hosts.count_error(host, "suspected")
             self._audits.hurry(host)
         summary = f"replicas' parameters differ in step {step.step}"
         again, self._tied_at = self._tied_at == step.step, step.step

@@ -44,3 +44,32 @@ def go_around(
             done = f"batches {span[0]} to {sum(span) - 1} are skipped"
     verdict = replace(verdict, summary=f"{verdict.summary}; {done}")
     return RestartNow(verdict, rollback=Rollback(first - 1, overrides, bad_step=last))
+
+
+def withdraw(context: Context, failure: RestartNow, last: int) -> RestartNow:
+    """Adds to a failure that the attempts to get around this spike are taken back.
+
+    The loss rose without those batches too, so they did not cause it.
+    """
+    record, patience = context.record, context.config.numerics.spike_patience_steps
+    futile = []
+    for attempt in reversed(record.attempts):
+        if attempt.bad_step < last - patience:  # The run got past that one.
+            break
+        futile.append(attempt)
+    steps = [attempt.rewind_step for attempt in futile]
+    step = min([*steps, failure.rollback.step] if failure.rollback else steps, default=0)
+    if not futile or not can_reach(record, step):
+        return failure
+    overrides = futile[-1].overrides_before
+    for incident in record.incidents:
+        if any(overrides.skipping([span]) != overrides for span in incident.skipped):
+            summary = f"{incident.summary}, which was withdrawn"
+            context.amend_incident(incident.number, summary=summary, skipped=(), skipped_samples=[])
+    assert failure.verdict
+    fail = (
+        f"{failure.verdict.summary}. Going around it did not help, so the schedule is as it was "
+        f"before, and the run will resume before step {step + 1}. It needs a person: if the rise "
+        "is harmless, resume with numerics.on_spike=record"
+    )
+    return replace(failure, rollback=Rollback(step, overrides), fail=fail)

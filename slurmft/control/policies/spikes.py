@@ -58,6 +58,8 @@ class SpikePolicy(Component):
             return None
         first = event.onset - config.rollback_steps
         if rollback.can_reach(self._record, first - 1):
-            return rollback.go_around(self._context, verdict, first, step.step, may_cool=True)
-        # There is no rollback here, so no checkpoint is abandoned and a person can still choose.
-        return RestartNow(verdict, fail=f"{summary}, and no checkpoint from before that is left")
+            decision = rollback.go_around(self._context, verdict, first, step.step, may_cool=True)
+        else:  # With no rollback, no checkpoint is abandoned and a person can still choose.
+            fail = f"{summary}, and no checkpoint from before that is left"
+            decision = RestartNow(verdict, fail=fail)
+        return rollback.withdraw(self._context, decision, step.step) if decision.fail else decision

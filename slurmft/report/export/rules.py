@@ -70,7 +70,9 @@ def review(
         memory.failed_launch, memory.spike = moment.launched_at, None
         return memory, alerts
 
-    if memory.spike is not None and (moment.last or may_say("spikes", PAGE_GAP_SECONDS)):
+    if memory.spike is not None and (
+        moment.last or (_is_settled(record, memory.spike) and may_say("spikes", PAGE_GAP_SECONDS))
+    ):
         spike = _line(record.incidents[memory.spike])
         say("page", "spikes", f"The loss went wrong twice within an hour. The second: {spike}")
         memory.spike = None
@@ -108,6 +110,13 @@ def _take_in(memory: Memory, incidents: list[Incident], launched_at: float) -> N
     for first, second in pairwise(i for i in incidents if i.kind in SPIKE_KINDS):
         if second.number in new and second.detected_at - first.detected_at <= SPIKE_WINDOW_SECONDS:
             memory.spike = second.number
+
+
+def _is_settled(record: RunRecord, number: int) -> bool:
+    """A spike's skip may yet be withdrawn, until the run is well past where the spike was."""
+    incident = record.incidents[number]
+    margin = sum(count for _, count in incident.skipped) if incident.kind == "loss_spike" else 0
+    return not margin or record.step > incident.step + margin
 
 
 def _lack_of_spares(record: RunRecord) -> str:
