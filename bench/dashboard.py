@@ -121,11 +121,13 @@ class Generated:
 
     def fail(self, kind: str, undone_steps: int = 0, text: str = "") -> None:
         record, hosts = self.record, list(self.record.hosts.values())
-        seat = self._random.randrange(len(hosts))
-        seat = seat // 150 * 150 if self._random.random() < 0.1 else seat  # a few are lemons
-        host, blamed = hosts[seat], kind not in ("nan", "loss_spike", "preemption")
+        node_rank = self._random.randrange(len(hosts))
+        node_rank = (
+            node_rank // 150 * 150 if self._random.random() < 0.1 else node_rank
+        )  # a few are lemons
+        host, blamed = hosts[node_rank], kind not in ("nan", "loss_spike", "preemption")
         text = text or f"RuntimeError: a made-up {kind}"
-        with self.run.rank_log(8 * seat if blamed else 0).open("a") as log:
+        with self.run.rank_log(8 * node_rank if blamed else 0).open("a") as log:
             for generation, line in enumerate((text, "all is well again"), record.generation):
                 print(f"slurmft: generation {generation}, pid 1\n{line}", file=log)
         detect = {"hang": 30.0, "host_lost": 12.0}.get(kind, 0.1)
@@ -141,7 +143,7 @@ class Generated:
             number=len(record.incidents),
             step=record.step,
             kind=kind,
-            ranks=[8 * seat] if blamed else [],
+            ranks=[8 * node_rank] if blamed else [],
             hosts=[host.id] if blamed else [],
             detected_at=began + detect,
             summary=f"{host.id}: {text}" if blamed else text,

@@ -316,7 +316,8 @@ class Recovery(Component):
             self._lose_latecomers(phase)
         elif isinstance(phase, Running):
             plain = isinstance(phase, Training) and not self._state.uses_worker
-            if plain and not self._evidence.failures:  # A plain script's only progress is to last.
+            # A plain script reports no steps, so the time that it stays alive counts as progress.
+            if plain and not self._evidence.failures:
                 self._goodput.charge("useful")
                 if now - self._state.started_at > self._health.start_seconds:
                     self._crash_loops.on_progress(math.inf)
@@ -604,7 +605,11 @@ class Recovery(Component):
             self._interrupt()
 
     def _allow(self, phase: Running, seconds: float) -> None:
-        """Moves the deadline after progress. Neither a failure nor a stop waits longer for that."""
+        """Moves the deadline after progress, unless a rank has failed.
+
+        A section that the script has declared may move it further, but not while the launch is
+        ending.
+        """
         if not self._evidence.failures:
             sections = () if self._record.ending else self._hangs.sections.values()
             phase.deadline, phase.examined = max([self._in(seconds), *sections]), None

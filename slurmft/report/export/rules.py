@@ -78,14 +78,14 @@ def review(
         memory.spike = None
 
     if record.state not in ("stopped", "completed"):
-        for kind, trouble in (
+        for kind, problem in (
             ("spares", _lack_of_spares(record)),
             ("checkpoint", _lack_of_checkpoint(record, moment, max_checkpoint_age_seconds)),
         ):
-            if trouble and kind not in memory.raised and may_say(kind, PAGE_GAP_SECONDS):
-                say("page", kind, trouble)
+            if problem and kind not in memory.raised and may_say(kind, PAGE_GAP_SECONDS):
+                say("page", kind, problem)
                 memory.raised.append(kind)
-            elif not trouble and kind in memory.raised:
+            elif not problem and kind in memory.raised:
                 memory.raised.remove(kind)
                 if relief := _relief(kind, record, memory.said_at[kind]):
                     say("info", f"{kind}_cleared", relief)
