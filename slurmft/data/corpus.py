@@ -101,7 +101,7 @@ def _recorded(config: Config) -> Catalog:
         catalog.entries[path] = stored.entries[path]
         with suppress(InputError):
             if (added := set(found := files_of(path)) - set(files)) and found != [path]:
-                message = "%s has %d new files, such as %s: the run goes on without them"
+                message = "%s has new files (%d), such as %s: the run goes on without them"
                 log.warning(message, path, len(added), min(added))
     catalog.stamp()
     return catalog

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from slurmft.history import drills
 from slurmft.history.entries import State
 from slurmft.history.jobs import read_entry
 from slurmft.history.journal import read_record
@@ -20,7 +21,11 @@ _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD")
 
 
 def read_status(target: Target) -> dict[str, Any]:
-    return _read_status(target) | {"simulated": bool(target.run and target.run.info().simulated)}
+    found, run = _read_status(target), target.run
+    return found | {
+        "simulated": bool(run and run.info().simulated),
+        "unfired_drills": drills.unfired(run) if run else [],
+    }
 
 
 def _read_status(target: Target) -> dict[str, Any]:
@@ -119,6 +124,7 @@ def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
             if live
         },
         "skipped_batches": [list(span) for span in record.overrides.skips],
+        "changes": msgspec.to_builtins(record.changes),
         "incidents": [
             {key: value for key, value in msgspec.to_builtins(found).items() if key not in hidden}
             for found in record.incidents

@@ -155,7 +155,7 @@ def _training(status: Status, rows: Sequence[dict[str, Any]], now: float) -> Lin
 
 
 def _changes(status: Status) -> Lines:
-    changes = status.get("changes", [])
+    changes = status["changes"]
     for index, found in enumerate(changes[-RECENT_CHANGES:]):
         what = change(found["key"], found["old"], found["new"])
         yield "" if index else "changes", f"after step {found['step']:,}: {what}"
