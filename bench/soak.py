@@ -90,6 +90,9 @@ def stray_objects(store: Minio, status: dict) -> list[str]:
     kept = {keys.parse(manifest).id for manifest in manifests}
     pages = store.client().get_paginator("list_objects_v2").paginate(Bucket=BUCKET)
     found = [one["Key"].removeprefix(PREFIX) for page in pages for one in page["Contents"]]
+    # The newest claim stays, as do the marks of the last deletions.
+    claim = max(key for key in found if key.startswith("claims/"))
+    found = [key for key in found if key != claim and not key.endswith(".deleted")]
     return [key for key in found if not (ours := keys.parse(key)) or ours.id not in kept]
 
 

@@ -17,5 +17,9 @@ class CorruptError(Error):
     """Stored bytes are missing or fail verification. Another copy or an older step is needed."""
 
 
+class OwnershipError(InputError):
+    """The checkpoint store is another job's, so nothing may be written to it."""
+
+
 class MismatchError(InputError):
     """A sound checkpoint does not fit the state that it was asked to fill."""

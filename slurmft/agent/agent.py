@@ -55,7 +55,7 @@ class Agent:
         cache.after_use = lambda: self._post(ev.SlotReleased())
         self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
         store, uri = config.checkpoint, run.checkpoint_uri(config.checkpoint.uri)
-        repository = Repository(uri, store.compression, store.upload_timeout_seconds)
+        repository = Repository(uri, store.compression, store.upload_timeout_seconds, launch.claim)
         self._uploader = Uploader(cache, repository)
         self._uplink = Uplink(
             run, launch.secret, config.health, lambda is_open: self._post(ev.Connection(is_open))

@@ -1,7 +1,7 @@
 """Which checkpoint to read. Restores, the controller, `slurmft ckpt` and warm starts all ask here.
 
 A run that goes back starts a new generation, and leaves its later checkpoints on an abandoned
-branch. Ids alone show that once the new branch has a checkpoint. Until then only the run knows.
+branch. Ids alone show that once the new branch has a checkpoint. Its marks show it at once.
 """
 
 import logging
@@ -32,20 +32,29 @@ def lineage(ids: Iterable[SnapshotId], *, repeats: bool = False) -> list[Snapsho
 class CheckpointCatalog:
     """Chooses among a repository's checkpoints. It lists them anew each time, and owns no state.
 
-    `abandoned` gives those that the run is known to have left, which only their step can choose.
+    `journaled` gives those that a run's journal has as abandoned. It may be ahead of the marks,
+    and a store of the first release has none.
     """
 
     def __init__(
-        self, repository: "Repository", abandoned: Callable[[], Collection[SnapshotId]] = tuple
+        self, repository: "Repository", journaled: Callable[[], Collection[SnapshotId]] = tuple
     ) -> None:
         self.repository = repository
-        self._abandoned = abandoned
+        self._journaled = journaled
+
+    def surviving(self) -> list[SnapshotId]:
+        """Those that are not abandoned, newest first."""
+        ids = set(self.repository.find())
+        ids -= {*self.repository.marks().abandoned, *self._journaled()}
+        return lineage(ids, repeats=True)
 
     def candidates(self, step: int | None = None) -> list[SnapshotId]:
-        """The checkpoints to try, best first. Raises InputError if `step` has none."""
-        ids = self.repository.find(step)
-        abandoned = self._abandoned() if step is None else ()
-        return lineage((id for id in ids if id not in abandoned), repeats=True)
+        """The checkpoints to try, best first. Raises InputError if `step` has none.
+
+        An abandoned one is chosen only by its step, and if the surviving history lacks that step.
+        """
+        surviving = [id for id in self.surviving() if step in (None, id.step)]
+        return surviving if surviving or step is None else self.repository.find(step)[-1:]
 
     def choose(self, step: int | None = None) -> SnapshotId | None:
         """The best candidate. None means that the store has no checkpoint at all."""
@@ -53,7 +62,9 @@ class CheckpointCatalog:
         best = next(iter(self.candidates(step)), None)
         if newest and not best:
             uri = self.repository.uri
-            raise InputError(f"the run went back to before every checkpoint in {uri}")
+            raise InputError(
+                f"the run went back to before every checkpoint in {uri}: name a step to read one"
+            )
         if newest and best and best < newest:
             log.warning("taking %s, since the run abandoned %s", best, newest)
         return best

@@ -15,6 +15,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.restore import Restore, extra, mismatch, unclaimed
 from slurmft.checkpoint.snapshotter import Snapshotter
 from slurmft.checkpoint.store import Compression
+from slurmft.checkpoint.tenure import Tenure
 from slurmft.checkpoint.writer import SaveRef, Writer
 from slurmft.errors import CorruptError, Error, InputError
 
@@ -26,6 +27,7 @@ class Checkpointer:
 
     In a distributed job, make it after `init_process_group`, and make the same calls on every
     rank. It keeps the last `keep_last` checkpoints and, with `keep_daily`, the last of each day.
+    Its first save takes the place over from any earlier Checkpointer, whose saves then raise.
     It owns two slots of memory and a thread that writes them, until `close`.
     """
 
@@ -38,24 +40,17 @@ class Checkpointer:
         keep_daily: bool = True,
         compression: Compression = "auto",
     ) -> None:
-        self._keep_last = _whole_number("keep_last", keep_last, 1)
-        self._keep_daily = keep_daily
+        keep_last = _whole_number("keep_last", keep_last, 1)
         self._repository = Repository(os.fspath(uri), compression)
         self._coordinator = coordinator = Coordinator()
         self._last: SaveRef | None = None
-        self._last_step = -1
-        self._unusable: set[SnapshotId] = set()
-        self._abandoned: set[SnapshotId] = set()  # those after the step that was restored
         self._closed = False
         with contextlib.ExitStack() as self._resources:
             self._resources.callback(coordinator.leave)
             self._snapshotter = Snapshotter(state, coordinator.rank, coordinator.size)
             self._resources.callback(self._snapshotter.close)
-            self._generation, self._inherited = coordinator.ask(
-                lambda: (self._repository.newest_generation() + 1, self._repository.find()),
-                tuple[int, list[SnapshotId]],
-            )
-            self._writer = Writer(self._repository, self._snapshotter, coordinator, self._prune)
+            self._tenure = Tenure(self._repository, coordinator, keep_last, keep_daily)
+            self._writer = Writer(self._repository, self._snapshotter, coordinator, self._tenure)
             self._resources.callback(self._writer.close)
             self._resources = self._resources.pop_all()
         coordinator.patience_seconds = None
@@ -81,16 +76,13 @@ class Checkpointer:
         """
         step = step if step is None else _whole_number("step", step, 0)
         with self._idle(PATIENCE_SECONDS):
+            self._tenure.look()
             id = self._restore_best(self._repository, step, warm_start=False)
             if id is None and warm_start is not None:
                 other = Repository(os.fspath(warm_start))
                 if not self._restore_best(other, None, warm_start=True):
                     raise InputError(f"cannot warm-start from {other.uri}: it has no checkpoint")
-        self._inherited = []
-        if id and self._coordinator.rank == 0:
-            self._abandoned = {c for c in self._repository.find(None) if c.step > id.step}
-        if id and id.step < self._last_step:
-            self._start_generation()
+        self._tenure.on_restored(id)
         return id.step if id else None
 
     def save(self, step: int, *, lazy: bool = False) -> SaveRef:
@@ -101,16 +93,7 @@ class Checkpointer:
         """
         step = _whole_number("step", step, 0)
         self._check_open()
-        if self._inherited and not self._last and self._coordinator.rank == 0:
-            log.warning(
-                "saving to %s without restoring from it: its older checkpoints are kept, but "
-                "the next restore() will take the new ones",
-                self._repository.uri,
-            )
-        if step <= self._last_step:
-            self._start_generation()
-        self._last = self._writer.save(SnapshotId(self._generation, step), lazy)
-        self._last_step = step
+        self._last = self._writer.save(self._tenure.next_id(step), lazy)
         return self._last
 
     def fence(self) -> None:
@@ -141,7 +124,9 @@ class Checkpointer:
 
         def untried() -> SnapshotId | None:
             # List them each time: a job that is still writing may have pruned the last choice.
-            ids = CheckpointCatalog(repository).candidates(step)
+            catalog = CheckpointCatalog(repository)
+            if not (ids := catalog.candidates(step)) and (best := catalog.choose(step)):
+                ids = [best]  # `choose` raises if all are abandoned: that is no empty store.
             return next((id for id in ids if id not in problems), None)
 
         while id := self._coordinator.ask(untried, SnapshotId | None):
@@ -150,7 +135,7 @@ class Checkpointer:
                 return id
             except CorruptError as error:
                 if not warm_start:
-                    self._unusable.add(id)
+                    self._tenure.damaged.add(id)
                 problems[id] = f"{id}: {error}"
                 if self._coordinator.rank == 0:
                     log.warning("cannot restore %s", problems[id])
@@ -170,18 +155,11 @@ class Checkpointer:
             stack.enter_context(repository.reading(id))
             manifest = repository.manifest(id)
 
-        def open_own() -> tuple[bool, int | None]:
+        def open_own() -> bool:
             nonlocal opened
             opened = self._snapshotter.open_checkpoint(repository, id, warm_start)
             stack.enter_context(opened)
-            return opened.resharded, opened.checksum
-
-        def check_shards(reports: list[tuple[bool, int | None]]) -> bool:
-            for record, (_, checksum) in zip(manifest.shards, reports, strict=False):
-                if checksum not in (None, record.checksum):
-                    where = repository.store.uri_of(record.uri)
-                    raise CorruptError(f"{where} is not the shard that its manifest names")
-            return any(resharded for resharded, _ in reports)
+            return opened.resharded
 
         def check_keys(claims: list[list[str]]) -> None:
             saved = {key for group in manifest.tensors for key in group.keys}
@@ -194,7 +172,7 @@ class Checkpointer:
         agree = self._coordinator.agree
         with contextlib.ExitStack() as stack:
             self._coordinator.ask(find, None)
-            if agree(open_own, tuple[bool, int | None], check_shards, bool):
+            if agree(open_own, bool, any, bool):
                 # After resharding, no rank can tell by itself that a tensor belongs to none.
                 agree(lambda: opened.keys, list[str], check_keys, None)
             agree(run, None, lambda _: None, None)
@@ -202,10 +180,6 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise Error("the Checkpointer is closed")
-
-    def _start_generation(self) -> None:
-        """The step has gone back, and later saves must still count as newer than earlier ones."""
-        self._generation, self._last_step = self._generation + 1, -1
 
     @contextlib.contextmanager
     def _patience(self, seconds: float) -> Iterator[None]:
@@ -222,10 +196,6 @@ class Checkpointer:
         with self._patience(patience_seconds):
             self._writer.drain()
             yield
-
-    def _prune(self) -> None:
-        unusable = self._unusable | self._abandoned
-        self._repository.prune(self._keep_last, self._keep_daily, self._inherited, unusable)
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -25,7 +25,14 @@ GRACE_SECONDS = 30.0
 M = TypeVar("M")
 A = TypeVar("A")
 
-_KINDS = (errors.MismatchError, errors.InputError, errors.CorruptError, errors.StoreError, Error)
+_KINDS = (
+    errors.MismatchError,
+    errors.OwnershipError,
+    errors.InputError,
+    errors.CorruptError,
+    errors.StoreError,
+    Error,
+)
 
 
 class _Outcome(msgspec.Struct, array_like=True):

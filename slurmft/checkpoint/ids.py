@@ -1,6 +1,11 @@
 """The name of a snapshot, and of the checkpoint made from it."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+# How a run went back to before a checkpoint; see `marks`.
+Branch = Literal["abandoned", "left", "tip"]
 
 
 class SnapshotId(Struct, frozen=True, order=True, array_like=True):

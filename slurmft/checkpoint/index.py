@@ -53,7 +53,7 @@ class _Outline(Struct, frozen=True):
     values: list[_Node]
 
 
-def encode(manifest: Manifest) -> bytes:
+def _lay_out(manifest: Manifest) -> tuple[_Outline, bytearray]:
     body = bytearray().join(_SHARD.pack(s.nbytes, s.checksum) for s in manifest.shards)
 
     def add(data: bytes) -> Span:
@@ -87,7 +87,12 @@ def encode(manifest: Manifest) -> bytes:
     )
     trees = [tree(group.pieces) for group in manifest.tensors]
     values = [leaf((), (), group.ranks) for group in manifest.values]
-    outline = zlib.compress(msgspec.json.encode(_Outline(bare, manifest.world_size, trees, values)))
+    return _Outline(bare, manifest.world_size, trees, values), body
+
+
+def encode(manifest: Manifest) -> bytes:
+    fields, body = _lay_out(manifest)
+    outline = zlib.compress(msgspec.json.encode(fields))
     data = b"".join([_HEADER.pack(MAGIC, VERSION, len(outline)), outline, body])
     pages = (data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES))
     return b"".join(page + _U32.pack(crc32c(page, number)) for number, page in enumerate(pages))
@@ -119,6 +124,12 @@ class Index:
         self._require(0 < outline.world_size <= blob.size // _SHARD.size)
         self.manifest = replace(bare, shards=_Shards(self, outline.world_size))
         """The manifest without pieces or ranks, which `pieces` and `value_rank` look up."""
+
+    def verify(self, manifest: Manifest) -> None:
+        """Reads every page, and checks that it says what the manifest says."""
+        outline, body = _lay_out(manifest)
+        self._require(msgspec.json.encode(outline) == msgspec.json.encode(self._outline))
+        self._require(self._read(self._body, len(body)) == body)
 
     def shard(self, rank: int) -> ShardRecord:
         row = self._read(self._body + rank * _SHARD.size, _SHARD.size)

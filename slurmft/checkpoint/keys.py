@@ -5,6 +5,8 @@
     indexes/ID.index                the manifest again, for ranks that each need a little of it
     started/ID-wWORLD               written before any shard, so that no sweep has to list them all
     readers/ID-NONCE                someone is reading ID
+    marks/ID.KIND                   ID is pinned, abandoned and so on; see `marks`
+    claims/NUMBER.json              whose the store is; see `claims`
 
 The folder may hold other files too, so a file counts as slurmft's only if its whole key matches.
 """
@@ -28,6 +30,7 @@ _PATTERNS = {
         "indexes": rf"{_ID}\.index",
         "started": rf"{_ID}-w(?P<world_size>\d+)",
         "readers": rf"{_ID}-[0-9a-f]{{16}}",
+        "marks": rf"{_ID}\.(?P<kind>[a-z]+(-[0-9a-f]{{16}})?)",
     }.items()
 }
 
@@ -38,6 +41,7 @@ class Found(NamedTuple):
     modified: float
     temporary: bool  # What an unfinished write left.
     world_size: int  # 0 where the key does not say.
+    kind: str  # Of a mark.
 
 
 def _name(id: SnapshotId) -> str:
@@ -68,13 +72,18 @@ def reader(id: SnapshotId, nonce: bytes) -> str:
     return f"readers/{_name(id)}-{nonce.hex()}"
 
 
+def mark(id: SnapshotId, kind: str) -> str:
+    return f"marks/{_name(id)}.{kind}"
+
+
 def parse(key: str, modified: float = 0.0) -> Found | None:
     pattern = _PATTERNS.get(key.partition("/")[0])
     if not pattern or not (match := pattern.fullmatch(key)):
         return None
     fields = match.groupdict()
     id = SnapshotId(int(fields["generation"]), int(fields["step"]))
-    return Found(key, id, modified, bool(fields["temporary"]), int(fields.get("world_size", 0)))
+    world_size, kind = int(fields.get("world_size", 0)), fields.get("kind", "")
+    return Found(key, id, modified, bool(fields["temporary"]), world_size, kind)
 
 
 def find(store: Store, folder: str) -> Iterator[Found]:

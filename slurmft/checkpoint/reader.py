@@ -14,7 +14,7 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 import numpy as np
 
-from slurmft.checkpoint import boxes, keys
+from slurmft.checkpoint import boxes, index, keys
 from slurmft.checkpoint.boxes import Box
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import TensorGroup
@@ -143,10 +143,17 @@ class Reader:
             self._from_any(read.ranks, functools.partial(self._read, read))
 
     def damage(self) -> Iterator[CorruptError]:
-        """Checks every byte, and gives what is wrong with each bad shard."""
+        """Checks every byte, and gives what is wrong with the index and each bad shard."""
         for rank in range(self.manifest.world_size):
             try:
                 self.shard(rank).verify()
+            except CorruptError as error:
+                yield error
+        store, key = self._repository.store, keys.index(self.manifest.id)
+        if any(entry.key == key for entry in store.list("indexes/")):  # It need not have one.
+            try:
+                with store.open_blob(key) as blob:
+                    read_twice(lambda: index.Index(blob, self.manifest.id, 0).verify(self.manifest))
             except CorruptError as error:
                 yield error
 

@@ -72,7 +72,6 @@ class Restore:
         inherited_rng: dict[str, Any] | None = None,
     ) -> None:
         self.resharded = resharded
-        self.checksum = own.checksum if own else None  # Of this rank's own shard.
         self.keys = list(binding.targets)
         self.unclaimed: set[str] = set()  # Saved tensors that some other rank must have.
         self.resources = contextlib.ExitStack()
@@ -128,8 +127,10 @@ def from_store(target: Target, repository: Repository, id: SnapshotId, warm_star
         restore, own, damage = None, None, None
         try:
             if not warm_start:
-                own = StoredShard(repository, id, target.rank)
-                resources.callback(own.close)
+                stored = StoredShard(repository, id, target.rank)
+                resources.callback(stored.close)
+                repository.check_shard(id, target.rank, stored.tail.checksum)
+                own = stored
         except CorruptError as error:  # This is no damage if the checkpoint had fewer ranks.
             damage = error
         if own and own.tail.world_size == target.world_size:

@@ -10,7 +10,6 @@ import ctypes
 import logging
 import os
 import threading
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from slurmft.checkpoint.coordinator import Coordinator
@@ -20,7 +19,8 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshot import Snapshot
 from slurmft.checkpoint.snapshotter import Snapshotter
-from slurmft.errors import Error, StoreError
+from slurmft.checkpoint.tenure import Tenure
+from slurmft.errors import Error, OwnershipError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +76,14 @@ class Writer:
         repository: Repository,
         snapshotter: Snapshotter,
         coordinator: Coordinator,
-        tidy: Callable[[], None],
+        tenure: Tenure,
     ) -> None:
         if repository.store.remote:
             coordinator.ask(lambda: _probe(repository), None)
         self._repository = repository
         self._snapshotter = snapshotter
         self._coordinator = coordinator
-        self._tidy = tidy
+        self._tenure = tenure
         self._changed = threading.Condition()
         self._queue: list[_Save] = []
         self._slots: list[Slot] = []
@@ -176,11 +176,13 @@ class Writer:
             except Exception as caught:  # Training goes on, and the next save tries again.
                 log.warning("the save of step %d failed: %s", save.id.step, caught)
                 error = caught
+                if isinstance(caught, OwnershipError):
+                    self._tenure.refusal = str(caught)
             with self._changed:
                 self._queue.pop(0).ref._settle("failed" if error else "written", error)
             if not error and self._coordinator.rank == 0:
                 try:
-                    self._tidy()
+                    self._tenure.prune()
                 except Exception as caught:
                     log.warning("cannot delete old checkpoints: %s", caught)
 
@@ -222,8 +224,10 @@ class Writer:
         def commit(parts: list[Part]) -> str:
             nonlocal committing
             committing = True
+            self._tenure.mark_branch(save.id)
             return self._repository.commit(save.id, parts).uri
 
+        self._tenure.claim()
         try:
             return self._coordinator.agree(write_shard, Part, commit, str)
         except Error:

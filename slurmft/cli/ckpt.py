@@ -1,11 +1,17 @@
-"""Lists checkpoints, checks every byte of them, hashes their tensors, or exports one.
+"""Lists, checks, hashes, exports, pins or removes checkpoints, also while their run is live.
 
-Unless --step names one, verify checks all checkpoints, and digest and export take the newest that
-the run has not abandoned.
-Neither the digest nor an export depends on how the tensors were sharded.
+  list      shows them all, with those that the run abandoned by going back
+  verify    checks every byte of all of them, or of --step
+  digest    hashes the tensors of the newest that is not abandoned, or of --step
+  export    writes that one for other tools; like the digest, it does not depend on the sharding
+  pin       keeps the checkpoint of --step from retention, until unpin
+  remove    deletes the checkpoint of --step, unless it is pinned or the only one
+  release   lets the next run or Checkpointer take the store over, and ends any that writes to it
+  recreate  gives a live run an empty store, where its own has been lost for good
 
 examples:
-  slurmft ckpt list runs/demo
+  slurmft ckpt list runs/demo --json
+  slurmft ckpt pin runs/demo --step 1000
   slurmft ckpt digest s3://bucket/run --step 1000
   slurmft ckpt export runs/demo --format hf --dtype bf16 --out demo-hf
   slurmft ckpt export runs/demo --format dcp --out demo-dcp
@@ -13,24 +19,32 @@ examples:
 """
 
 import argparse
+import json
 from datetime import UTC, datetime
 from pathlib import Path
 
+from slurmft.checkpoint import by_hand
+from slurmft.checkpoint.catalog import CheckpointCatalog
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.reader import Reader
 from slurmft.checkpoint.repository import Repository
 from slurmft.convert.export import DTYPES, export_dcp, export_hf
 from slurmft.errors import CorruptError, Error, InputError
+from slurmft.launcher import ownership
 from slurmft.launcher.checkpoints import open_catalog, run_of
 from slurmft.report.text import printable
 
+_BY_STEP = {"pin": by_hand.pin, "unpin": by_hand.unpin, "remove": by_hand.remove}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["list", "verify", "digest", "export"])
+    actions = ["list", "verify", "digest", "export", *_BY_STEP, "release", "recreate"]
+    parser.add_argument("action", choices=actions)
     parser.add_argument(
         "where", metavar="RUN_OR_URI", help="a run directory, a checkpoint directory or a URI"
     )
     parser.add_argument("--step", type=int, metavar="N", help="only the checkpoint of this step")
+    parser.add_argument("--json", action="store_true", help="list them as JSON")
     export = parser.add_argument_group("export")
     export.add_argument(
         "--format",
@@ -55,11 +69,16 @@ def run(args: argparse.Namespace) -> int:
     _check_options(args)
     catalog = open_catalog(args.where)
     repository = catalog.repository
+    if args.action in ("release", "recreate"):
+        change = ownership.release if args.action == "release" else ownership.recreate
+        print(printable(change(args.where)))
+        return 0
     ids = repository.find(args.step)
     if args.action == "list":
-        print(f"{'step':>10} {'generation':>10} {'ranks':>6} {'MB':>12}  created (UTC)")
-        for id in ids:
-            print(f"{id.step:>10} {id.generation:>10} {_summary(repository, id)}")
+        _list(catalog, ids, args.json)
+        return 0
+    if args.action in _BY_STEP:
+        print(printable(_BY_STEP[args.action](catalog, args.step)))
         return 0
     if args.action == "verify" and ids:
         return 0 if all([_verify(repository, id) for id in ids]) else 1  # noqa: C419
@@ -76,6 +95,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_options(args: argparse.Namespace) -> None:
+    if args.action in _BY_STEP and args.step is None:
+        raise InputError(f"{args.action} needs --step N; `slurmft ckpt list` shows the steps")
+    if args.action in ("release", "recreate") and args.step is not None:
+        raise InputError(f"{args.action} is for the whole store, and takes no --step")
+    if args.json and args.action != "list":
+        raise InputError("--json is only for list")
     exporting = args.action == "export"
     if exporting and not (args.format and args.out):
         raise InputError("export needs --format hf or dcp, and --out DIR")
@@ -98,14 +123,22 @@ def _export(args: argparse.Namespace, repository: Repository, id: SnapshotId) ->
     print(printable(f"{id}: exported to {out}"))
 
 
-def _summary(repository: Repository, id: SnapshotId) -> str:
-    try:
-        manifest = repository.manifest(id)
-    except CorruptError as error:
-        return printable(str(error))
-    megabytes = sum(shard.nbytes for shard in manifest.shards) / 1e6
-    created = datetime.fromtimestamp(manifest.created_at, UTC)
-    return f"{manifest.world_size:>6} {megabytes:>12,.1f}  {created:%Y-%m-%d %H:%M:%S}"
+def _list(catalog: CheckpointCatalog, ids: list[SnapshotId], as_json: bool) -> None:
+    rows = by_hand.describe(catalog, ids)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    print(f"{'step':>10} {'generation':>10} {'ranks':>6} {'MB':>12}  created (UTC)")
+    for row in rows:
+        summary = row["error"]
+        if not summary:
+            created = datetime.fromtimestamp(row["created_at"], UTC)
+            summary = f"{row['ranks']:>6} {row['bytes'] / 1e6:>12,.1f}  {created:%Y-%m-%d %H:%M:%S}"
+        notes = [name for name in ("pinned", "abandoned") if row[name]]
+        notes += ["kept until it is removed"] * row["tip"]
+        notes += [f"held by {run}" for run in row["held_by"]]
+        line = f"{row['step']:>10} {row['generation']:>10} {summary}  {', '.join(notes)}"
+        print(printable(line.rstrip()))
 
 
 def _verify(repository: Repository, id: SnapshotId) -> bool:

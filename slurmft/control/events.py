@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.ids import Branch, SnapshotId
 from slurmft.checkpoint.manifest import Part
 from slurmft.history.entries import AnyEntry, HostRecord, Sample, State
 from slurmft.history.requests import Request
@@ -80,6 +80,18 @@ class CommitFailed(Struct, frozen=True):
     error: str
 
 
+class Reconciled(Struct, frozen=True):
+    number: int
+    deleted: list[SnapshotId]  # by retention or by a person
+    missing: list[SnapshotId]
+
+
+class ReconcileFailed(Struct, frozen=True):
+    number: int
+    error: str
+    taken_over: bool
+
+
 class Pruned(Struct, frozen=True):
     ids: list[SnapshotId]
 
@@ -104,6 +116,8 @@ Event = (
     | FromSupervisor
     | Committed
     | CommitFailed
+    | Reconciled
+    | ReconcileFailed
     | Pruned
     | Discarded
     | Located
@@ -136,6 +150,15 @@ class Commit(Struct, frozen=True):
     id: SnapshotId
     parts: list[Part]
     overrides: ScheduleOverrides  # those that the snapshot was trained with
+
+
+class Reconcile(Struct, frozen=True):
+    """Mark these branches in the store, and look for what is `known`. The shell keeps the order."""
+
+    number: int
+    branches: dict[SnapshotId, Branch | None]
+    known: list[SnapshotId]
+    last: SnapshotId | None  # look for each of its shards too
 
 
 class Prune(Struct, frozen=True):
@@ -187,5 +210,15 @@ class Alive(Relayed, frozen=True):
 
 ToSupervisor = StartAgents | Cordoned | Readmitted | CheckNetwork | Signalled | Alive
 Action = (
-    Journal | Send | Broadcast | Measure | Commit | Prune | Discard | Answer | Exit | ToSupervisor
+    Journal
+    | Send
+    | Broadcast
+    | Measure
+    | Commit
+    | Reconcile
+    | Prune
+    | Discard
+    | Answer
+    | Exit
+    | ToSupervisor
 )

@@ -28,14 +28,15 @@ class Generation:
         self.traced: Barrier[str, Traced] = Barrier(active)
         self.measured_step = context.record.step if context.record.resumed else 0
         self.loop_ended_at = -1
-        self.has_finished = self.may_use_store = False
+        self.has_finished = self.may_use_store = self.is_rewind = False
+        self.rewind_to: int | None = None  # every rank waits in Worker.restore for this step
 
     def start(
         self, inventory: Inventory, fork: bool, trace_step: int | None, snapshot_every_steps: int
     ) -> None:
         """Tells each host its node rank, who holds its shards, and which hosts it mirrors."""
         hosts, record, restore = self._hosts, self._context.record, self._pins.restore_point
-        addresses = hosts.addresses
+        addresses, self.is_rewind = hosts.addresses, not fork
         mirrored = defaultdict(list)
         for host, peers in hosts.peers().items():
             for peer in peers:

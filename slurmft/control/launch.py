@@ -54,7 +54,7 @@ def begin(
         context.journal(RewindWithdrawn(context.now))
 
     known = {checkpoint.id: checkpoint for checkpoint in record.checkpoints}
-    checkpoints = [replace(known.get(found.id, found), uri=found.uri) for found in stored]
+    checkpoints = [_merge(record, known.get(found.id, found), found) for found in stored]
     for found in checkpoints if not behind else ():
         if found.id not in known:  # Its commit landed unrecorded, and the run may have gone back.
             older = found.id.generation < record.generation
@@ -110,6 +110,14 @@ def reason_not_to_start(context: Context, allocation: Allocation) -> tuple[State
         why = f"; the last was because {last}" if last else ""
         return "failed", f"{count} requeues in a row made no progress{why}"
     return ("requeued", allocation.requeue_reason) if allocation.requeue_reason else None
+
+
+def _merge(record: RunRecord, known: CheckpointRecord, found: CheckpointRecord) -> CheckpointRecord:
+    """Either may be the first to know that a checkpoint is abandoned."""
+    returning = record.rewind_is_exact and record.rewind_step == found.id.step
+    if found.abandoned and not known.abandoned and not returning:
+        known = replace(known, abandoned=True, left_as=found.left_as)
+    return replace(known, uri=found.uri)
 
 
 def _place_hosts(context: Context, allocation: Allocation) -> list[HostRecord]:

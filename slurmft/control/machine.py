@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.control import events as ev
 from slurmft.control import launch
@@ -61,13 +62,17 @@ class Machine:
         stored: list[CheckpointRecord],
         stored_generation: int,
         stored_overrides: ScheduleOverrides,
+        deleted: Collection[SnapshotId] = (),
     ) -> list[ev.Action]:
-        """Starts the run on fresh agents, given what the store holds."""
+        """Starts the run on fresh agents, given what the store holds and has deleted."""
         context, allocation = self._context, self._allocation
         total = context.config.train.steps if self._builtin else None
+        known, found = {c.id for c in self.record.checkpoints}, {c.id for c in stored}
         gap = launch.begin(context, allocation, stored, stored_generation, stored_overrides, total)
         self._assemble()
         self.goodput.on_launch(gap)
+        if found <= known:  # Otherwise the journal is behind, and has missed some pruning too.
+            self.state.reconciler.report_missing(known.difference(found, deleted))
         self._recovery.launch(launch.reason_not_to_start(context, allocation))
         return self._settle()
 
@@ -121,7 +126,13 @@ class Machine:
             case ev.Asked():
                 self._on_request(event)
             case ev.Committed():
+                was_save = event.id in self.record.saves
                 state.uploads.on_committed(event)
+                recovery.on_committed(was_save)
+            case ev.Reconciled():
+                state.reconciler.on_reconciled(event)
+            case ev.ReconcileFailed():
+                recovery.carry_out(state.reconciler.on_failed(event))
             case ev.CommitFailed():
                 state.uploads.fail(event.attempt, event.error)
             case ev.Located():
@@ -162,12 +173,15 @@ class Machine:
             self._recovery.advance()
             if self.record.generation != generation:
                 self.audits.on_generation()
-        return self._context.take_actions()
+        if actions := self._context.take_actions():
+            self.state.reconciler.on_actions(actions)
+        return actions + self._context.take_actions()
 
     def _on_tick(self) -> None:
         recovery, now = self._recovery, self._context.now
         recovery.carry_out(*self.state.monitor.on_tick())
         self.state.uploads.on_tick()
+        self.state.reconciler.on_tick()
         if now - self._progress_at > PROGRESS_SECONDS:
             self._progress_at = now
             self._context.write_progress()
@@ -226,11 +240,14 @@ class Machine:
             case msg.Signalled():
                 self._context.act(ev.Signalled(message.name))
             case msg.Persisted():
-                if message.corrupt and state.uploads.current and isinstance(phase, Saving):
-                    phase.inventory.discard(host, state.uploads.current.id)
+                upload = state.uploads.current
                 state.uploads.on_persisted(host, message, hosts)
+                if message.corrupt and upload and upload.attempt == message.attempt:
+                    recovery.on_unwritable(host, upload.id, message.error)
             case msg.Report() if message.generation != record.generation:
                 pass
+            case msg.CheckpointWanted():
+                self._on_save(message)
             case _ if not generation or isinstance(phase, Saving):
                 pass
             case msg.StepDone() if generation and message.step > generation.measured_step:
@@ -241,6 +258,16 @@ class Machine:
                 recovery.on_failed(host, message.failure)
             case _ if isinstance(phase, Running):
                 self._on_report(phase, host, message, hosts)
+
+    def _on_save(self, message: msg.CheckpointWanted) -> None:
+        """It counts during a halt too, since the run may resume after its step."""
+        uploads, restored = self.state.uploads, self.state.pins.restore_point
+        if message.step > self.record.resume_step:
+            uploads.saves.request(SnapshotId(message.generation, message.step))
+        elif restored:  # The state is still the one that was restored.
+            uploads.saves.request(restored)
+        else:  # Step 0 has no snapshot, since the script builds it anew.
+            uploads.want_next()
 
     def _ask_holdings(self, host: str) -> None:
         self._context.act(ev.Send(host, msg.Halt(self.record.generation, True, self.record.step)))
@@ -277,8 +304,6 @@ class Machine:
                     recovery.on_restored(phase, list(found.values()))
             case msg.Unrestorable():
                 recovery.on_unrestorable(phase, message)
-            case msg.CheckpointWanted():
-                state.uploads.request(message.step)
             case msg.LoopEnded():
                 recovery.on_loop_ended(phase, message.step)
             case msg.Section():
@@ -306,7 +331,8 @@ class Machine:
                     self._context.act(ev.Broadcast(msg.StopAt(max(steps.values()))))
             case msg.Rewind():
                 if generation.rewinding.add(host, message.step, message.step, count):
-                    recovery.become_halting(rewind_step=message.step)
+                    generation.rewind_to = message.step
+                    recovery.rewind_when_saved()
             case msg.Finished():
                 if stopped := generation.finished.add(host, message.stopped, count=count):
                     recovery.on_finished(phase, any(stopped.values()))

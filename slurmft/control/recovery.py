@@ -322,8 +322,13 @@ class Recovery(Component):
                 if now - self._state.started_at > self._health.start_seconds:
                     self._crash_loops.on_progress(math.inf)
                 self._allow(phase, self._health.start_seconds)
+            waits = self._state.uploads.saves.may_hold_workers_up
+            if (waits or phase.generation.rewind_to is not None) and not self._record.ending:
+                # Ranks that wait for the store to take their saves are not hung.
+                self._allow(phase, max(phase.deadline - now, self._hangs.step_deadline.seconds()))
             if now >= phase.deadline:
                 self._on_overdue(phase)
+            self.rewind_when_saved()
 
     def advance(self) -> None:
         """Moves on from each phase that has all that it waits for."""
@@ -452,18 +457,30 @@ class Recovery(Component):
             return "recovering", f"{reason}; going on with fewer replicas"
         return "requeued" if allocation.can_requeue else "failed", reason
 
-    def _choose_restore(self, phase: Halting) -> SnapshotId | None:
+    def _choose_restore(self, phase: Halting, up_to_step: float = math.inf) -> SnapshotId | None:
         def is_allowed(id: SnapshotId) -> bool:
             wanted = phase.rewind_step in (None, id.step) and self._record.allows(id.step)
-            return wanted and id not in self._state.uploads.rejected
+            return wanted and id.step <= up_to_step and id not in self._state.uploads.rejected
 
         stored = {checkpoint.id for checkpoint in self._record.usable_checkpoints()}
         return phase.inventory.newest(is_allowed, stored)
 
+    def _go_back_for_saves(self, phase: Halting, best: SnapshotId | None) -> SnapshotId | None:
+        """A save whose snapshot has left with a host is made again, if the run can get there."""
+        saves = self._state.uploads.saves
+        if (
+            not best
+            or (step := saves.step_to_redo(phase.inventory, best, self._hosts.host_of)) is None
+        ):
+            return best
+        earlier = self._choose_restore(phase, step)
+        may_restart = phase.rewind_step is None and self._record.may_start_afresh()
+        return earlier if earlier or may_restart else best
+
     def _restart(self, phase: Halting, verdict: Verdict | None) -> None:
         """Starts the next generation, or else says why the run must end."""
         state, record, now = self._state, self._record, self._context.now
-        restore = self._choose_restore(phase)
+        restore = self._go_back_for_saves(phase, self._choose_restore(phase))
         if restore is None and not record.may_start_afresh():
             reason = "the run had checkpoints and none is usable, so it will not start from scratch"
             if record.rewind_step:
@@ -490,8 +507,6 @@ class Recovery(Component):
         )
         state.pins.on_generation(restore)
         state.uploads.on_generation(step)
-        if record.rewind_step is not None:  # The store's newest must soon be of the new branch.
-            state.uploads.request(step + 1)
         state.intervals.on_generation()
         self._hangs.on_generation()
         generation = Generation(self._context, self._hosts, state.uploads)
@@ -525,7 +540,9 @@ class Recovery(Component):
     def become_training(self, phase: Running, tiers: list[str]) -> None:
         step = self._record.resume_step
         self._goodput.on_restored(step, self._state.uses_worker)
-        self._context.journal(entries.Resumed(self._context.now, step, tiers))
+        named = self._record.rewind_is_exact and self._record.rewind_step is not None
+        by_choice = named or phase.generation.is_rewind
+        self._context.journal(entries.Resumed(self._context.now, step, tiers, by_choice))
         if self._state.trace_step is None:  # A traced replay does not end the outage.
             self._goodput.on_recovered(step, restored_from=tiers)
         self._hosts.cordon_drained()
@@ -629,6 +646,31 @@ class Recovery(Component):
         failed = {failure.rank for failure in evidence.failures}
         self.carry_out(self._hangs.diagnose(answers, failed, evidence.late_failures or not failed))
 
+    # The script's saves.
+
+    def on_committed(self, was_save: bool) -> None:
+        if isinstance(phase := self.phase, Saving) and was_save:
+            phase.deadline = math.inf  # The next upload gets as long.
+        elif isinstance(phase, Training) and was_save:
+            phase.generation.snapshots.advance(changed=True)  # A rank may wait for its slot.
+            self.rewind_when_saved()
+
+    def on_unwritable(self, host: str, id: SnapshotId, error: str) -> None:
+        """A host has no sound copy of the snapshot that it was to write."""
+        if isinstance(self.phase, Saving):
+            self.phase.inventory.discard(host, id)
+        elif isinstance(self.phase, Training):
+            verdict = self._state.uploads.saves.on_unwritable(id, error)
+            self.carry_out(decisions.RestartNow(verdict) if verdict else None)
+
+    def rewind_when_saved(self) -> None:
+        """Worker.restore waits for the saves of later steps, whose snapshots it would erase."""
+        step = self.phase.generation.rewind_to if isinstance(self.phase, Running) else None
+        if step is not None and all(id.step <= step for id in self._record.saves):
+            assert isinstance(self.phase, Running)
+            self.phase.generation.rewind_to = None
+            self.become_halting(rewind_step=step)
+
     # Saving.
 
     def _advance_saving(self, phase: Saving) -> None:
@@ -639,9 +681,13 @@ class Recovery(Component):
         best = phase.inventory.newest(
             lambda id: id not in uploads.rejected and record.allows(id.step)
         )
-        if uploads.current and (uploads.current.id == best or not uploads.current.waiting):
+        save, reconciler = uploads.saves.on_ending(phase.inventory, best), self._state.reconciler
+        best = save or best
+        if reconciler.taken_over:
+            state, reason = "failed", reconciler.error
+        elif uploads.current and (uploads.current.id == best or not uploads.current.waiting):
             return
-        if best and (not stored or best.step > stored[0].step):
+        elif best and (save or not stored or best.step > stored[0].step):
             if phase.deadline == math.inf or (uploads.may_start() and now < phase.deadline):
                 phase.deadline = min(phase.deadline, self._in(self._health.stop_seconds))
                 uploads.start(best, phase.inventory.writers(best, self._hosts.host_of))
@@ -652,6 +698,12 @@ class Recovery(Component):
                 state = "failed"
         elif state == "completed" and (stored[0].step if stored else 0) < record.step:
             state, reason = "failed", f"{reason}, but the last step's snapshot was lost"
+        elif stored and state in ("completed", "stopped"):
+            if (is_there := reconciler.confirm(stored[0])) is None:
+                return
+            if not is_there:
+                why = reconciler.error or "the store did not answer"
+                state, reason = "failed", f"{reason}, but its last checkpoint was not found: {why}"
         if state == "completed" and stored:
             uploads.prune()  # What was kept for a rollback is no longer needed.
         self._hosts.cordon_drained(all_of_them=True)

@@ -9,6 +9,7 @@ from slurmft.control.hosts.monitor import HostMonitor
 from slurmft.control.hosts.placement import Allocation
 from slurmft.control.snapshots.intervals import Intervals
 from slurmft.control.snapshots.pins import Pins
+from slurmft.control.snapshots.reconciler import Reconciler
 from slurmft.control.snapshots.uploads import Uploads
 
 
@@ -24,6 +25,7 @@ class ControllerState:
         self.pins = Pins(context)
         self.intervals = Intervals(context)
         self.uploads = Uploads(context, self.pins, self.intervals, useful_at)
+        self.reconciler = Reconciler(context, self.uploads)
         self.generation: Generation | None = None  # None until this launch has started workers
         self.started_at = context.now  # when the generation began, or else this controller
         self.trace_step: int | None = None  # workers are to replay it, and say where a NaN arose

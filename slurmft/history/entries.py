@@ -4,11 +4,11 @@ These are a stored format: fields may be added with defaults, and none may chang
 Where `field(name=...)` is given, that is the name in the file.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 
-from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.ids import Branch, SnapshotId
 from slurmft.protocol.overrides import ScheduleOverrides, Span
 
 State = Literal["starting", "running", "recovering", "requeued", "stopped", "completed", "failed"]
@@ -33,6 +33,18 @@ class CheckpointRecord(Struct, kw_only=True):
     created_at: float
     useful_seconds: float | None = None
     abandoned: bool = False  # the run went back to before it
+    left_as: Literal["left", "tip"] | None = None  # if a person or a script chose to go back
+
+    @classmethod
+    def of(cls, id: SnapshotId, uri: str, created_at: float, branch: Branch | None) -> Self:
+        """As a store has it."""
+        left_as = None if branch == "abandoned" else branch
+        return cls(id=id, uri=uri, created_at=created_at, abandoned=bool(branch), left_as=left_as)
+
+    @property
+    def branch(self) -> Branch | None:
+        """Its mark in the store."""
+        return self.left_as or "abandoned" if self.abandoned else None
 
 
 class Sample(Struct, frozen=True):
@@ -167,6 +179,7 @@ class Resumed(Entry):
 
     step: int
     tiers: list[str]
+    by_choice: bool = False  # a person or the script chose the step
 
 
 class IncidentChanged(Entry):
@@ -177,6 +190,16 @@ class Noted(Entry):
     host: str
     summary: str
     evidence: str
+
+
+class SaveRequested(Entry):
+    """The script has asked for this snapshot to become a checkpoint."""
+
+    id: SnapshotId
+
+
+class SaveDropped(Entry):
+    id: SnapshotId
 
 
 class CheckpointAdded(Entry):
@@ -211,6 +234,8 @@ AnyEntry = (
     | Resumed
     | IncidentChanged
     | Noted
+    | SaveRequested
+    | SaveDropped
     | CheckpointAdded
     | CheckpointsDeleted
     | Progress

@@ -8,7 +8,7 @@ Only gauges, which change with every step or heartbeat, are set directly. `step`
 The summary stores them: fields may be added with defaults, and none may change its meaning.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -39,6 +39,8 @@ from slurmft.history.entries import (
     Resumed,
     RewindChosen,
     RewindWithdrawn,
+    SaveDropped,
+    SaveRequested,
     State,
     StateChanged,
 )
@@ -124,6 +126,8 @@ class RunRecord(Struct, kw_only=True):
     hosts: dict[str, HostRecord] = {}  # also those that are excluded and not in this launch
     domains: dict[str, str] = {}  # this launch's hosts in order, each with its failure domain
     checkpoints: list[CheckpointRecord] = []
+    saves: list[SnapshotId] = []  # those that the script has asked for, until they are written
+    last_save: SnapshotId | None = None  # its step, and the generation that asked for it
     ever_checkpointed: bool = False
     began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
     incidents: list[Incident] = []
@@ -142,7 +146,7 @@ class RunRecord(Struct, kw_only=True):
                     n: c for n, c in self.clean_steps.items() if n < entry.node_count
                 }
                 self.hosts, self.domains = {host.id: host for host in entry.hosts}, {}
-                self.checkpoints = list(entry.checkpoints)
+                self.checkpoints, self.saves = list(entry.checkpoints), []
                 # This journal did not see these checkpoints written, so they are taken as sound.
                 if entry.checkpoints and not self.ever_checkpointed:
                     self.unaudited_from = self.compared_step = entry.checkpoints[-1].id.step
@@ -186,12 +190,11 @@ class RunRecord(Struct, kw_only=True):
                 self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
                 named = [c for c in self.checkpoints if c.id.step == entry.step]
                 if not entry.exact:
-                    self._abandon_after(entry.step)
+                    self._abandon(lambda id: id.step > entry.step, by_choice=False)
                 elif named and all(checkpoint.abandoned for checkpoint in named):
-                    self._abandon_after(entry.step)  # a person has chosen the abandoned branch
-                    max(named, key=lambda checkpoint: checkpoint.id).abandoned = False
-                    for other in self.checkpoints:
-                        other.abandoned |= other.id > max(c.id for c in named)
+                    chosen = max(named, key=lambda c: c.id)  # A person returns to its branch.
+                    self._abandon(lambda id: id.step > entry.step or id > chosen.id, by_choice=True)
+                    chosen.abandoned = False
             case Audited():
                 self.clean_steps[entry.node_rank] = entry.step
                 if entry.replayed:
@@ -211,10 +214,11 @@ class RunRecord(Struct, kw_only=True):
                 self.resumed = False
                 self.generation, self.resume_step = entry.generation, entry.resume_step
                 self.restarts_without_progress = entry.restarts_without_progress
+                self.saves = [id for id in self.saves if id.step <= entry.resume_step]
             case Resumed():
                 self.step, self.resumed, self.rewind_step = entry.step, True, None
                 self.before_rewind, self.launch_has_resumed = None, True
-                self._abandon_after(entry.step)
+                self._abandon(lambda id: id.step > entry.step, entry.by_choice)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
                 self.changes = [replace(c, step=min(c.step, entry.step)) for c in self.changes]
                 self.unaudited_from = min(self.unaudited_from, entry.step)
@@ -232,7 +236,13 @@ class RunRecord(Struct, kw_only=True):
                 self.notes.setdefault(entry.summary, note).hosts.append(entry.host)
                 if len(self.notes) > MAX_NOTES:
                     del self.notes[next(iter(self.notes))]
+            case SaveRequested():
+                self.saves.append(entry.id)
+                self.last_save = SnapshotId(self.generation, entry.id.step)
+            case SaveDropped():
+                self.saves = [id for id in self.saves if id != entry.id]
             case CheckpointAdded():
+                self.saves = [id for id in self.saves if id != entry.checkpoint.id]
                 self.checkpoints.append(entry.checkpoint)
                 self.ever_checkpointed = True
                 # Forget cordoned hosts, so that one that returns days later cannot force a
@@ -297,9 +307,18 @@ class RunRecord(Struct, kw_only=True):
                 checkpoint.abandoned = abandoned.get(checkpoint.id, checkpoint.abandoned)
         self.before_rewind = None
 
-    def _abandon_after(self, step: int) -> None:
-        for checkpoint in self.checkpoints:
-            checkpoint.abandoned |= checkpoint.id.step > step
+    def _abandon(self, is_beyond: Callable[[SnapshotId], bool], by_choice: bool) -> None:
+        beyond = [c for c in self.checkpoints if not c.abandoned and is_beyond(c.id)]
+        tip = max((checkpoint.id for checkpoint in beyond), default=None)
+        for checkpoint in beyond:
+            checkpoint.abandoned, checkpoint.left_as = True, None
+            if by_choice:
+                checkpoint.left_as = "tip" if checkpoint.id == tip else "left"
+
+    def has_gone_back_before(self, id: SnapshotId) -> bool:
+        """Whether a checkpoint that lands only now is abandoned already."""
+        is_old = id.generation < self.generation and id.step > self.resume_step
+        return is_old or (not self.rewind_is_exact and not self.allows(id.step))
 
     def allows(self, step: int) -> bool:
         """Whether the run may resume from this step, given where it is to go back to."""

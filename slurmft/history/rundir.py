@@ -61,6 +61,7 @@ class Launch(msgspec.Struct, kw_only=True):
     controller_ip: str
     one_machine: bool
     warm_start: tuple[str, SnapshotId] | None = None
+    claim: tuple[int, str] | None = None  # its number and nonce, in the checkpoint store
     launched_at: float = msgspec.field(default_factory=time.time)
 
 

@@ -17,6 +17,7 @@ from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox, Restart
 from slurmft.history.rundir import RunDir
+from slurmft.launcher import warm_start
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.device import settle_device
 from slurmft.launcher.echo import echoing
@@ -79,6 +80,8 @@ def _run_here(
                 allocation.excluded, allocation.requeued = lost, False
                 lease.advance()
                 record = _launch(plan, allocation, lease, job, site, bad_hosts)
+        if record.state == "completed":
+            warm_start.release(plan.run)
         console.summarise(record)
     finally:
         lease.release()

@@ -17,6 +17,7 @@ from slurmft.history.journal import read_record
 from slurmft.history.record import LIVE_STATES, check_rewind
 from slurmft.history.requests import Inbox
 from slurmft.history.rundir import RunDir, read_json
+from slurmft.launcher import warm_start
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.here import raise_if_failed, run_here
 from slurmft.launcher.slurm.job import Job
@@ -46,6 +47,8 @@ def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> s
         raise InputError(f"there is no step {from_step}")
     if skips and (from_step is None or any(first < 0 or count < 1 for first, count in skips)):
         raise InputError("batches to skip need a step to go back to, and a count of 1 or more")
+    if from_step == 0 and target.run:
+        warm_start.check_step_zero(target.run, _saved_config(target.run))
     generation = read_status(target)["generation"]
     if answer := _ask(target, requests.Restart(from_step, skips)):
         _wait(target, lambda status: status["generation"] > generation or not status["controller"])

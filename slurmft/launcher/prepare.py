@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from slurmft.checkpoint.claims import UNCLAIMED, Standing
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, pretrained
@@ -21,7 +22,8 @@ from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
-from slurmft.launcher.checkpoints import open_catalog
+from slurmft.launcher import ownership
+from slurmft.launcher import warm_start as origins
 from slurmft.launcher.resume import Lines, next_settings
 from slurmft.report import export
 from slurmft.system.files import list_folder, patient, raise_if_transient, remove_file, replace_file
@@ -43,6 +45,7 @@ class Plan:
     pretrained_files: dict[str, bytes] = field(default_factory=dict)
     data: Survey | None = None
     lines: Lines | None = None  # of the user's config file
+    standing: Standing = UNCLAIMED  # of the store, when it was found to be this run's
 
     @property
     def run(self) -> RunDir:
@@ -70,6 +73,7 @@ class Plan:
         for path, config in {run.config_file: self.config, config_file: fitted}.items():
             replace_file(path, to_toml(config).encode())
         replace_file(run.allocation_file, encode(allocation))
+        id, checkpoint = run.id() or secrets.token_hex(8), self.config.checkpoint
         launch = Launch(
             secret=secrets.token_hex(32),
             script=self.script,
@@ -77,16 +81,19 @@ class Plan:
             config_file=str(config_file),
             controller_ip=controller_ip,
             one_machine=not allocation.hosts_per_step,
-            warm_start=self.warm_start,
+            warm_start=origins.hold(run, id, self.warm_start, checkpoint.warm_start),
         )
         replace_file(run.launch_file, encode(launch), private=True)
         info = RunInfo(
-            id=run.id() or secrets.token_hex(8),
+            id=id,
             identity=self.identity,
             checkpoint_uri=self.config.checkpoint.uri,
             settings=settings,
         )
         replace_file(run.info_file, encode(info))
+        # The claim names the run, so it comes after the run's id is durable.
+        launch.claim = ownership.claim(run, run.checkpoint_uri(checkpoint.uri), self.standing)
+        replace_file(run.launch_file, encode(launch), private=True)
 
 
 def check(config: Config, script: Sequence[str]) -> None:
@@ -115,6 +122,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         if os.path.isfile(path):
             raise InputError(f"{key}: {path} is a file, not a directory")
     stored = repository.checkpoints()
+    standing = ownership.check(run, repository, {checkpoint.id for checkpoint in stored})
     record = read_record(run) if run.exists() else RunRecord()
     data = None if script else survey(config, resuming=record.has_trained or bool(stored))
     current = identity(config, data.fingerprint if data else None)
@@ -139,7 +147,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
             continue
     warm_start = None
     if config.checkpoint.warm_start and not stored:
-        warm_start = _find_warm_start(config.checkpoint.warm_start)
+        warm_start = origins.choose(config.checkpoint.warm_start)
         if config.model.tie_embeddings and not script:
             _check_tied(*warm_start)
     files = {}
@@ -149,7 +157,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     _check_directory(run)
     if not stored or repository.store.remote:
         _check_store(repository, resuming=bool(stored))
-    return Plan(config, list(script), current, warm_start, files, data)
+    return Plan(config, list(script), current, warm_start, files, data, standing=standing)
 
 
 def _check_tied(uri: str, id: SnapshotId) -> None:
@@ -199,12 +207,3 @@ def _check_store(repository: Repository, resuming: bool) -> None:
             raise InputError(f"checkpoint.uri cannot be written: {error}") from None
         # A run that has trained for weeks goes on, and reports each checkpoint that fails.
         log.warning("checkpoint.uri cannot be written just now: %s", error)
-
-
-def _find_warm_start(origin: str) -> tuple[str, SnapshotId]:
-    """The launcher chooses, so that all ranks read one checkpoint even if that run is live."""
-    catalog = open_catalog(origin)
-    uri = catalog.repository.uri
-    if not (id := catalog.choose()):
-        raise InputError(f"checkpoint.warm_start: there are no checkpoints in {uri}")
-    return uri, id

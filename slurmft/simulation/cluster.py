@@ -68,6 +68,7 @@ class Cluster:
         self.clock = Clock()
         self.hardware = Hardware()
         self.network = Network()
+        self.save_steps: set[int] = set()  # after which the script calls Worker.save
         self.store = Store(config.checkpoint)
         self.states: dict[SnapshotId, State] = {}  # what each snapshot holds
         self.bad_batches: dict[int, Literal["spike", "nan"]] = {}

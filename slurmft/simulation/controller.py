@@ -16,6 +16,7 @@ from slurmft.history.entries import AnyEntry, Resumed
 from slurmft.history.record import RunRecord
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.simulation.cluster import Cluster
+from slurmft.simulation.store import Request
 
 decode_entry: Callable[[bytes], AnyEntry] = msgspec.json.Decoder(AnyEntry).decode
 
@@ -37,6 +38,7 @@ class Controller:
         self._summary = msgspec.json.encode(self.record)
         self._unsummarised: list[bytes] = []
         self._history: deque[Point] = deque(maxlen=HISTORY_STEPS)
+        self._reconciled_at = 0.0
         self._measured = (0, 0)  # the generation and step at which the metrics end
 
     @property
@@ -53,7 +55,8 @@ class Controller:
         stored = self._cluster.store.checkpoints()
         generation = max((checkpoint.id.generation for checkpoint in stored), default=0)
         machine = self._new_machine(allocation)
-        self._carry_out(machine.launch(stored, generation, ScheduleOverrides()))
+        deleted = self._cluster.store.pruned
+        self._carry_out(machine.launch(stored, generation, ScheduleOverrides(), deleted))
 
     def adopt(self, allocation: Allocation, lost_batch_host: str) -> None:
         machine = self._new_machine(allocation)
@@ -115,8 +118,12 @@ class Controller:
                         self._history.pop()
             case ev.Commit() | ev.Prune() | ev.Discard():
                 self.later(self._cluster.jitter(), self._use_store, action)
+            case ev.Reconcile():  # These take turns, as in the real shell.
+                now = self._clock.now
+                self._reconciled_at = max(self._reconciled_at, now) + self._cluster.jitter()
+                self.later(self._reconciled_at - now, self._use_store, action)
 
-    def _use_store(self, action: ev.Commit | ev.Prune | ev.Discard) -> None:
+    def _use_store(self, action: Request) -> None:
         """The store does its part some time before the controller hears so, if it ever does."""
         if event := self._cluster.store.do(action, self._clock.now):
             self.later(self._cluster.jitter(), self.post, event)

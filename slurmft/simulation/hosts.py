@@ -195,11 +195,11 @@ class Host:
         for entry in entries:
             self.cache.release(entry)
         self.post(agent.SlotReleased())
-        if store.is_up and order.attempt == self._attempt:
+        if not store.error and order.attempt == self._attempt:
             store.shards.setdefault(order.id, set()).update(order.ranks)
             self.post(msg.Persisted(order.attempt, merge([])))
         else:
-            self.post(msg.Persisted(order.attempt, None, "the store does not answer"))
+            self.post(msg.Persisted(order.attempt, None, store.error or "it was overtaken"))
 
 
 class Fleet:

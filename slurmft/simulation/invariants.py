@@ -34,12 +34,16 @@ class Invariants:
         self._measured = 0
         self._newest: SnapshotId | None = None
         self._ranks: dict[int, set[int]] = {}  # of each generation
-        self._had_checkpoint = False
+        self._had_checkpoint = self._had_saves = False
         self._afresh_in = 0  # the generation that last began at step 0
         self._launched_with: list[SnapshotId] = []
         self._were_out: set[str] = set()  # their earlier work can no longer be audited
         self.stopped_seconds = 0.0  # for which a person had stopped the run
         self.rotten: set[SnapshotId] = set()  # in any tier
+        self._lost: set[SnapshotId] = set()  # while the journal had them, and not yet reported
+        self._tips: set[SnapshotId] = set()  # of the branches that a person has left
+        self._ever_stored: set[int] = set()  # steps
+        self._not_ours_since: float | None = None
         self.has_nan_host = False
         self.was_ever: dict[str, set[str]] = {"sdc": set(), "straggler": set()}
 
@@ -47,6 +51,8 @@ class Invariants:
         for action in actions:
             match action:
                 case ev.Journal():
+                    if isinstance(action.entry, entries.GenerationStarted):
+                        self._had_saves = bool(self._fold.saves)  # It may go back for one.
                     self._fold.apply(decode_entry(msgspec.json.encode(action.entry)))
                     self._on_entry(action.entry)
                 case ev.Send(order=msg.Start() as start):
@@ -62,7 +68,32 @@ class Invariants:
                     self._measured = step.step
         self._check_store()
 
+    def on_lost(self, id: SnapshotId) -> None:
+        self.on_removed(id)
+        self.rotten.add(id)
+        if all(checkpoint.id != id for checkpoint in self._fold.checkpoints):
+            return  # The controller may never hear that it was there.
+        self._lost.add(id)
+
+    def on_removed(self, id: SnapshotId) -> None:
+        self._tips.discard(id)
+        self._had_checkpoint = False
+
+    def _check_store_at_the_end(self) -> None:
+        store, record = self._cluster.store, self._controller.record
+        require(store.committed_at, "the last step has no checkpoint")
+        losses = [i.summary for i in record.incidents if "the store has lost" in i.summary]
+        require(losses or not self._lost, "a checkpoint was lost with no incident")
+        require(store.lost or not losses, f"a loss was made up: {losses}")
+        marked = {c.id: c.branch for c in record.checkpoints if c.id in store.committed_at}
+        agree = all(store.branches.get(id) == branch for id, branch in marked.items())
+        require(agree, "the store's marks are not the journal's")
+        excused = any("is lost" in incident.summary for incident in record.incidents)
+        due = {step for step in self._cluster.save_steps if step <= record.step}
+        require(excused or due <= self._ever_stored, "a save was never written")
+
     def on_completed(self) -> None:
+        self._check_store_at_the_end()
         cluster, record = self._cluster, self._controller.record
         last = max(cluster.store.committed_at)
         state = cluster.states[last]
@@ -117,7 +148,7 @@ class Invariants:
             h for h in record.hosts.values() if h.state != "cordoned" and h.id in self._hosts
         ]
         going_back = record.rewind_step is not None
-        if not going_back:
+        if not going_back and not self._had_saves:
             active = self._whole([h.id for h in members if h.node_rank is not None], ranks)
             best = max(
                 (i.step for i in {*active, *self._usable_checkpoints()} - self.rotten), default=0
@@ -132,7 +163,10 @@ class Invariants:
         exists = id in cluster.store.committed_at or id in self._whole(
             [h.id for h in members], ranks
         )
-        require(exists or id in cluster.store.pruned, f"{id} was chosen, but a shard is nowhere")
+        require(
+            exists or id in cluster.store.pruned | cluster.store.lost,
+            f"{id} was chosen, but a shard is nowhere",
+        )
         state = cluster.states[id]
         require(state.follows(start.overrides), f"{id} is of an abandoned branch")
         convicted = self._convicted() - self._were_out
@@ -166,6 +200,14 @@ class Invariants:
         store = self._cluster.store
         require(store.committed_at or not self._had_checkpoint, "the last checkpoint was deleted")
         self._had_checkpoint = bool(store.committed_at)
+        self._ever_stored.update(id.step for id in store.committed_at)
+        require(self._tips <= store.committed_at.keys(), "the tip of a person's branch was deleted")
+        kept = (c.id for c in self._fold.checkpoints if c.branch == "tip")
+        self._tips = {id for id in kept if id in store.committed_at and self._fold.resumed}
+        now, is_training = self._cluster.clock.now, self._fold.state == "running"
+        is_foreign = not store.is_ours and store.is_up and store.is_mounted and is_training
+        self._not_ours_since = (self._not_ours_since or now) if is_foreign else None
+        require(now < (self._not_ours_since or now) + 90, "it trains on in another job's store")
         for id in store.committed_at:
             if store.shards.get(id) != self._ranks[id.generation]:
                 raise ViolationError(f"the checkpoint of {id} lacks a shard")

@@ -17,7 +17,7 @@ import msgspec
 from slurmft.config import Config
 from slurmft.control import events as ev
 from slurmft.history import requests
-from slurmft.history.entries import Progress
+from slurmft.history.entries import CheckpointAdded, Progress
 from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.simulation.clock import EPOCH
 from slurmft.simulation.faults import Kind
@@ -71,7 +71,8 @@ class Trial:
         self._cluster, self._clock, self._fleet = world.cluster, world.clock, world.fleet
         self._controller, self._supervisor = world.controller, world.supervisor
         self._invariants = Invariants(world)
-        world.controller.listeners.append(self._invariants)
+        world.controller.listeners += [self._invariants, self._on_actions]
+        self._loses_last = False
         world.controller.may_die, world.supervisor.on_ended = True, self._on_ended
         world.cluster.jitter = partial(world.cluster.rng.expovariate, 50)
         peer_seconds, store_seconds = rng.choice([0.05, 0.7, 3]), rng.choice([0.2, 2, 6])
@@ -122,7 +123,10 @@ class Trial:
             self._invariants.on_completed()
             world.end()
             return
-        if record.state == "failed":
+        if record.state == "failed" and "taken over" in record.reason:
+            require(not self._cluster.store.is_ours, "it gave up a store that was its own")
+            self._cluster.store.is_ours = True
+        elif record.state == "failed":
             self.pages += 1
             self._late_pages += self._clock.now > self._calm_at
             sound = [
@@ -130,11 +134,16 @@ class Trial:
                 for c in record.usable_checkpoints()
                 if self._cluster.store.has_sound(c.id)
             ]
-            destroyed = self._cluster.store.rotten and not any(map(record.allows, sound))
+            store = self._cluster.store
+            destroyed = (store.rotten or store.lost) and not any(map(record.allows, sound))
             if destroyed and "usable" in record.reason:
                 world.end()  # It was right to fail: nothing is left to go on from.
                 return
             require(self._late_pages < 2, f"it fails with no new fault: {record.reason}")
+            if "did not help" in record.reason:  # The person mends the batches that lie so close.
+                bad, overrides = self._cluster.bad_batches, record.overrides
+                for batch in [b for b in bad if overrides.skipping([(b, 1)]) != overrides]:
+                    del bad[batch]
             self._cluster.hardware.making_nans.clear()
             self._cluster.hardware.broken.clear()
         self._start_again(stopped=record.state == "stopped")
@@ -203,6 +212,47 @@ class Trial:
     def do_store_outage(self, host: str) -> None:
         self._cluster.store.is_up = False
         self._clock.at(self._for_a_while(25), setattr, self._cluster.store, "is_up", True)
+
+    def do_unmount(self, host: str) -> None:
+        self._cluster.store.is_mounted = False
+        self._clock.at(self._for_a_while(25), setattr, self._cluster.store, "is_mounted", True)
+
+    def do_lost_checkpoint(self, host: str) -> None:
+        """The newest goes now, and the last step's as soon as it is written."""
+        self._lose_newest()
+        self._loses_last = self._rng.random() < 0.5
+
+    def _lose_newest(self) -> None:
+        if store := self._cluster.store.committed_at:
+            self._invariants.on_lost(id := max(store))
+            self._cluster.store.lose(id)
+
+    def _on_actions(self, actions: list[ev.Action]) -> None:
+        for action in actions if self._loses_last else ():
+            if isinstance(action, ev.Journal) and isinstance(action.entry, CheckpointAdded):
+                last_step = self.world.config.train.steps
+                if action.entry.checkpoint.id.step == last_step and self._loses_last:
+                    self._loses_last = False
+                    self._lose_newest()
+
+    def do_removed_checkpoint(self, host: str) -> None:
+        store = self._cluster.store
+        if len(store.committed_at) > 1 and (
+            ids := sorted(store.branches.keys() & store.committed_at)
+        ):
+            self._invariants.on_removed(id := self._rng.choice(ids))
+            store.remove(id)
+
+    def do_second_writer(self, host: str) -> None:
+        """Another job has the store, until the person gives it back to start the run again."""
+        self._cluster.store.is_ours = False
+
+    def do_save(self, host: str) -> None:
+        """From now on, the script saves some of the steps that the run has not begun yet."""
+        if not (job := self._fleet.job):
+            return
+        first = max(job.state.step, *(id.step for id in self._cluster.states), 0) + 2
+        self._cluster.save_steps.update(range(first, first + 8, self._rng.randint(1, 8)))
 
     def do_stuck_store(self, host: str) -> None:
         self._cluster.store.stuck_until = self._for_a_while(25)

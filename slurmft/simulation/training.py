@@ -143,7 +143,7 @@ class Worker:
         self._audited: Collection[str] = ()  # the hosts that record the current step
         self._stall_seconds = 0.0
         self._stop_at: int | None = None
-        self._has_slot = self._paused = self._waiting = False
+        self._has_slot = self._paused = self._waiting = self._is_saving = False
 
     def send(self, message: msg.FromWorker) -> None:
         if self.alive:
@@ -187,7 +187,8 @@ class Worker:
         if not self.alive:
             return
         step, total = self.state.step, self.job.config.train.steps
-        self._waiting = self._paused and step < total
+        self._is_saving = self._is_saving and not self._snapshot()  # A save waits for a slot.
+        self._waiting = self._is_saving or (self._paused and step < total)
         if self._waiting:
             return
         if step < total and (self._stop_at is None or step < self._stop_at):
@@ -224,7 +225,11 @@ class Worker:
             self._report(outcome)
             if self.cadence and step >= self.cadence.from_step:
                 self.every_steps, self.cadence = self.cadence.snapshot_every_steps, None
-            if self.next_snapshot(step) == step:
+            if step in self._cluster.save_steps:
+                self.send(msg.CheckpointWanted(self._generation, step))
+                self._is_saving = True
+                self.proceed()
+            elif self.next_snapshot(step) == step:
                 self._stall_seconds += job.timings.stall_seconds
                 self._cluster.clock.after(job.timings.stall_seconds, self._snapshot_and_proceed)
             else:
@@ -237,7 +242,7 @@ class Worker:
         cluster, id = self._cluster, source.id
         if id is None or source.tier != "store":
             self._loaded()
-        elif not cluster.store.is_up:
+        elif cluster.store.error:
             self.job.crash(self.host, "raised StoreError", transient=True)
         elif cluster.store.has_sound(id):
             cluster.clock.after(self.job.timings.store_seconds, self._loaded)

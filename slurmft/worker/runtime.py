@@ -139,22 +139,32 @@ class Runtime:
         elif source.generation != self.link.generation:
             # Only a new process has the initial weights, and this error brings one about.
             raise Error("the run starts again from step 0, which this process cannot go back to")
-        elif self.config.checkpoint.warm_start:
-            origin = Repository(os.environ["SLURMFT_WARM_START_URI"])
+        elif uri := os.environ.get("SLURMFT_WARM_START_URI"):
+            origin = Repository(uri)
             id = SnapshotId(*map(int, os.environ["SLURMFT_WARM_START_ID"].split()))
             try:
                 self.snapshotter.load_checkpoint(origin, id, warm_start=True)
             except CorruptError as error:
                 raise InputError(f"checkpoint.warm_start is corrupt: {error}") from None
+        elif self.config.checkpoint.warm_start:
+            raise InputError(
+                "the run is back at step 0, and has no record of which checkpoint of "
+                "checkpoint.warm_start it began with: start a new run"
+            )
 
     def _load_from_store(self, id: SnapshotId) -> None:
         """Waits out an outage of the store: a crash would use up restarts and blame the host."""
-        uri = RunDir(self.config.run.dir).checkpoint_uri(self.config.checkpoint.uri)
+        run = RunDir(self.config.run.dir)
+        uri = run.checkpoint_uri(self.config.checkpoint.uri)
         deadline = time.monotonic() + self.config.health.start_seconds / 2
         while True:
             try:
-                self.snapshotter.load_checkpoint(Repository(uri), id)
-                return
+                try:
+                    self.snapshotter.load_checkpoint(Repository(uri), id)
+                    return
+                except CorruptError:  # A store that is unmounted has lost nothing.
+                    Repository(uri, token=run.launch().claim).check_claim()
+                    raise
             except StoreError as error:
                 if time.monotonic() > deadline:
                     raise

@@ -147,7 +147,7 @@ class Worker:
     def save(self, step: int) -> None:
         """Has the state after `step` written as a checkpoint, in the background.
 
-        If an earlier `save` is still being written, a later step is written in this one's place.
+        Every save is written. If those that wait for the store fill the slots, this waits for one.
         Inside `steps()`, `step` is the current one, and is saved when it ends. A loop that counts
         for itself calls this after a step, and starts from `worker.step + 1`.
         """

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ from slurmft import Checkpointer
 from slurmft.checkpoint.reader import Reader
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.store import Store
+from tests.e2e.harness import cli
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
@@ -88,6 +90,14 @@ def restored_step(uri, step=None):
 
 def steps_in(uri):
     return [id.step for id in Repository(str(uri)).find()]
+
+
+def listed(where):
+    """The rows of `ckpt list --json`, as (step, its flags that are set)."""
+    status, out, err = cli("ckpt", "list", where, "--json")
+    assert status == 0, err
+    flags = ("pinned", "abandoned", "tip", "held_by")
+    return [(row["step"], *(flag for flag in flags if row[flag])) for row in json.loads(out)]
 
 
 def digest(uri):

@@ -22,6 +22,7 @@ from slurmft.checkpoint.store import Blob, Store
 from slurmft.checkpoint.store.directory import DirectoryStore
 from slurmft.errors import CorruptError
 from tests.checkpoint.support import flip
+from tests.e2e.harness import cli
 
 ID = SnapshotId(1, 7)
 COLUMNS = 4
@@ -146,3 +147,32 @@ def test_version_1_of_the_index_still_opens(tmp_path):
     shutil.copy(V1, tmp_path / keys.index(ID))
     (tmp_path / keys.manifest(ID)).unlink()
     read_box(repository, 9, Box((0, 0), (10, COLUMNS)))
+
+
+def test_verify_finds_any_damage_to_the_index(tmp_path):
+    write(tmp_path, 64)
+    path = tmp_path / keys.index(ID)
+    sound, other = path.read_bytes(), V1.read_bytes()
+    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (0, 400, -9)]
+    for data in (*flipped, sound[:516], b"", sound + b"x", other):
+        path.write_bytes(data)
+        status, out, _ = cli("ckpt", "verify", tmp_path)
+        assert status == 1 and ".index" in out
+    path.write_bytes(sound)
+    assert cli("ckpt", "verify", tmp_path)[0] == 0
+
+
+def test_a_rank_refuses_another_runs_shard_without_reading_the_manifest_otherwise(tmp_path):
+    def restore(rank):
+        stored = Repository(str(tmp_path / "ours"))
+        Snapshotter({}, rank, 4).load_checkpoint(stored, ID)
+
+    ours, theirs = write(tmp_path / "ours", 4), tmp_path / "theirs"
+    write(theirs, 4, values.encode({"other": 1}, "the RNG states"))
+    shutil.copy(theirs / keys.shard(ID, 2), tmp_path / "ours" / keys.shard(ID, 2))
+    with pytest.raises(CorruptError, match="not the shard that its manifest names"):
+        restore(2)
+    checksum = ours.manifest(ID).shards[1].checksum
+    with bytes_read() as counts:
+        ours.check_shard(ID, 1, checksum)
+    assert counts.keys() == {".index"}

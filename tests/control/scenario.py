@@ -90,6 +90,7 @@ class Scenario(World):
             self.entries, self.clock.now = list(after.entries), after.now + 100
             cluster.states = dict(after.cluster.states)
             cluster.store.committed_at = dict(after.store.committed_at)
+            cluster.store.branches, cluster.store.pruned = after.store.branches, after.store.pruned
             controller.record = self.replay()
         self.began_at, self.store, self.rng = self.now, cluster.store, cluster.rng
         self.hosts, self.hardware = self.fleet.hosts, cluster.hardware

@@ -127,6 +127,7 @@ def test_a_warm_start_names_the_layers_that_no_rank_has(new_run, unbroken):
 
 def copy_checkpoints(source, target):
     shutil.copytree(source.path / "checkpoints", target.path / "checkpoints")
+    assert cli("ckpt", "release", target.path / "checkpoints")[0] == 0
 
 
 def resaved_digest(new_run, source, *layout):

@@ -180,6 +180,7 @@ def test_readers_and_writers_wait_out_an_outage_or_say_that_it_lasts(
     tokens = TokenStream([Source(str(host.path / "tokens"), 1 << 20, dtype="<u4")])
     tokens.read(0, 1)
     with store.open_blob("old") as blob:
+        assert blob.view() is None  # On a mapping, the outage would be a SIGBUS.
         calls = (
             lambda: read_figures(find(str(run.path)))[0]["step"],
             lambda: same(blob.read(0, 100), data[:100]),

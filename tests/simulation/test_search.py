@@ -5,9 +5,13 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from slurmft.agent.snapshot_cache import SnapshotCache
+from slurmft.control.events import Reconcile
 from slurmft.control.snapshots.inventory import Inventory
+from slurmft.control.snapshots.reconciler import Reconciler
+from slurmft.control.snapshots.saves import Saves
 from slurmft.control.snapshots.uploads import Uploads
 from slurmft.history.record import RunRecord
 from slurmft.protocol.barrier import Barrier
@@ -38,6 +42,20 @@ def forget_a_writer(start):
     return lambda self, id, writers: start(self, id, dict([*writers.items()][1:] or writers))
 
 
+def ignore_a_second_writer(on_failed):
+    return lambda self, event: on_failed(self, replace(event, taken_over=False))
+
+
+def mark_nothing(ask):
+    def bug(self):
+        ask(self)
+        for action in self._context._actions:
+            if isinstance(action, Reconcile):
+                action.branches.clear()
+
+    return bug
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "found"),
     [
@@ -50,6 +68,11 @@ def forget_a_writer(start):
         (Inventory, "is_complete", lambda real: lambda self, id: False, "passed over|was lost"),
         (Uploads, "start", forget_a_writer, "lacks a shard"),
         (RunRecord, "allows", lambda real: lambda self, step: True, "abandoned|convicted"),
+        (Reconciler, "confirm", lambda real: lambda *_: True, "last step has no|no incident"),
+        (Reconciler, "report_missing", lambda real: lambda *_: None, "lost with no incident"),
+        (Reconciler, "on_failed", ignore_a_second_writer, "another job's store|no new fault"),
+        (Reconciler, "ask", mark_nothing, "tip of a person's branch|marks are not"),
+        (Saves, "request", lambda real: lambda *_: None, "save was never written"),
         (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
     ],
 )

@@ -156,6 +156,7 @@ def test_a_state_is_saved_pruned_verified_and_restored(uri):
             state["weight"] += 1
             checkpointer.save(step).wait()
     assert [key.partition("/")[0] for key in keys(open_store(uri))] == [
+        "claims",
         "manifests",
         "shards",
         "started",

@@ -60,8 +60,8 @@ def test_a_file_is_synced_before_it_is_named_and_new_folders_after(tmp_path, mon
         os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, final.exists()))
     )
     write(open_store(str(tmp_path / "store")), "c/shard", b"data")
-    folders = [(folder.stat().st_ino, True) for folder in final.parents[:3]]
-    assert synced == [(final.stat().st_ino, False), *folders]
+    folders = [(folder.stat().st_ino, True) for folder in final.parents[:2]]
+    assert synced == [(tmp_path.stat().st_ino, False), (final.stat().st_ino, False), *folders]
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])

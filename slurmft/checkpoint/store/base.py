@@ -39,9 +39,13 @@ class Store(ABC):
     def __init__(self, uri: str, compress: bool) -> None:
         self.uri = uri
         self._compress = compress
+        self.creates_itself = True  # If not, only `create` makes the folder of a directory store.
 
     def uri_of(self, key: str) -> str:
         return f"{self.uri.rstrip('/')}/{key}"
+
+    def create(self) -> None:  # noqa: B027
+        """Makes the store's own folder, if it is of a kind that has one."""
 
     @abstractmethod
     def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
@@ -94,6 +98,7 @@ class Store(ABC):
         folder, data = f"probe-{secrets.token_hex(8)}", secrets.token_bytes(blob_bytes)
         small, large = keys = f"{folder}/small", f"{folder}/large"
         self.list(folder)  # If this fails there is nothing to clean up, nor a way to.
+        self.create()
         try:
             self.put(small, b"first", exclusive=True)
             if self.put(small, b"second", exclusive=True):

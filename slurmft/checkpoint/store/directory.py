@@ -60,14 +60,16 @@ def _write_direct(fd: int, data: memoryview) -> None:
     _write_all(fd, data)
 
 
-def _create(path: Path, attempts: int = 10) -> int:
+def _create(root: Path, path: Path, attempts: int = 10) -> int:
+    """Makes the folders inside `root`, but never `root` itself."""
     try:
-        files.make_folder(path.parent, parents=True)
+        for folder in reversed(path.relative_to(root).parents[:-1]):
+            files.make_folder(root / folder)
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except FileNotFoundError:  # A delete removed the folder while it was still empty.
         if attempts == 1:
             raise
-        return _create(path, attempts - 1)
+        return _create(root, path, attempts - 1)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -90,7 +92,9 @@ class _FileBlob(Blob):
     def _open(self) -> int:
         self._files.append(file := files.open_file(self._path))
         self._is_broken = False
-        return os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        self._device = status.st_dev
+        return status.st_size
 
     def _read_into(self, offset: int, out: memoryview) -> None:
         with _errors("read", self.uri):
@@ -109,9 +113,13 @@ class _FileBlob(Blob):
             self._is_broken = True
             raise
 
-    def view(self) -> memoryview:
+    def view(self) -> memoryview | None:
+        """Maps only a local disk's files: on a mapping, a file server's outage is a SIGBUS."""
         if not self.size:
             return memoryview(b"")
+        device = self._device
+        if not os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
+            return None
         with _errors("read", self.uri):
             # The mapping goes when its last view does, which may be after the blob is closed.
             return memoryview(mmap.mmap(self._files[-1].fileno(), self.size, prot=mmap.PROT_READ))
@@ -126,6 +134,10 @@ class DirectoryStore(Store):
     def __init__(self, root: Path, compress: bool) -> None:
         self._root = root.expanduser().absolute()
         super().__init__(str(self._root), compress)
+
+    def create(self) -> None:
+        with _errors("write", self._root):
+            self._make_root()
 
     def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
         with _errors("write", self._root / key):
@@ -209,9 +221,9 @@ class DirectoryStore(Store):
     def _new_file(self, path: Path) -> Iterator[tuple[int, Path]]:
         """A temporary file beside `path`. On leaving, the name that it was given is durable."""
         temporary = path.with_name(f"{path.name}.{secrets.token_hex(6)}.tmp")
-        # Folders inside the store may be as new as the file, whoever made them.
-        top = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
-        fd = _create(temporary)
+        if self.creates_itself:
+            self._make_root()
+        fd = _create(self._root, temporary)
         try:
             yield fd, temporary
         finally:
@@ -219,7 +231,13 @@ class DirectoryStore(Store):
                 os.close(fd)
             finally:
                 temporary.unlink(missing_ok=True)
-        for folder in path.parents:
-            _sync_folder(folder)
-            if folder == top:
-                break
+        # Folders inside the store may be as new as the file, whoever made them.
+        for folder in path.relative_to(self._root).parents:
+            _sync_folder(self._root / folder)
+
+    @files.patient
+    def _make_root(self) -> None:
+        new = [folder for folder in (self._root, *self._root.parents) if not files.exists(folder)]
+        files.make_folder(self._root, parents=True)
+        for folder in new:
+            _sync_folder(folder.parent)

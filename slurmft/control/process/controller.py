@@ -21,7 +21,7 @@ from slurmft.control.machine import Machine
 from slurmft.control.policies.spikes import point
 from slurmft.control.process.server import Server, make_room
 from slurmft.control.process.skipped_samples import write_skipped
-from slurmft.errors import CorruptError, Error
+from slurmft.errors import CorruptError, Error, OwnershipError
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows
 from slurmft.history.entries import (
@@ -94,7 +94,7 @@ class Controller:
         self._inbox = Inbox(run)
         self._settings = run.info().settings or Settings(values={})
         self._identity = run.info().identity | {"settings": self._settings.for_checkpoints()}
-        self._repository = Repository(run.checkpoint_uri(config.checkpoint.uri))
+        self._repository = Repository(run.checkpoint_uri(config.checkpoint.uri), token=launch.claim)
         # The wall clock may jump, so it is read once and a steady one counts from there.
         self._clock_offset = time.time() - time.monotonic()
         history = []
@@ -106,7 +106,7 @@ class Controller:
         self._journal = JournalWriter(run, epoch)
         self._metrics = MetricsWriter(run)
         self._server = Server(launch.secret, epoch, self.post)
-        self._pruning = asyncio.Lock()
+        self._pruning, self._reconciling = asyncio.Lock(), asyncio.Lock()
         self._jobs: set[asyncio.Task[None]] = set()
         self._builtin = not launch.script
         self._located: set[int] = set()
@@ -148,13 +148,12 @@ class Controller:
             if mode == "adopt":
                 return self._machine.adopt(step)
             return self._machine.rescue(step, self._allocation.batch_host)
-        stored = [
-            CheckpointRecord(id=found.id, uri=found.uri, created_at=found.created_at)
-            for found in self._repository.checkpoints()
-        ]
-        return self._machine.launch(
-            stored, self._repository.newest_generation(), self._stored_overrides(stored)
-        )
+        repository = self._repository
+        found, marks = repository.checkpoints(), repository.marks()
+        generation, deleted = repository.newest_generation(), marks.having("deleted")
+        repository.check_claim()
+        stored = [CheckpointRecord.of(c.id, c.uri, c.created_at, marks.branch(c.id)) for c in found]
+        return self._machine.launch(stored, generation, self._stored_overrides(stored), deleted)
 
     def _stored_overrides(self, stored: list[CheckpointRecord]) -> ScheduleOverrides:
         """Those of the newest checkpoint. Only a journal that is behind the store needs them."""
@@ -193,6 +192,8 @@ class Controller:
                         self._observer.on_step(row(action.step, self._now()), record)
                 case ev.Commit():
                     self._spawn(self._commit(action))
+                case ev.Reconcile():
+                    self._spawn(self._reconcile(action))
                 case ev.Prune():
                     self._spawn(self._prune(action))
                 case ev.Discard():
@@ -265,6 +266,18 @@ class Controller:
             self.post(ev.CommitFailed(action.attempt, str(error)))
         else:
             self.post(ev.Committed(action.attempt, action.id, done.uri))
+
+    async def _reconcile(self, action: ev.Reconcile) -> None:
+        async with self._reconciling:
+            await self._until_lease_is_confirmed()
+            asked = action.branches, action.known, action.last
+            try:
+                deleted, missing = await in_thread(self._repository.reconcile, *asked)
+            except Error as error:
+                taken_over = isinstance(error, OwnershipError)
+                self.post(ev.ReconcileFailed(action.number, str(error), taken_over))
+            else:
+                self.post(ev.Reconciled(action.number, deleted, missing))
 
     async def _prune(self, action: ev.Prune) -> None:
         keep = self._config.checkpoint

@@ -32,7 +32,7 @@ class SnapshotTracker:
 
     def retain(self, replicate: SnapshotId | None = None) -> Retain:
         pins, barrier = self._uploads.pins, self._barrier
-        keep, replicas = pins.in_memory(), pins.in_memory(PEER_PINS)
+        keep, replicas = [*pins.in_memory(), *self._context.record.saves], pins.in_memory(PEER_PINS)
         return Retain(
             self._generation, barrier.floor, sorted(barrier.void), keep, replicas, replicate
         )
@@ -74,12 +74,12 @@ class SnapshotTracker:
         """Offers the newest snapshot to each tier that is idle."""
         newest, replicate = self._pinned["newest"], None
         if newest and self._in_memory:
-            if self.mirrors and not self._pinned["replicating"] and newest != self._offered:
-                replicate = self._pinned["replicating"] = self._offered = newest
+            # The peers wait at an unwritten save, so that a lost host does not take it along.
+            wanted = self._uploads.saves.oldest(newest.step) or newest
+            if self.mirrors and not self._pinned["replicating"] and wanted != self._offered:
+                replicate = self._pinned["replicating"] = self._offered = wanted
                 self._waiting, self._all_ok = set(self.mirrors), True
-            stored = self._context.record.checkpoints
-            if self._uploads.is_due() and all(checkpoint.id != newest for checkpoint in stored):
-                self._uploads.start(newest, self._writers)
+            self._uploads.offer(newest, self._writers)
         # A pin that has lapsed can wait for the next broadcast: no slot is wanted before then.
         if changed or replicate:
             self._context.act(Broadcast(self.retain(replicate)))

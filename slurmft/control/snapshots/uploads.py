@@ -11,6 +11,7 @@ from slurmft.control.decisions import Verdict
 from slurmft.control.events import Commit, Committed, Discard, Prune, Send
 from slurmft.control.snapshots.intervals import Intervals, durable_seconds
 from slurmft.control.snapshots.pins import Pins
+from slurmft.control.snapshots.saves import Saves
 from slurmft.history.entries import CheckpointAdded, CheckpointRecord
 from slurmft.protocol.messages import Persist, Persisted
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -24,7 +25,6 @@ class Upload(Struct):
     waiting: set[str]  # the hosts that have not yet written their shards
     started_at: float
     useful_seconds: float
-    asked: bool
     overrides: ScheduleOverrides
     parts: list[Part] = []
 
@@ -40,42 +40,40 @@ class Uploads:
         self._useful_at = useful_at  # the useful seconds that the run had spent at a step
         self._attempts = int(context.now * 1e3)  # so that no number repeats the last controller's
         self._owed = False  # a checkpoint came due, and none has been started since
-        self._asked = False  # the script itself asked for the one that is owed
         self._seen_step = 0
+        self._owed_after: int | None = None  # the first snapshot after this step is due
         self._overrides = context.record.overrides  # A rollback changes the record's earlier.
-        self._adopted_step = -1  # requests up to here are old ones, replayed
-        self._requested: set[int] = set()
+        self._prune_is_owed = False
+        self.saves = Saves(context)
         self.next_at = context.now  # the first is due at once: it tests the store, and times it
         self._retry_at = context.now
         self._failures = 0
         unresolved = (i for i in context.record.incidents if i.recovered_at is None)
         self._incident = next((i.number for i in unresolved if not i.outage), None)
+        self._has_failed = self._incident is not None  # If so, only a commit ends the incident.
         self.current: Upload | None = None
-        self._last_commit: SnapshotId | None = None
+        self.last_commit: SnapshotId | None = None
         self.discarding: set[SnapshotId] = set()
         self.error = ""
         self.rejected: set[SnapshotId] = set()  # found corrupt in every tier
 
     def on_generation(self, step: int) -> None:
-        self._requested.clear()
         self._overrides = self._context.record.overrides
-        self._adopted_step, self._seen_step = -1, step
+        self._seen_step = step
+        # After a rollback, the store's newest must soon be of the new branch.
+        self._owed_after = step if self._context.record.rewind_step is not None else None
         if self.current and self.current.id.step > step:
             self._set_current(None, owed=True)
 
     def on_adopted(self) -> None:
         stored = self._context.record.usable_checkpoints()
-        self._seen_step = self._adopted_step = stored[0].id.step if stored else 0
+        self._seen_step = stored[0].id.step if stored else 0
 
     def want_now(self) -> None:
         self._owed = True
 
-    def request(self, step: int) -> None:
-        if step <= self._seen_step:
-            self._asked |= step > self._adopted_step
-            self._owed |= self._asked
-        else:
-            self._requested.add(step)
+    def want_next(self) -> None:
+        self._owed_after = self._seen_step
 
     def on_snapshot(self, step: int) -> None:
         every = self._config.durable_every_steps
@@ -83,20 +81,23 @@ class Uploads:
             self._owed |= step // every > self._seen_step // every
         else:
             self._owed |= self._context.now >= self.next_at and not self.current
-        self._asked |= any(requested <= step for requested in self._requested)
-        self._owed |= self._asked
-        self._requested = {requested for requested in self._requested if requested > step}
+        if self._owed_after is not None and step > self._owed_after:
+            self._owed, self._owed_after = True, None
         self._seen_step = step
 
-    def is_due(self) -> bool:
-        """A script's own request displaces a checkpoint that was merely due."""
-        upload = self.current
-        displaces = self._asked and upload is not None and not upload.asked and bool(upload.waiting)
-        return self._owed and (self.may_start() or displaces)
+    def offer(self, newest: SnapshotId, writers: dict[str, list[int]]) -> None:
+        """Starts the upload that is next, if any. A save displaces one that was merely due."""
+        record, upload, owed = self._context.record, self.current, self._owed
+        if save := self.saves.oldest(newest.step):
+            if self.may_start() or (upload and upload.waiting and upload.id not in record.saves):
+                self.start(save, writers)
+                self._owed = owed and save != newest
+        elif owed and self.may_start() and all(c.id != newest for c in record.checkpoints):
+            self.start(newest, writers)
 
     @property
     def is_owed(self) -> bool:
-        return self._owed or bool(self._requested)
+        return self._owed or self._owed_after is not None or bool(self._context.record.saves)
 
     def may_start(self) -> bool:
         return self.current is None and self._context.now >= self._retry_at
@@ -106,8 +107,8 @@ class Uploads:
             return
         self._attempts += 1
         useful, now = self._useful_at(id.step), self._context.now
-        attempt, asked, self._asked = self._attempts, self._asked, False
-        upload = Upload(attempt, id, set(writers), now, useful, asked, self._overrides)
+        attempt = self._attempts
+        upload = Upload(attempt, id, set(writers), now, useful, self._overrides)
         self._set_current(upload, owed=False)
         self._context.act(*[Send(h, Persist(attempt, id, ranks)) for h, ranks in writers.items()])
 
@@ -125,16 +126,14 @@ class Uploads:
         upload.waiting.difference_update(hosts)
         upload.parts.append(message.part)
         if not upload.waiting:
-            self._last_commit = upload.id
+            self.last_commit = upload.id
             self._context.act(Commit(upload.attempt, upload.id, upload.parts, upload.overrides))
 
     def on_committed(self, event: Committed) -> None:
         now, record = self._context.now, self._context.record
         checkpoint = CheckpointRecord(id=event.id, uri=event.uri, created_at=now)
         # A commit may land after the run has gone back to before its step.
-        checkpoint.abandoned = (
-            event.id.generation < record.generation and event.id.step > record.resume_step
-        ) or (not record.rewind_is_exact and not record.allows(event.id.step))
+        checkpoint.abandoned = record.has_gone_back_before(event.id)
         if (upload := self.current) and upload.attempt == event.attempt:
             checkpoint.useful_seconds = upload.useful_seconds
             self.next_at = now + durable_seconds(
@@ -145,12 +144,18 @@ class Uploads:
         if all(known.id != event.id for known in record.checkpoints):
             self._context.write_progress()
             self._context.journal(CheckpointAdded(now, checkpoint))
-        if self._incident is not None:
-            self._context.amend_incident(self._incident, recovered_at=now)
-            self._incident = None
-        self.prune()
+        self._close_incident()
+        self._prune_is_owed = True
+
+    def on_store_answered(self, may_prune: bool) -> None:
+        """Retention goes by the store's marks, so it waits until the store has them all."""
+        if not self._has_failed:
+            self._close_incident()
+        if self._prune_is_owed and may_prune:
+            self.prune()
 
     def prune(self) -> None:
+        self._prune_is_owed = False
         record = self._context.record
         usable = {known.id for known in record.usable_checkpoints()} - self.rejected
         unusable = [known.id for known in record.checkpoints if known.id not in usable]
@@ -171,12 +176,21 @@ class Uploads:
         self.error = f"the checkpoint of step {self.current.id.step} failed: {error}"
         self._retry_at = self._context.now + min(2.0 ** min(self._failures, 9), MAX_BACKOFF_SECONDS)
         self._failures += 1
-        if self.current.id != self._last_commit:  # A commit that timed out may yet land.
+        if self.current.id != self.last_commit:  # A commit that timed out may yet land.
             self.discarding.add(self.current.id)
             self._context.act(Discard(self.current.id))
         self._set_current(None, owed=True)
+        self._has_failed = True
+        self.open_incident(self.error)
+
+    def open_incident(self, error: str) -> None:
         if self._incident is None:
-            self._incident = self._context.open_incident(Verdict("storage", self.error))
+            self._incident = self._context.open_incident(Verdict("storage", error))
+
+    def _close_incident(self) -> None:
+        if self._incident is not None:
+            self._context.amend_incident(self._incident, recovered_at=self._context.now)
+        self._incident, self._has_failed = None, False
 
     def _set_current(self, upload: Upload | None, owed: bool) -> None:
         self.current, self._owed = upload, owed
