@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from slurmft.errors import InputError
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_INNER = ("module", "ema_model", "averaged_model")  # what wrappers call the model in them
 _STAGE = re.compile(r"^\[\d+\]\.")
 
 
@@ -37,6 +38,16 @@ def of_model(keys: Iterable[str], module: str | None) -> dict[str, str]:
         if len(merged) < len(found):
             raise InputError(f"the modules in {module} share names: choose one, as {module}.[0]")
         found = merged
-    while all(name.startswith("module.") for name in found):  # from DDP's own state_dict()
-        found = {name.removeprefix("module."): key for name, key in found.items()}
-    return found
+    return _unwrapped(found)
+
+
+def _unwrapped(found: dict[str, str]) -> dict[str, str]:
+    """Drops wrappers such as DDP and an average of weights, with any counters of their own."""
+    while True:
+        inner = {name.partition(".")[0] for name in found if "." in name}
+        inner -= {"online_model"} if "ema_model" in inner else set()
+        own_weights = any(is_parameter(name) for name in found if "." not in name)
+        if own_weights or not (wrapper := next((w for w in _INNER if inner == {w}), None)):
+            return found
+        prefix = wrapper + "."
+        found = {n.removeprefix(prefix): key for n, key in found.items() if n.startswith(prefix)}

@@ -23,3 +23,10 @@ def test_a_list_of_stages_is_one_model_unless_they_share_names():
     with pytest.raises(InputError, match="share names"):
         names.of_model(keys, "model")
     assert names.of_model(keys, "model.[0]") == {"0.weight": keys[0]}
+
+
+def test_an_average_of_weights_has_the_names_of_the_model_in_it():
+    keys = ["ema/n_averaged", "ema/module.module.head.weight", "ema/module.module.norm.bias"]
+    assert names.of_model(keys, "ema") == {"head.weight": keys[1], "norm.bias": keys[2]}
+    keys = ["model/weight", "model/module.weight"]
+    assert sorted(names.of_model(keys, "model")) == ["module.weight", "weight"]
