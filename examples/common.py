@@ -59,11 +59,7 @@ class Model(nn.Module):
 
 
 def ddp_model(device):
-    model = nn.parallel.DistributedDataParallel(Model().to(device))
-    # DDP sums in another order after its first pass, so a resumed run must not train on that one.
-    model(torch.zeros(1, 2, dtype=torch.long, device=device)).backward()
-    model.zero_grad()
-    return model
+    return nn.parallel.DistributedDataParallel(Model().to(device))
 
 
 def finish(model):

@@ -1,288 +1,321 @@
 """The walk that restoring makes: it matches the state with what was saved, and changes nothing.
 
-It ends with the tensors to fill, a list of changes to make afterwards, and every problem, so that
-a checkpoint that does not fit is refused before anything is overwritten.
+Where training has changed the structure of the state (see `changes`), the walk goes over drafts
+of the containers, with new entries in them. The drafts are written back once all is filled.
 """
 
-import bisect
-import contextlib
-import functools
 import operator
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from slurmft.checkpoint import loaders, rng, tensors, values, walk
-from slurmft.checkpoint.capture import outline
-from slurmft.checkpoint.manifest import Kind
+from slurmft.checkpoint import loaders, objects, optimizers, rng, values, walk
+from slurmft.checkpoint.capture import Capture
+from slurmft.checkpoint.changes import Form, History, groups_key
+from slurmft.checkpoint.matching import ABSENT, Match, Saved
+from slurmft.checkpoint.optimizers import Grouping
 from slurmft.errors import MismatchError
 from slurmft.torch_private import required
 
-_ABSENT = object()
-
-
-@dataclass
-class Saved:
-    """The tensors and values in a shard or in a whole checkpoint."""
-
-    tensors: Mapping[str, Kind]
-    value_keys: Collection[str]
-    value: Callable[[str], bytes]
-    differing: Collection[str] = ()
-    own_values: Mapping[str, bytes] | None = None  # This rank's, if the world size is the same.
-
 
 class Binding(walk.Walk):
-    """Owns the result of the match: the tensors to fill, the later changes and the problems."""
+    """Owns the `Match` of a whole state. With no `history`, its structure must be the saved one."""
 
-    def __init__(self, state: Mapping[Any, Any], saved: Saved, warm_start: bool) -> None:
+    def __init__(
+        self, state: Mapping[Any, Any], saved: Saved, warm_start: bool, history: History | None
+    ) -> None:
         super().__init__()
-        self.targets: dict[str, Tensor] = {}
-        self.changes: list[Callable[[], object]] = []
-        self.problems: list[str] = []
+        survey = Capture(state, survey=True)
+        self.history = history = None if warm_start else history
+        known = history or History(survey)
+        members = [t for k, t in survey.owned().items() if survey.is_member(k)]
+        inside = [part for _, part in known.parts(survey) if isinstance(part, nn.Module)]
+        self.match = Match(saved, warm_start, members, [p for m in inside for p in m.parameters()])
         self.unsaved: list[str] = []  # Plain values that were not saved, and so stay as they are.
-        self.module_keys: list[str] = []
+        self.unused: list[str] = []  # Saved objects with no tensors, which the state lacks.
         self._saved = saved
-        self._warm_start = warm_start
-        self._dicts: dict[str, dict[Any, Any]] = {}
-        self._all_keys = sorted({*saved.tensors, *saved.value_keys})
+        # Numbers turn into tensors and lists grow in any loop, so these need no note.
+        self._lenient = history is not None and saved.boxes is not None
+        self._made: set[str] = set()  # The prefixes of containers that are made from what is saved.
+        self._resized: dict[int, Tensor] = {}
+        self._named: dict[str, Tensor] = {}
         self.walk(state)
-        for key, tensor in zip(self.keys, self.tensors, strict=True):
-            if not (warm_start and "/param_groups/" in key):
-                self._match(key, tensor)
-        if not warm_start:
-            self._add_new_values()
+        groupings = self._regroup(known, survey)
+        for key, owner in self.objects.items():
+            self._object_state(key, owner, groupings)
+        names = {id(tensor): key for key, tensor in reversed(self._named.items())}
+        for key, optimizer in self.optimizers:
+            grouping = groupings.get(id(optimizer)) or Grouping.of(optimizer)
+            wrapped = key in self.wrapped
+            optimizers.bind(self.match, key, optimizer, grouping, names, self._resized, wrapped)
 
     def value(self, key: str, container: Any, name: Any) -> None:
-        if self._warm_start:
+        if self.match.warm_start:
             return
         if key not in self._saved.value_keys:
             self.unsaved.append(key)
-        elif (value := self._value(key)) is not _ABSENT:
-            self._later(_assign, container, name, value)
+        elif (value := self.match.value(key)) is not ABSENT:
+            self.match.later(_assign, container, name, value)
 
     def generator(self, key: str, generator: Any) -> None:
-        if self._warm_start:
-            return
-        if key not in self._saved.differing:
-            if (state := self._value(key)) is not _ABSENT:
-                self._later(rng.set_state, generator, state)
-        elif encoded := (self._saved.own_values or {}).get(key):
-            self._later(rng.set_state, generator, values.decode(encoded, key))
-
-    def stateful(self, key: str, owner: Any) -> None:
-        current = loaders.state_dict(owner)
-        if not (self._warm_start and walk.is_plain(current)):
-            self._later(_load, key, owner, self._tree(key, current))
+        self.match.generator(key, generator)
 
     def tree(self, key: str, container: dict[Any, Any], name: Any) -> None:
-        self._later(operator.setitem, container, name, self._tree(key, container[name]))
+        tree = self.match.tree(key, container[name])
+        self.match.later(lambda: operator.setitem(container, name, self.match.settled(tree)))
 
-    def visited(self, key: str, owner: Any, contents: Any) -> None:
-        if isinstance(owner, nn.Module):
-            self.module_keys.append(key)
-            if contents is not None:
-                self._later(_load, key, owner, contents)
-            elif any(map(_reacts_to_loading, owner.modules())):
-                self._later(_reload, key, owner)
-        elif isinstance(owner, tuple):
-            self._later(_assign_tuple, *owner, contents)
-        elif isinstance(owner, dict):
-            self._dicts[key] = owner
+    def container(self, prefix: str, container: Any) -> None:
+        self._draft(prefix, container, None, None)
 
-    def optimizer(
-        self, key: str, optimizer: Optimizer, groups: list[tuple[dict[str, Any], list[str]]]
-    ) -> None:
-        for number, (group, names) in enumerate(groups):
-            settings = walk.hyperparameters(group)
-            if not self._warm_start:
-                saved = self._hyperparameters(walk.group_keys(key, number, names))
-                # A newer torch, or a scheduler, adds names on one side only.
-                if (new := settings.keys() - saved.keys()) and (
-                    old := saved.keys() - settings.keys() - {"initial_lr"}
-                ):
-                    self.problems.append(
-                        f"{key.rstrip('/')} is another kind of optimizer: it has {min(new)}, "
-                        f"and the saved one has {min(old)}"
-                    )
-                settings |= saved
-                self._later(group.update, settings)
-            for parameter, name in zip(group["params"], names, strict=True):
-                current = optimizer.state.get(parameter, {})
-                state = self._moments(f"{key}/state/{name}/", name, parameter, current, settings)
-                if state:
-                    self._later(operator.setitem, optimizer.state, parameter, state)
-                else:
-                    self._later(optimizer.state.pop, parameter, None)
-
-    def _later(self, change: Callable[..., object], *arguments: Any) -> None:
-        self.changes.append(functools.partial(change, *arguments))
-
-    def _usable(self, key: str, saved: Collection[str]) -> bool:
-        if key not in saved:
-            self.problems.append(f"{key.rstrip('/')} is missing from it")
-        elif key in self._saved.differing:
-            self.problems.append(
-                f"{key.rstrip('/')} differs between the ranks that saved it, "
-                "so it restores only in the same layout"
-            )
-        else:
-            return True
-        return False
-
-    def _value(self, key: str) -> Any:
-        usable = self._usable(key, self._saved.value_keys)
-        return values.decode(self._saved.value(key), key) if usable else _ABSENT
-
-    def _fits(self, key: str, tensor: Any) -> bool:
-        kind = self._saved.tensors[key]
-        return isinstance(tensor, Tensor) and (
-            (kind.dtype, kind.shape) == (values.dtype_name(tensor.dtype), tensor.shape)
-        )
-
-    def _match(self, key: str, tensor: Tensor) -> None:
-        tensors.local(tensor, key)
-        if tensors.box(tensor, key) is None or not self._usable(key, self._saved.tensors):
-            return
-        self.targets[key] = tensor
-        if not self._fits(key, tensor):
-            kind = self._saved.tensors[key]
-            self.problems.append(
-                f"{key} is {kind.dtype}{list(kind.shape)} in it, "
-                f"but {values.dtype_name(tensor.dtype)}{list(tensor.shape)} in the state"
-            )
-
-    def _tree(self, key: str, current: Any, device: torch.device | None = None) -> Any:
-        """An object's saved state, with the object's own tensors in it wherever they fit."""
-        held = dict(walk.leaves(key, current))
-        plain = walk.is_plain(current)
-        # Pipeline stages have different outlines, and each knows its own.
-        if (self._warm_start and device is None) or (
-            key + "/" in self._saved.differing and not plain
-        ):
-            shape = outline(current)
-        elif (shape := self._value(key + "/")) is _ABSENT:
-            return current
-        for leaf_key, leaf in held.items():
-            # Lists and numbered entries may shrink, as when an optimizer's state is rolled back.
-            if isinstance(leaf, Tensor) and "/[" not in leaf_key[len(key) :]:
-                self._usable(leaf_key, self._saved.tensors)
-
-        def build(key: str, shape: Any) -> Any:
-            if shape is not values.LEAF:
-                if not _has_leaf(shape):
-                    return shape
-                items = [(n, build(f"{key}/{walk.segment(n)}", s)) for n, s in walk.children(shape)]
-                return type(shape)(items if isinstance(shape, dict) else (v for _, v in items))
-            if isinstance(held.get(key), rng.GENERATORS):
-                self.generator(key + "/", held[key])
-                return held[key]
-            if key in self._saved.tensors:
-                return self._leaf(key, held.get(key), device)
-            return held[key] if self._warm_start and key in held else self._value(key)
-
-        return build(key, shape)
-
-    def _leaf(self, key: str, current: Any, device: torch.device | None) -> Tensor:
-        kind = self._saved.tensors[key]
-        if not self._fits(key, current) and not tensors.is_distributed(current):
-            if kind.distributed and current is None:
-                self.problems.append(f"{key} is a DTensor in it, and the state has none to fill")
-            dtype = values.dtype_named(kind.dtype)
-            current = torch.empty(
-                kind.shape, dtype=dtype, device=getattr(current, "device", device)
-            )
-        self._match(key, current)
-        return current
-
-    def _hyperparameters(self, keys: list[str]) -> dict[str, Any]:
-        found = {self._saved.value(k): k for k in keys if self._usable(k, self._saved.value_keys)}
-        if len(found) > 1:
-            one, other, *_ = found.values()
-            self.problems.append(f"{one} and {other} differ in it, but are one group in the state")
-        return next((values.decode(encoded, key) for encoded, key in found.items()), {})
-
-    def _moments(
+    def module(
         self,
-        prefix: str,
-        name: str,
-        parameter: Tensor,
-        current: dict[Any, Any],
-        settings: dict[str, Any],
-    ) -> dict[Any, Any]:
-        """A parameter's saved optimizer state. What the optimizer has not made yet is made here."""
-        first = bisect.bisect_left(self._all_keys, prefix)
-        last = bisect.bisect_left(self._all_keys, prefix[:-1] + "0")  # "0" follows "/".
-        fields = {key[len(prefix) :].partition("/")[0] for key in self._all_keys[first:last]}
-        state = {}
-        for segment in sorted(fields):
-            key, field = prefix + segment, walk.name_of(segment)
-            if key + "/" in self._saved.value_keys:
-                state[field] = self._tree(key, current.get(field), parameter.device)
+        key: str,
+        module: nn.Module,
+        parameters: dict[str, Tensor],
+        buffers: dict[str, Tensor],
+        contents: dict[str, Any] | None,
+    ) -> None:
+        match, edits = self.match, {}
+        live = {f"{key}/{walk.segment(n)}": (n, t) for n, t in (parameters | buffers).items()}
+        for member, (name, tensor) in live.items():
+            self._named[member] = tensor
+            self._freeze(member, tensor)
+            if match.fits(member, tensor) or not self._may_differ(member):
+                match.fill(member, tensor)
+            else:
+                edits[name] = self._resize(member, tensor) if match.has_tensor(member) else None
+        for part in self._saved.children(key + "/"):
+            member = f"{key}/{part}"
+            if member not in live and match.has_tensor(member) and self._may_differ(member):
+                edits[walk.name_of(part)] = self._resize(member, None)
+        if edits:
+            names = {n for n in edits if not self._is_parameter(f"{key}/{walk.segment(n)}")}
+            match.later(_edit_module, module, edits, names)
+        if edits or contents is not None or any(map(_reacts_to_loading, module.modules())):
+            match.later(_reload, key, module, contents, edits)
+
+    def _may_differ(self, key: str) -> bool:
+        """Whether both runs began with the same thing at a key."""
+        if self.history is None:
+            return False
+        start, note = self.history.start.get(key), self._saved.note(key)
+        theirs = (note.start and note.start.gist) if note else self._saved.gist(key)
+        return (start and start.gist) == theirs
+
+    def _form(self, key: str) -> Form | None:
+        """What was saved at a key, if a note tells or it is as this run began."""
+        if self.history is None or not self._may_differ(key):
+            return None
+        note = self._saved.note(key)
+        return note.now if note else self.history.start.get(key)
+
+    def _is_parameter(self, key: str) -> bool:
+        note = self._saved.note(key)
+        form = self._form(key) or (note and note.start)
+        return form.parameter if form else isinstance(self._named.get(key), nn.Parameter)
+
+    def _freeze(self, key: str, tensor: Tensor) -> None:
+        """Has a parameter frozen or thawed as it was, if training has done either."""
+        start = self.history and self.history.start.get(key)
+        changed = start and start.requires_grad != tensor.requires_grad
+        form = self._form(key) if changed or self._saved.note(key) else None
+        if form and isinstance(tensor, nn.Parameter):
+            self.match.later(tensor.requires_grad_, form.requires_grad)
+
+    def _resize(self, key: str, live: Tensor | None) -> Any:
+        """Has a new tensor filled, for a key whose tensor does not fit or is not there."""
+        if (tensor := self.match.new(key, live)) is not ABSENT:
+            self.match.fill(key, tensor)
+            if live is not None:
+                self._resized[id(live)] = tensor
+        return tensor
+
+    def _draft(self, prefix: str, container: Any, parent: Any, place: Any) -> None:
+        """Binds a container's entries. `parent[place]` is the container, unless it is the state."""
+        live = {walk.segment(name): (name, item) for name, item in walk.children(container)}
+        free = prefix in self._made or (
+            self._lenient and _is_buffer(container) and bool(self._saved.under(prefix))
+        )
+        parts = list(live)
+        if not self.match.warm_start:
+            note = self._saved.note(prefix[:-1])
+            form = self._form(prefix[:-1]) if prefix else note and note.now
+            order = {part: number for number, part in enumerate(form.children)} if form else {}
+            parts += [part for part in self._saved.children(prefix) if part not in live]
+            parts.sort(key=lambda part: order.get(part, len(order)))
+        draft: dict[Any, Any] = {}
+        for part in parts:
+            try:
+                name, item = live.get(part) or (walk.name_of(part), ABSENT)
+            except (ValueError, SyntaxError):
                 continue
-            state[field] = current.get(field)
-            if not self._fits(key, state[field]):
-                on_device = field != "step" or settings.get("fused") or settings.get("capturable")
-                saved_whole = (
-                    name in self._saved.tensors and not self._saved.tensors[name].distributed
-                )
-                state[field] = _new_moment(
-                    self._saved.tensors[key], field, parameter, bool(on_device), saved_whole
-                )
-            self._match(key, state[field])
-        return state
+            if item is not ABSENT or isinstance(container, MutableMapping | list | tuple | deque):
+                draft[name] = item
+                self._entry(prefix + part, draft, name, free)
+            if draft.get(name) is ABSENT:
+                del draft[name]
+        self.match.later(_refill, self.match, container, draft, parent, place)
 
-    def _add_new_values(self) -> None:
-        """Restores plain values that the script added to the state's dicts during training."""
-        for key in self._saved.value_keys:
-            parent, slash, segment = key.rpartition("/")
-            container = self._dicts.get(parent + slash)
-            if container is not None and segment and key not in self._saved.differing:
-                with contextlib.suppress(ValueError, SyntaxError):
-                    if (name := walk.name_of(segment)) not in container:
-                        self._later(operator.setitem, container, name, self._value(key))
+    def _entry(self, key: str, draft: dict[Any, Any], name: Any, free: bool) -> None:
+        """Binds `draft[name]`, which is ABSENT if the state lacks it, or is to lose it."""
+        match, item, saved = self.match, draft[name], self._saved.gist(key)
+        permitted, form = self._may_differ(key), self._form(key)
+        is_data = walk.is_plain(item) or (not isinstance(item, Mapping) and _is_buffer([item]))
+        ordinary = self._lenient and item is not ABSENT and is_data
+        if match.warm_start:
+            pass
+        elif saved is None:
+            if (permitted and form is None) or (free and not permitted):
+                draft[name] = ABSENT
+                return
+        elif saved == "value":
+            if item is ABSENT and key in self._saved.differing and not permitted:
+                return
+            if item is ABSENT or permitted or ordinary:
+                draft[name] = None if item is ABSENT else item
+                self.value(key, draft, name)
+                return
+        elif match.has_tensor(key):
+            start = self.history and self.history.start.get(key)
+            if start and start.shared and form and not form.shared:
+                draft[name] = item = ABSENT  # Its memory is still another key's.
+            if isinstance(item, Tensor) and (match.fits(key, item) or not permitted):
+                pass
+            elif permitted or ordinary or (free and item is ABSENT):
+                self._new_tensor(key, draft, name, form)
+                return
+        elif form and form.kind == "object" and not walk.is_stateful(item):
+            match.problems.append(f"{key} is a {form.type} in it, and has left the state since")
+            return
+        elif key + "/" in self._saved.value_keys and not self._saved.children(key + "/"):
+            if form and form.kind == "generator" and not isinstance(item, rng.GENERATORS):
+                draft[name] = match.generator(key + "/")
+                return
+        elif not walk.is_stateful(item) and (
+            permitted or (ordinary and not isinstance(item, Tensor)) or (free and item is ABSENT)
+        ):
+            item = draft[name] = self._container_for(key, item, form)
+            self._draft(key + "/", item, draft, name)
+            return
+        if isinstance(item, Tensor):
+            self._named[key] = item
+            self._freeze(key, item)
+            draft[name] = match.unshared(item) if match.fits(key, item) else item
+            match.fill(key, draft[name])
+        elif walk.is_container(item) and not (walk.is_stateful(item) or walk.is_plain(item)):
+            self._draft(key + "/", item, draft, name)
+        elif item is not ABSENT:
+            self.item(key, draft, name, item)
+        elif self._lenient:
+            self.unused.append(key)
+
+    def _new_tensor(self, key: str, draft: dict[Any, Any], name: Any, form: Form | None) -> None:
+        live = draft[name] if isinstance(draft[name], Tensor) else None
+        if (tensor := self._resize(key, live)) is ABSENT:
+            return
+        if isinstance(live, nn.Parameter) and type(tensor) is Tensor:
+            self.match.later(setattr, live, "data", tensor)  # An optimizer may know it.
+            tensor = live
+        elif live is not None and _can_take(live, tensor) and self.match.unshared(live) is live:
+            self.match.later(setattr, live, "data", tensor)  # The script may know it.
+            tensor = live
+        elif form and form.parameter:
+            tensor = nn.Parameter(tensor, form.requires_grad)
+        elif form and form.requires_grad:
+            self.match.later(tensor.requires_grad_)
+        self._named[key] = draft[name] = tensor
+
+    def _container_for(self, key: str, item: Any, form: Form | None) -> Any:
+        """The container to take what is saved under a key: the state's own, or a new one."""
+        if form and form.empty:
+            empty = values.decode(form.empty, key)
+        elif walk.is_container(item):
+            empty = item
+        else:
+            empty = [] if self._saved.children(key + "/")[:1] == ["[0]"] else {}
+        same = all(
+            getattr(item, name, None) == getattr(empty, name, None)
+            for name in ("maxlen", "_fields")
+        )
+        if not (same and (type(item) is type(empty) or hasattr(empty, "_fields"))):
+            item = empty
+        if walk.is_plain(item):
+            self._made.add(key + "/")
+        return item
+
+    def _regroup(self, known: History, survey: Capture) -> dict[int, Grouping]:
+        """Each optimizer's parameters after the restore, by its id."""
+        if self.history is None:
+            return {}
+        forms, parameters, found = known.forms(survey), self._named | known.unnamed, {}
+        plain = {key for key, _ in self.optimizers} - self.wrapped
+        for path, optimizer in known.optimizers(self).items():
+            if (live := forms.get(key := groups_key(path))) is None:
+                continue
+            start = known.start.get(key)
+            if path in plain and self._lenient and start == live and not self._saved.note(key):
+                grouping = optimizers.adopt(self.match, path, optimizer, self._named)
+            else:
+                grouping = optimizers.regroup(self.match, path, optimizer, start, live, parameters)
+            found[id(optimizer)] = grouping
+        return found
+
+    def _object_state(self, key: str, owner: Any, groupings: dict[int, Grouping]) -> None:
+        # DCP's helpers may step a fresh optimizer here, which makes the tensors to fill.
+        current = loaders.state_dict(owner)
+        if self.match.warm_start and walk.is_plain(current):
+            return
+        inside = [part for _, part in objects.parts(key, owner) if isinstance(part, Optimizer)]
+        numbered = [
+            [parameter for group in grouping.groups for parameter in group]
+            for part in inside
+            if "param_groups" in vars(part)
+            for grouping in [groupings.get(id(part)) or Grouping.of(part)]
+        ]
+        tree = self.match.tree(key, current, numbered=numbered)
+        unsaved = {
+            leaf_key
+            for leaf_key, leaf in walk.leaves(key, current)
+            if isinstance(leaf, Tensor) and self._saved.gist(leaf_key) is None
+        }
+        note = self._saved.note(key + "/")
+        self.match.later(_load, self.match, key, owner, tree, unsaved, not (note and note.converts))
 
 
-def _new_moment(
-    kind: Kind, field: Any, parameter: Any, on_device: bool, saved_whole: bool
-) -> Tensor:
-    dtype = values.dtype_named(kind.dtype)
-    sharded = tensors.is_distributed(parameter)
-    ordinary = not sharded or kind.distributed or (saved_whole and kind.shape != ())
-    # These always have the parameter's shape, so any other is left for `_match` to name.
-    like_parameter = kind.shape == parameter.shape or field in ("exp_avg", "momentum_buffer")
-    if field != "step" and ordinary and like_parameter:
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if field != "step" and ordinary and sharded:
-        return parameter.detach().new_zeros(kind.shape, dtype=dtype)
-    return torch.empty(kind.shape, dtype=dtype, device=parameter.device if on_device else "cpu")
+def _is_buffer(container: Any) -> bool:
+    """Whether it is a list of mere data, with no parameter or object in it."""
+    return isinstance(container, list | deque) and not any(
+        (leaf.requires_grad and leaf.is_leaf)
+        if isinstance(leaf, Tensor)
+        else walk.is_stateful(leaf)
+        for _, leaf in walk.leaves("", container)
+    )
 
 
-def _has_leaf(shape: Any) -> bool:
-    if not walk.is_container(shape):
-        return shape is values.LEAF
-    return any(_has_leaf(child) for _, child in walk.children(shape))
+def _can_take(live: Tensor, tensor: Tensor) -> bool:
+    """Whether `live.data = tensor` is allowed."""
+    ordinary = type(live) is type(tensor) is Tensor and live.device == tensor.device
+    return ordinary and not (live.requires_grad or live.is_inference())
+
+
+def _load(
+    match: Match, key: str, owner: Any, tree: Any, unsaved: set[str], keep_dtypes: bool
+) -> None:
+    """`unsaved` are the keys of tensors that the object has, and must lose by loading."""
+    objects.load_state_dict(key, owner, match.settled(tree), keep_dtypes)
+    after = walk.leaves(key, objects.state_dict(owner)) if unsaved else ()
+    if kept := sorted(k for k, leaf in after if k in unsaved and isinstance(leaf, Tensor)):
+        raise MismatchError(f"{key} did not accept its saved state: {kept[0]} is missing from it")
 
 
 def _reacts_to_loading(module: nn.Module) -> bool:
     """Whether filling its tensors might not be all that `load_state_dict` does."""
-    methods = (module.load_state_dict, getattr(module, required.MODULE_LOAD_METHOD))
-    return any(required.module_load_hooks(module)) or any(
-        not method.__module__.startswith("torch.") for method in methods
-    )
-
-
-def _load(key: str, owner: Any, contents: Any) -> None:
-    try:
-        loaders.load_state_dict(owner, contents)
-    except (RuntimeError, ValueError, LookupError) as error:
-        raise MismatchError(f"{key} did not accept its saved state: {error}") from error
+    return any(required.module_load_hooks(module)) or walk.loads_its_own_way(module)
 
 
 class _SkipSelfCopies(TorchFunctionMode):
@@ -292,16 +325,65 @@ class _SkipSelfCopies(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _reload(key: str, module: nn.Module) -> None:
-    """Runs a filled module's load hooks. Self-copies are skipped, as DTensor plans each."""
+def _reload(
+    key: str, module: nn.Module, contents: dict[str, Any] | None, edits: dict[str, Tensor | None]
+) -> None:
+    """Gives a filled module its state, for its hooks. Self-copies are skipped: DTensor is slow."""
+    if contents is None:
+        contents = module.state_dict(keep_vars=True)
+    names = {walk.bare_name(name): name for name in contents} if edits else {}
+    for name, tensor in edits.items():
+        if tensor is None:
+            contents.pop(names.get(name, name), None)
+        else:
+            contents[names.get(name, name)] = tensor
     with _SkipSelfCopies():
-        _load(key, module, module.state_dict(keep_vars=True))
+        objects.load_state_dict(key, module, contents)
+
+
+def _edit_module(module: nn.Module, edits: dict[str, Tensor | None], buffers: set[str]) -> None:
+    """Resizes tensors, and adds and removes buffers. The rest is left to the module's own code."""
+    owners = walk.submodules(module)
+    for name, tensor in edits.items():
+        path, _, leaf = name.rpartition(".")
+        if (owner := owners.get(path)) is None:
+            continue
+        held = getattr(owner, leaf, None)
+        if isinstance(held, nn.Parameter) and tensor is not None:
+            held.data, held.grad = tensor, None
+        elif name in buffers and leaf in required.module_tensors(owner)[1]:
+            setattr(owner, leaf, tensor)
+        elif name in buffers and held is None:
+            vars(owner).pop(leaf, None)
+            owner.register_buffer(leaf, tensor)
+
+
+def _refill(match: Match, container: Any, draft: dict[Any, Any], parent: Any, place: Any) -> None:
+    """Writes a draft back in place, since the script may have other references to the container."""
+    items = [(name, match.untwinned(item)) for name, item in draft.items()]
+    old = list(walk.children(container))
+    same_names = [name for name, _ in old] == list(draft)
+    if same_names and all(one[1] is other[1] for one, other in zip(old, items, strict=True)):
+        return
+    if isinstance(container, tuple):
+        parent[place] = walk.like(container, items)
+    elif not isinstance(container, Mapping):
+        container.clear()
+        container.extend(item for _, item in items)
+    else:
+        mutable: Any = container
+        for name, _ in () if same_names else old:
+            del mutable[name]
+        for name, item in items:
+            mutable[name] = item
 
 
 def _assign(container: Any, name: Any, value: Any) -> None:
     """Assigns in place where it can, since the script may have other references to the value."""
     old = container[name]
-    if type(old) is not type(value):
+    if hasattr(old, "_fields") and old._fields == getattr(value, "_fields", None):
+        container[name] = old._make(value)
+    elif type(old) is not type(value):
         container[name] = value
     elif isinstance(old, dict):
         for key in value.keys() & old.keys():
@@ -310,8 +392,9 @@ def _assign(container: Any, name: Any, value: Any) -> None:
         old.clear()
         for key, item in value.items():
             old[key] = item
-    elif isinstance(old, list):
-        old[:] = value
+    elif isinstance(old, list) or (isinstance(old, deque) and old.maxlen == value.maxlen):
+        old.clear()
+        old.extend(value)
     elif isinstance(old, set):
         old.clear()
         old.update(value)
@@ -323,9 +406,3 @@ def _assign(container: Any, name: Any, value: Any) -> None:
         old[...] = value
     else:
         container[name] = value
-
-
-def _assign_tuple(container: Any, name: Any, items: list[Any]) -> None:
-    old = container[name]
-    if any(map(operator.is_not, old, items)):
-        container[name] = getattr(old, "_make", tuple)(items)

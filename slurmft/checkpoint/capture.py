@@ -1,44 +1,58 @@
 """The walk that saving makes: it lists the tensors, and encodes everything else at once."""
 
-from collections import OrderedDict
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import rng, values
+from slurmft.checkpoint import objects, rng, tensors, values
 from slurmft.checkpoint.shard import Values
 from slurmft.checkpoint.walk import (
     BY_SIZE,
+    EAGER,
     LAZY,
     Walk,
+    children,
     group_keys,
     hyperparameters,
     is_container,
     is_plain,
     leaves,
+    like,
+    parameter_names,
     segment,
 )
+from slurmft.errors import InputError
+
+_field_segment = functools.lru_cache(maxsize=256, typed=True)(segment)
 
 
 def outline(tree: Any) -> Any:
     """An object's state with LEAF in place of each of its `leaves`."""
     if not is_container(tree) or is_plain(tree):
         return values.LEAF
-    if isinstance(tree, Mapping):
-        kind = OrderedDict if isinstance(tree, OrderedDict) else dict
-        return kind((name, outline(child)) for name, child in tree.items())
-    return (tuple if isinstance(tree, tuple) else list)(map(outline, tree))
+    return like(tree, [(name, outline(child)) for name, child in children(tree)])
 
 
 class Capture(Walk):
-    """Owns one save's list of tensors and its encoded plain values."""
+    """Owns one save's list of tensors and its encoded plain values.
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    A `survey` leaves out what only an object's own `state_dict` can tell, as that may have effects.
+    """
+
+    def __init__(self, state: Mapping[Any, Any], survey: bool = False) -> None:
         super().__init__()
         self.values: Values = []
+        self.opaque: list[str] = []  # Tensor subclasses that can be filled, but not made.
         self.walk(state)
+        names = self.names() if self.optimizers else {}
+        for key, owner in () if survey else self.objects.items():
+            self.tree(key, {key: objects.state_dict(owner)}, key)
+        for key, optimizer in self.optimizers:
+            self._optimizer(key, optimizer, names)
 
     def value(self, key: str, container: Any, name: Any) -> None:
         self._save(key, container[name])
@@ -60,25 +74,63 @@ class Capture(Walk):
             else:
                 self._save(leaf_key, leaf)
 
-    def optimizer(
-        self, key: str, optimizer: Optimizer, groups: list[tuple[dict[str, Any], list[str]]]
-    ) -> None:
+    def flatten(self) -> None:
+        """Replaces each tensor subclass that encodes its elements with its inner tensors."""
+        found = list(zip(self.keys, self.tensors, self.timings, strict=True))
+        self.keys, self.tensors, self.timings = [], [], []
+        for key, tensor, timing in found:
+            if not self._flatten(key, tensor, timing):
+                self.opaque.append(key)
+
+    def _flatten(self, key: str, tensor: Tensor, timing: int) -> bool:
+        """Returns whether a restore could make the tensor from what is saved."""
+        if not (inner := tensors.inner(tensor)):
+            self.add([key], [tensor], timing)
+            return True
+        held = tensors.undistributed(tensor)
+        recipe = values.Flattened(
+            f"{type(held).__module__}:{type(held).__qualname__}",
+            list(inner),
+            held.__tensor_flatten__()[1],
+            tuple(held.shape),
+            held.stride(),
+            None if held is tensor else tuple(tensor.shape),
+        )
+        try:
+            encoded = values.encode(recipe, key) if tensors.subclass_named(recipe.kind) else None
+        except InputError:
+            encoded = None
+        unknown = dataclasses.replace(recipe, kind="", context=None)
+        # An object's whole state may be this tensor, so a single "/" is left for its outline.
+        self.values.append(([key + "//"], encoded or values.encode(unknown, key)))
+        parts = [self._flatten(f"{key}/{segment(n)}", part, timing) for n, part in inner.items()]
+        return encoded is not None and all(parts)
+
+    def _optimizer(self, key: str, optimizer: Optimizer, names: dict[int, str]) -> None:
         # Parameters are looked up by id, because hashing a tensor runs Python code.
         states = {id(parameter): state for parameter, state in optimizer.state.items()}
-        keys, tensors = [], []
-        for number, (group, names) in enumerate(groups):
+        found = []
+        groups = optimizer.param_groups
+        named = parameter_names((group["params"] for group in groups), names)
+        for number, (group, members) in enumerate(zip(groups, named, strict=True)):
             encoded = values.encode(hyperparameters(group), f"{key}/param_groups")
-            self.values.append((group_keys(key, number, names), encoded))
-            for parameter, name in zip(group["params"], names, strict=True):
-                state = states.pop(id(parameter), None)
-                for field, item in state.items() if state else ():
-                    field_key = f"{key}/state/{name}/{segment(field)}"
-                    if isinstance(item, Tensor):
-                        keys.append(field_key)
-                        tensors.append(item)
-                    else:
-                        self.tree(field_key, state, field)
-        self.add(keys, tensors, LAZY)
+            self.values.append((group_keys(key, number, members), encoded))
+            for name, item in group.items():
+                if isinstance(item, Tensor):  # A scheduler changes it without a fence.
+                    self.add([f"{key}/param_groups/[{number}]/{segment(name)}"], [item], EAGER)
+            found += zip(members, [states.pop(id(p), None) for p in group["params"]], strict=True)
+        # A parameter that has left its group finds its moments again if it comes back.
+        found += [(names[idle], state) for idle, state in states.items() if idle in names]
+        keys, moments = [], []
+        for name, state in found:
+            for field, item in state.items() if state else ():
+                field_key = f"{key}/state/{name}/{_field_segment(field)}"
+                if isinstance(item, Tensor):
+                    keys.append(field_key)
+                    moments.append(item)
+                else:
+                    self.tree(field_key, state, field)  # type: ignore[arg-type]
+        self.add(keys, moments, LAZY)
 
     def _save(self, key: str, value: Any) -> None:
         self.values.append(([key], values.encode(value, key)))

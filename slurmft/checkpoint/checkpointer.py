@@ -75,6 +75,7 @@ class Checkpointer:
         newest one at `warm_start`, if that is given. If all are damaged, it raises.
         """
         step = step if step is None else _whole_number("step", step, 0)
+        self._snapshotter.begin()
         with self._idle(PATIENCE_SECONDS):
             self._tenure.look()
             id = self._restore_best(self._repository, step, warm_start=False)

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from slurmft.checkpoint import tensors
 from slurmft.checkpoint._copy import Plan, fingerprint
+from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.shard import ALIGN_BYTES, CHUNK_BYTES, Entry
 from slurmft.checkpoint.values import dtype_name
-from slurmft.checkpoint.walk import BY_SIZE, LAZY, Walk
+from slurmft.checkpoint.walk import BY_SIZE, LAZY
 from slurmft.errors import InputError
 from slurmft.torch_private.required import dtensor_spec, local_tensor
 
@@ -36,7 +37,7 @@ def _round_up(nbytes: int, multiple: int) -> int:
 class Sources:
     """Owns the local tensors of one save, and the facts about them that a layout depends on."""
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Capture) -> None:
         self.walk = walk
         self.locals: list[Tensor] = walk.tensors
         specs: list[Any] = []
@@ -46,6 +47,8 @@ class Sources:
             specs = [dtensor_spec(t) if type(t) is dtensor else None for t in outer]
             self.locals = [local_tensor(t) if type(t) is dtensor else t for t in outer]
             if not tensors.ORDINARY.issuperset(map(type, self.locals)):
+                walk.flatten()
+                specs = [dtensor_spec(t) if type(t) is dtensor else None for t in walk.tensors]
                 self.locals = self.checked()
         self.fingerprint = fingerprint(self.locals, Tensor)
         self.structure = (walk.keys, walk.timings, specs, list(map(_dtype, self.locals)))

@@ -17,11 +17,13 @@ from torch import Tensor
 
 from slurmft.checkpoint import rng, tensors, values
 from slurmft.checkpoint._copy import Engine, Plan
-from slurmft.checkpoint.binding import Binding, Saved
+from slurmft.checkpoint.binding import Binding
 from slurmft.checkpoint.boxes import Box
+from slurmft.checkpoint.changes import History
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.indexed_reader import IndexedReader
 from slurmft.checkpoint.manifest import Kind
+from slurmft.checkpoint.matching import Saved
 from slurmft.checkpoint.reader import Reader, StoredShard
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.shard import Entry, Tail
@@ -37,6 +39,7 @@ class Target(NamedTuple):
     rank: int
     world_size: int
     engine: Engine
+    history: History | None = None
 
 
 def mismatch(where: str, problems: Iterable[str]) -> MismatchError:
@@ -72,7 +75,7 @@ class Restore:
         inherited_rng: dict[str, Any] | None = None,
     ) -> None:
         self.resharded = resharded
-        self.keys = list(binding.targets)
+        self.keys = list(binding.match.targets)
         self.unclaimed: set[str] = set()  # Saved tensors that some other rank must have.
         self.resources = contextlib.ExitStack()
         self._binding = binding
@@ -88,7 +91,7 @@ class Restore:
 
     def run(self) -> dict[str, Any]:
         """Overwrites the state, and returns the data state."""
-        targets = self._binding.targets
+        targets = self._binding.match.targets
         held = {key: tensors.local(tensor, key) for key, tensor in targets.items()}
         dense = {
             key: t if tensors.is_dense(t) else torch.empty(t.shape, dtype=t.dtype, device=t.device)
@@ -104,12 +107,16 @@ class Restore:
                     held[key][once].copy_(tensor[once])
         # Autograd, and caches that go by version, cannot see native writes.
         torch.autograd.graph.increment_version([*targets.values(), *held.values()])
-        for change in self._binding.changes:
+        for change in self._binding.match.changes:
             change()
         if self._binding.unsaved:
             log.warning("not saved, so left as they are: %s", ", ".join(self._binding.unsaved))
+        if self._binding.unused:
+            log.warning("saved, but not in the state: %s", ", ".join(self._binding.unused))
         if self._rng:
             rng.restore(self._rng)
+            if "ddp" in self._rng and self._binding.history:
+                self._binding.history.buckets.restore(self._rng["ddp"])
         return self._data_state
 
 
@@ -149,12 +156,14 @@ def from_store(target: Target, repository: Repository, id: SnapshotId, warm_star
 def _bind_shard(target: Target, tail: Tail) -> tuple[Binding, list[str]]:
     entries = tail.entries
     kinds = {k: Kind(e.dtype, e.item_bytes, e.shape, e.distributed) for k, e in entries.items()}
-    binding = Binding(target.state, Saved(kinds, tail.values, tail.values.__getitem__), False)
-    problems = binding.problems + extra(entries.keys() - binding.targets.keys())
+    boxes = {key: Box(entry.offset, entry.local_shape) for key, entry in entries.items()}
+    saved = Saved(kinds, tail.values, tail.values.__getitem__, (), tail.values, boxes)
+    binding = Binding(target.state, saved, False, target.history)
+    problems = binding.match.problems + extra(entries.keys() - binding.match.targets.keys())
     if tail.world_size != target.world_size:
         problems.append(f"it is of {tail.world_size} ranks, not {target.world_size}")
-    for key, tensor in binding.targets.items() if not problems else ():
-        if tensors.box(tensor, key) != Box(entries[key].offset, entries[key].local_shape):
+    for key, tensor in binding.match.targets.items() if not problems else ():
+        if tensors.box(tensor, key) != boxes[key]:
             problems.append(f"{key} is sharded in another way")
         elif tensor.itemsize != entries[key].item_bytes:
             raise CorruptError(f"{tail.where} has an impossible index entry for {key}")
@@ -181,16 +190,16 @@ def _from_any_shards(target: Target, reader: Reader, own: Tail | None, warm_star
     }
     differing = set(reader.manifest.differing)
     saved = Saved(kinds, reader.value_ranks, reader.value, differing, own.values if own else None)
-    binding = Binding(target.state, saved, warm_start)
-    left = unclaimed(kinds, binding.targets, warm_start)
+    binding = Binding(target.state, saved, warm_start, target.history)
+    left = unclaimed(kinds, binding.match.targets, warm_start)
     surely = _nobody_has(left, binding) if target.world_size > 1 else left
-    if problems := binding.problems + extra(surely):
+    if problems := binding.match.problems + extra(surely):
         raise mismatch(reader.where, problems)
 
     def read(dense: dict[str, Tensor]) -> None:
         requests = []
         for key, tensor in dense.items():
-            box = tensors.box(binding.targets[key], key)
+            box = tensors.box(binding.match.targets[key], key)
             assert box is not None
             requests.append((key, box, functools.partial(_put, tensors.as_bytes(tensor))))
         reader.read(requests)
@@ -219,11 +228,11 @@ def _inherited_rng(reader: Reader, rank: int) -> dict[str, Any]:
 
 def _nobody_has(unclaimed: Collection[str], binding: Binding) -> set[str]:
     """Saved keys that no rank can have: no other stage holds the bias of this rank's weight."""
-    modules = tuple(key + "/" for key in binding.module_keys)
+    modules = tuple(key + "/" for key in binding.modules)
     return {
         key
         for key in unclaimed
-        if key.startswith(modules) and key.rpartition(".")[0] + ".weight" in binding.targets
+        if key.startswith(modules) and key.rpartition(".")[0] + ".weight" in binding.match.targets
     }
 
 

@@ -13,9 +13,10 @@ import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slurmft.checkpoint import declared, loaders, restore, rng, shard, tensors, values
+from slurmft.checkpoint import buckets, declared, loaders, restore, rng, shard, tensors, values
 from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
 from slurmft.checkpoint.capture import Capture
+from slurmft.checkpoint.changes import History
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.layout import Layout, Sources
 from slurmft.checkpoint.repository import Repository
@@ -50,7 +51,7 @@ def _automatic_threads() -> int:
 
 
 class Snapshotter:
-    """Owns the copy engine, the pinning of slots, and the snapshots that are in flight.
+    """Owns the copy engine, the pinning of slots, the state's history and the snapshots in flight.
 
     Only the training thread may call it, except where a method says otherwise.
     """
@@ -61,6 +62,8 @@ class Snapshotter:
         required.check()
         self.declared: declared.Declared | None = None  # Rank 0's speaks for all.
         self._rank = rank
+        buckets.watch(world_size)
+        self._begun = self._rebound = self._has_run = False
         self.bind(state)
         self.fence_seconds = 0.0
         self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
@@ -81,6 +84,16 @@ class Snapshotter:
         self._state = state
         if state and self._rank == 0 and not self.declared:
             self.declared = declared.Declared(state)
+        # What a script changes between two blocks is no part of training, and is never undone.
+        self._rebound = self._begun
+        if not self._begun:
+            self._history = History(Capture(state, survey=True))
+
+    def begin(self) -> None:
+        """The first call takes the state, as it is now, for the one that a new process builds."""
+        if not self._begun:
+            self.bind(self._state)
+            self._begun = True
 
     def take(
         self,
@@ -92,6 +105,7 @@ class Snapshotter:
     ) -> Snapshot | None:
         """`acquire(nbytes)` gives a slot of at least that size, or None to skip the snapshot."""
         self.fence()
+        self._begun, self._rebound, self._has_run = True, False, True
         sources, layout, sections = self._describe(data_state)
         plans, dense = layout.plans(sources)
         nbytes = shard.length(layout.data_bytes, sections)
@@ -136,16 +150,19 @@ class Snapshotter:
         return shard.length(layout.data_bytes, sections)
 
     def expected_nbytes(self) -> int:
-        """`nbytes`, plus the moments that fresh optimizers will make in their first step."""
-        sources, layout, sections = self._describe(None)
+        """`nbytes`, plus the moments that fresh optimizers will make in their first step.
+
+        Before the first save or restore it leaves objects out, so as not to call their methods.
+        """
+        sources, layout, sections = self._describe(None, survey=not self._has_run)
         total = shard.length(layout.data_bytes, sections)
-        for key, optimizer in sources.walk.optimizers:
+        for _, optimizer in sources.walk.optimizers:
             for group in optimizer.param_groups:
                 moments = 2 if "betas" in group else bool(group.get("momentum"))
                 for parameter in group["params"]:
                     if parameter.requires_grad and not optimizer.state.get(parameter):
                         # The allowance is for index entries, alignment and a step count.
-                        total += moments * (tensors.local(parameter, key).nbytes + 512)
+                        total += moments * (tensors.undistributed(parameter).nbytes + 512)
         return total
 
     def prepare(self, slot: Slot) -> None:
@@ -201,12 +218,16 @@ class Snapshotter:
         return data_state
 
     def _target(self) -> restore.Target:
-        return restore.Target(self._state, self._rank, self._world_size, self._engine)
+        self._begun = self._has_run = True
+        history = None if self._rebound else self._history
+        return restore.Target(self._state, self._rank, self._world_size, self._engine, history)
 
-    def _describe(self, data_state: dict[str, Any] | None) -> tuple[Sources, Layout, Sections]:
+    def _describe(
+        self, data_state: dict[str, Any] | None, survey: bool = False
+    ) -> tuple[Sources, Layout, Sections]:
         if self.declared and self.declared.at_start:
             data_state = (data_state or {}) | {declared.KEY: self.declared.at_start}
-        capture = Capture(self._state)
+        capture = Capture(self._state, survey)
         sources = Sources(capture)
         if self._layout is None or not self._layout.holds(sources):
             layout = Layout(sources)
@@ -216,10 +237,11 @@ class Snapshotter:
                     "reinstall it with nvcc on the PATH"
                 )
             self._layout = layout
+        generators = rng.capture() | {"ddp": self._history.buckets.capture()}
         sections = Sections(
             self._layout.entries,
-            msgspec.msgpack.encode(capture.values),
-            values.encode(rng.capture(), "the RNG states"),
+            msgspec.msgpack.encode(capture.values + self._history.notes(capture, self._layout)),
+            values.encode(generators, "the RNG states"),
             msgspec.json.encode(data_state or {}),
         )
         return sources, self._layout, sections

@@ -1,6 +1,7 @@
 """What the engine needs to know of a tensor: where its bytes are, and which box they hold."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,11 +30,9 @@ def local(tensor: Any, key: str) -> Tensor:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         if hasattr(tensor, "trigger_wait"):  # The result of a collective.
             return local(tensor.trigger_wait(), key)
-        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-        inner = getattr(tensor, names[0]) if len(names) == 1 else None
-        if inner is None or (inner.shape, inner.dtype) != (tensor.shape, tensor.dtype):
+        if not hasattr(tensor, "__tensor_flatten__") or inner(tensor):
             raise _refusal(key, f"is a {type(tensor).__name__}", "keep its inner tensors instead")
-        return local(inner, key)
+        return local(getattr(tensor, tensor.__tensor_flatten__()[0][0]), key)
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise _refusal(key, "has no memory yet", "materialize it first")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -43,6 +42,37 @@ def local(tensor: Any, key: str) -> Tensor:
     if tensor.numel() and not tensor.data_ptr():
         raise _refusal(key, "has had its storage freed", "materialize it first")
     return tensor
+
+
+def undistributed(tensor: Any) -> Any:
+    return required.local_tensor(tensor) if is_distributed(tensor) else tensor
+
+
+def address(item: Any) -> int:
+    """Where an ordinary tensor's elements on this rank begin. For anything else, 0."""
+    held = undistributed(item)
+    ordinary = type(held) in ORDINARY and held.layout is torch.strided
+    return held.data_ptr() if ordinary and held.numel() else 0
+
+
+def inner(tensor: Any) -> dict[str, Tensor]:
+    """The tensors in a subclass that encodes its elements, such as 8-bit codes and their scales."""
+    held = undistributed(tensor)
+    if type(held) in ORDINARY or not hasattr(held, "__tensor_flatten__"):
+        return {}
+    found = {name: getattr(held, name) for name in held.__tensor_flatten__()[0]}
+    kinds = [(part.shape, part.dtype) for part in found.values()]
+    return {} if kinds == [(held.shape, held.dtype)] else found
+
+
+def subclass_named(name: str) -> Any:
+    """A tensor subclass, as "module:class", or None. Nothing is imported for a checkpoint."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    is_subclass = isinstance(found, type) and issubclass(found, Tensor)
+    return found if is_subclass and hasattr(found, "__tensor_unflatten__") else None
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -64,14 +94,25 @@ def box(tensor: Any, key: str) -> Box | None:
     """The part of the global tensor that is on this rank. None outside a DTensor's mesh."""
     if not is_distributed(tensor):
         return Box.whole(tensor.shape)
-    mesh = tensor.device_mesh
+    found = cut(tensor.shape, tensor.device_mesh, tensor.placements, key)
+    held = required.local_tensor(tensor)
+    if found and found.shape != held.shape and (found.volume or held.numel()):
+        problem = (
+            f"has local shape {list(held.shape)} where its placements give {list(found.shape)}"
+        )
+        raise _refusal(key, problem, "shard it as torch.chunk would")
+    return found
+
+
+def cut(shape: Sequence[int], mesh: Any, placements: Sequence[Any], key: str) -> Box | None:
+    """The part of a tensor that these placements give to this rank."""
     if (coordinate := mesh.get_coordinate()) is None:
         return None
     # For each tensor dimension, the mesh dimensions that cut it, outermost first. They cut from
     # left to right, except that a strided one (FSDP2's, over tensor parallelism) comes after
     # those to its right that make `split_factor` parts.
-    cuts: list[list[int]] = [[] for _ in tensor.shape]
-    for axis, placement in reversed(list(enumerate(tensor.placements))):
+    cuts: list[list[int]] = [[] for _ in shape]
+    for axis, placement in reversed(list(enumerate(placements))):
         if placement.is_replicate():
             continue
         if placement.is_partial():
@@ -84,19 +125,13 @@ def box(tensor: Any, key: str) -> Box | None:
         if parts != split_factor and mesh.size(axis) > 1:
             raise _refusal(key, "is sharded in stripes", "redistribute it to Shard placements")
         order.insert(place, axis)
-    found = Box.whole(tensor.shape)
+    found = Box.whole(shape)
     for dim, order in enumerate(cuts):
         for axis in order:
             size = found.shape[dim]
             each = -(-size // mesh.size(axis))
             start = min(size, each * coordinate[axis])
             found = found.narrow(dim, start, min(each, size - start))
-    held = required.local_tensor(tensor)
-    if found.shape != held.shape and (found.volume or held.numel()):
-        problem = (
-            f"has local shape {list(held.shape)} where its placements give {list(found.shape)}"
-        )
-        raise _refusal(key, problem, "shard it as torch.chunk would")
     return found
 
 

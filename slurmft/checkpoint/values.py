@@ -4,8 +4,10 @@ None, bools, 64-bit ints, floats, strings and bytes stand for themselves. Anythi
 that starts with the name of its type. Decoding can build only the types named here.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
+import functools
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -21,7 +23,20 @@ LEAF = ...
 
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, set, dict)}
+FACTORIES = (None, *_FACTORIES.values())
 _encode = msgspec.msgpack.Encoder().encode
+
+
+@dataclass
+class Flattened:
+    """Stands for a tensor subclass, whose inner tensors are saved under their own keys."""
+
+    kind: str  # As "module:class".
+    names: list[str]
+    context: Any
+    shape: tuple[int, ...]  # Of this rank's part.
+    strides: tuple[int, ...]
+    global_shape: tuple[int, ...] | None  # If it is inside a DTensor.
 
 
 def encode(value: Any, key: str) -> bytes:
@@ -58,6 +73,8 @@ def _pack(value: Any) -> Any:
         return [tag, *fields(value)]
     if isinstance(value, np.generic):
         return ["numpy.scalar", *_array_fields(np.asarray(value))]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ["namedtuple", kind.__name__, _pack(value._fields), *_items(value)]
     raise TypeError(
         f"{kind.__module__}.{kind.__qualname__} is not a tensor or a plain value. Convert it to "
         "one, or give it state_dict() and load_state_dict() methods"
@@ -89,7 +106,7 @@ def _dict(fields: list[Any]) -> dict[Any, Any]:
 
 def _defaultdict_fields(value: defaultdict[Any, Any]) -> Iterable[Any]:
     factory = value.default_factory
-    if factory is not None and factory not in _FACTORIES.values():
+    if factory not in FACTORIES:
         raise TypeError(f"a defaultdict's factory must be one of {', '.join(_FACTORIES)}")
     return [factory and factory.__name__, *_pairs(value)]
 
@@ -105,6 +122,12 @@ def _array(fields: list[Any]) -> np.ndarray:
     if not dtype.itemsize:  # An empty string, which `frombuffer` will not take.
         return np.zeros(shape, dtype)
     return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+@functools.lru_cache(maxsize=256)
+def _record(name: str, fields: tuple[str, ...]) -> Any:
+    """A class with the same fields, as the script's own is never looked up."""
+    return namedtuple(name, fields, rename=True)
 
 
 _Build = Callable[[list[Any]], Any]
@@ -132,6 +155,8 @@ _TYPES: dict[type, tuple[str, Callable[[Any], Iterable[Any]], _Build]] = {
     torch.dtype: ("torch.dtype", lambda v: [dtype_name(v)], lambda f: dtype_named(f[0])),
     torch.device: ("torch.device", lambda v: [str(v)], lambda f: torch.device(f[0])),
     type(LEAF): ("leaf", lambda v: [], lambda f: LEAF),
+    Flattened: ("flattened", lambda v: _items(vars(v).values()), lambda f: Flattened(*f)),
 }
 _BUILDERS: dict[str, _Build] = {tag: build for tag, _, build in _TYPES.values()}
 _BUILDERS["numpy.scalar"] = lambda fields: _array(fields)[()]
+_BUILDERS["namedtuple"] = lambda fields: _record(*fields[:2])(*fields[2:])

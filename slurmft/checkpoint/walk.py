@@ -9,18 +9,20 @@ reads the dicts of modules and optimizers directly wherever `state_dict()` would
 
 import ast
 import functools
+import sys
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import loaders
+from slurmft.checkpoint import loaders, values
 from slurmft.checkpoint.rng import GENERATORS
-from slurmft.checkpoint.tensors import is_distributed
+from slurmft.checkpoint.tensors import ORDINARY, is_distributed
 from slurmft.errors import InputError
 from slurmft.torch_private import required
 from slurmft.torch_private.required import CHECKPOINTED, COMPILED
@@ -31,6 +33,7 @@ EAGER, LAZY, BY_SIZE = range(3)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = (list, tuple, deque)
 _SAVE_METHODS = ("state_dict", required.MODULE_SAVE_METHOD, "get_extra_state")
+_requires_grad = attrgetter("requires_grad")
 
 
 def segment(name: Any) -> str:
@@ -58,7 +61,21 @@ def is_container(value: Any) -> bool:
     return isinstance(value, (Mapping, *_SEQUENCES))
 
 
-def _is_stateful(value: Any) -> bool:
+def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of named `items`, of the nearest type to this one's that is a plain value."""
+    if isinstance(container, Mapping):
+        if isinstance(container, defaultdict) and container.default_factory in values.FACTORIES:
+            return defaultdict(container.default_factory, items)
+        return (OrderedDict if isinstance(container, OrderedDict) else dict)(items)
+    held = [item for _, item in items]
+    if isinstance(container, deque):
+        return deque(held, container.maxlen)
+    if hasattr(container, "_fields"):
+        return container._make(held or [None] * len(container))
+    return tuple(held) if isinstance(container, tuple) else held
+
+
+def is_stateful(value: Any) -> bool:
     has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_state or loaders.is_loader(value)
 
@@ -67,7 +84,7 @@ def is_plain(value: Any) -> bool:
     """Whether it is saved whole, as one value: nothing in it has to be filled in place."""
     if type(value) in _SCALARS:
         return True
-    if isinstance(value, (Tensor, *GENERATORS)) or _is_stateful(value):
+    if isinstance(value, (Tensor, *GENERATORS)) or is_stateful(value):
         return False
     if not is_container(value):
         return True
@@ -94,11 +111,33 @@ def _inherits(kind: type, base: type, methods: tuple[str, ...]) -> bool:
     return all(getattr(kind, method) is getattr(base, method) for method in methods)
 
 
+def _is_zero(optimizer: Optimizer) -> bool:
+    """ZeRO's `state_dict` gathers all ranks' state on one, so its local optimizer is read."""
+    module = sys.modules.get("torch.distributed.optim")
+    return (
+        module is not None
+        and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+        and isinstance(vars(optimizer).get("optim"), Optimizer)
+    )
+
+
 def _is_standard(optimizer: Optimizer) -> bool:
     kind: type = type(optimizer)
-    return _inherits(kind, Optimizer, ("state_dict", "load_state_dict")) and not (
-        any(required.optimizer_hooks(optimizer)) or not _all_tensors(optimizer.state)
+    return (
+        _inherits(kind, Optimizer, ("state_dict", "load_state_dict"))
+        and vars(optimizer).keys().isdisjoint(("state_dict", "load_state_dict"))
+        and not any(required.optimizer_hooks(optimizer))
+        and _all_tensors(optimizer.state)
     )
+
+
+def _left_out(optimizer: Optimizer) -> list[tuple[str, Optimizer]]:
+    """The optimizers that a wrapper holds, and that its `state_dict` knows nothing of."""
+    kind: type = type(optimizer)
+    held = [item for item in vars(optimizer).items() if isinstance(item[1], Optimizer)]
+    if held and (_inherits(kind, Optimizer, ("state_dict",)) or _is_zero(optimizer)):
+        return [(name, inner) for name, inner in held if inner.state is not optimizer.state]
+    return []
 
 
 def _gather(
@@ -137,33 +176,63 @@ def _unwrapped(module: Any) -> nn.Module:
     return module if inner is None else _unwrapped(inner)
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return name.replace(f"{COMPILED}.", "").replace(f"{CHECKPOINTED}.", "")
 
 
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    """By their paths in keys. A wrapper gives way to the module that it wraps."""
+    found = module.named_modules(remove_duplicate=False)
+    return {bare_name(path + ".").removesuffix("."): submodule for path, submodule in found}
+
+
+def loads_its_own_way(module: nn.Module) -> bool:
+    """Whether code other than torch's sees a state dict before this module takes it."""
+    methods = (module.load_state_dict, getattr(module, required.MODULE_LOAD_METHOD))
+    return bool(required.module_load_hooks(module)[0]) or any(
+        not method.__module__.startswith("torch.") for method in methods
+    )
+
+
 class Walk(ABC):
-    """Owns the keys, tensors and optimizers that one walk has found, in order."""
+    """Owns the keys, tensors, objects and optimizers that one walk has found, in order."""
 
     def __init__(self) -> None:
         self.keys: list[str] = []
         self.tensors: list[Tensor] = []
         self.timings: list[int] = []
         self.optimizers: list[tuple[str, Optimizer]] = []
+        self.wrapped: set[str] = set()  # The keys of optimizers that another optimizer holds.
+        self.modules: dict[str, nn.Module] = {}
+        self.objects: dict[str, Any] = {}  # Those whose own methods save and load them.
+        self.containers: dict[str, Any] = {}
+        self.kinds: dict[str, Any] = {}  # Of all but tensors: a word, or an object's class.
+        self.trainable: list[bool] = []  # For each parameter of a module.
+        self._owned: list[tuple[list[str], Iterable[Tensor]]] = []
 
     def walk(self, state: Mapping[Any, Any]) -> None:
         try:
-            self._container("", state)
+            self.containers[""] = state
+            self.container("", state)
         except RecursionError:
             raise InputError("cannot save a state that contains itself") from None
-        if self.optimizers:  # Optimizers come last, when all parameters have their names.
-            names = dict(zip(map(id, reversed(self.tensors)), reversed(self.keys), strict=True))
-            for key, optimizer in self.optimizers:
-                self.optimizer(key, optimizer, self._groups(key, optimizer, names))
+
+    def owned(self) -> dict[str, Tensor]:
+        """The tensors of containers and modules, as against those of objects and optimizers."""
+        return {k: t for keys, held in self._owned for k, t in zip(keys, held, strict=True)}
+
+    def is_member(self, key: str) -> bool:
+        """Whether a key is directly under one of the modules."""
+        return key.rpartition("/")[0] in self.modules
 
     def add(self, keys: list[str], tensors: Iterable[Tensor], timing: int) -> None:
         self.keys += keys
         self.tensors += tensors
         self.timings += [timing] * len(keys)
+
+    def names(self) -> dict[int, str]:
+        """The first key of each tensor so far, by its id."""
+        return dict(zip(map(id, reversed(self.tensors)), reversed(self.keys), strict=True))
 
     @abstractmethod
     def value(self, key: str, container: Any, name: Any) -> None:
@@ -176,87 +245,97 @@ class Walk(ABC):
     def tree(self, key: str, container: dict[Any, Any], name: Any) -> None:
         """`container[name]` is an object's state, whose structure only the object knows."""
 
-    @abstractmethod
-    def optimizer(
-        self, key: str, optimizer: Optimizer, groups: list[tuple[dict[str, Any], list[str]]]
-    ) -> None:
-        """`groups` pairs each of its `param_groups` with the names of the group's parameters."""
-
-    def stateful(self, key: str, owner: Any) -> None:
-        self.tree(key, {key: loaders.state_dict(owner)}, key)
-
-    def visited(self, key: str, owner: Any, contents: Any) -> None:  # noqa: B027
-        """A container or module has been walked. For a module, `contents` is its state dict if
-        one was needed; for a tuple, the list that stood in for it."""
-
-    def _container(self, prefix: str, container: Any) -> None:
+    def container(self, prefix: str, container: Any) -> None:
         if isinstance(container, Mapping) and _all_tensors(container.values()):
-            self.add(_keys(prefix, container), container.values(), BY_SIZE)
+            self.own(_keys(prefix, container), container.values(), BY_SIZE)
         else:
             for name, item in children(container):
-                self._item(prefix + segment(name), container, name, item)
-        self.visited(prefix, container, container)
+                self.item(prefix + segment(name), container, name, item)
 
-    def _item(self, key: str, container: Any, name: Any, item: Any) -> None:
+    def item(self, key: str, container: Any, name: Any, item: Any) -> None:
         if isinstance(item, Tensor):
-            self.add([key], [item], BY_SIZE)
+            self.own([key], [item], BY_SIZE)
         elif isinstance(item, nn.Module):
-            self._module(key, _unwrapped(item))
-        elif isinstance(item, Optimizer) and _is_standard(item):
-            self.optimizers.append((key, item))
+            self.modules[key] = module = _unwrapped(item)
+            self.kinds[key] = nn.Module  # Sharding changes a module's class.
+            self.module(key, module, *self._members(key, module))
+        elif is_stateful(item):
+            self.kinds[key] = type(item)
+            self._object(key, item)
         elif is_plain(item):
+            self.kinds[key] = "value"
             self.value(key, container, name)
         elif isinstance(item, GENERATORS):
+            self.kinds[key] = "generator"
             self.generator(key + "/", item)
-        elif _is_stateful(item):
-            self.stateful(key, item)
-        elif isinstance(item, tuple):
-            self._container(key + "/", items := list(item))
-            self.visited(key, (container, name), items)
         else:
-            self._container(key + "/", item)
+            self.kinds[key], self.containers[key] = "container", item
+            self.container(key + "/", item)
 
-    def _module(self, key: str, module: nn.Module) -> None:
+    def module(
+        self,
+        key: str,
+        module: nn.Module,
+        parameters: dict[str, Tensor],
+        buffers: dict[str, Tensor],
+        contents: dict[str, Any] | None,
+    ) -> None:
+        """`contents` is the module's state dict, if its tensors could not be found without it."""
+        self.own(_keys(key + "/", parameters), parameters.values(), LAZY)
+        self.own(_keys(key + "/", buffers), buffers.values(), EAGER)  # Forward changes them.
+        self.trainable += map(_requires_grad, parameters.values())
+
+    def own(self, keys: list[str], tensors: Iterable[Tensor], timing: int) -> None:
+        self._owned.append((keys, tensors))
+        self.add(keys, tensors, timing)
+
+    def _object(self, key: str, owner: Any) -> None:
+        is_optimizer = isinstance(owner, Optimizer)
+        if is_optimizer and (_is_standard(owner) or _is_zero(owner)):
+            self.optimizers.append((key, owner))
+        else:
+            self.objects[key] = owner
+        for name, inner in _left_out(owner) if is_optimizer else ():
+            self.wrapped.add(inner_key := f"{key}/{segment(name)}")
+            self._object(inner_key, inner)
+
+    def _members(
+        self, key: str, module: nn.Module
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Any] | None]:
         parameters: dict[str, Tensor] = {}
         buffers: dict[str, Tensor] = {}
-        contents = None
-        if not _gather(module, "", parameters, buffers):
-            takes_keywords = type(module).state_dict is nn.Module.state_dict
-            contents = module.state_dict(keep_vars=True) if takes_keywords else module.state_dict()
-            parameters, buffers = {}, {}
-            own = {_bare(n): p for n, p in module.named_parameters(remove_duplicate=False)}
-            for name, item in contents.items():
-                bare = _bare(name)
-                if not isinstance(item, Tensor) or name.endswith("_extra_state"):
-                    self.tree(f"{key}/{segment(bare)}", contents, name)
-                elif bare in own:
-                    # An optimizer knows the parameter, not a detached alias of it.
-                    parameters[bare] = own[bare] if _aliases(item, own[bare]) else item
-                else:
-                    buffers[bare] = item
-        self.add(_keys(key + "/", parameters), parameters.values(), LAZY)
-        self.add(_keys(key + "/", buffers), buffers.values(), EAGER)  # Forward changes them.
-        self.visited(key, module, contents)
+        if _gather(module, "", parameters, buffers):
+            return parameters, buffers, None
+        takes_keywords = type(module).state_dict is nn.Module.state_dict
+        contents = module.state_dict(keep_vars=True) if takes_keywords else module.state_dict()
+        parameters, buffers = {}, {}
+        own = {bare_name(n): p for n, p in module.named_parameters(remove_duplicate=False)}
+        for name, item in contents.items():
+            bare = bare_name(name)
+            if not isinstance(item, Tensor) or name.endswith("_extra_state"):
+                self.tree(f"{key}/{segment(bare)}", contents, name)
+            elif bare in own:
+                # An optimizer knows the parameter, not a detached alias of it.
+                parameters[bare] = own[bare] if _aliases(item, own[bare]) else item
+            else:
+                buffers[bare] = item
+        return parameters, buffers, contents
 
-    def _groups(
-        self, key: str, optimizer: Optimizer, names: dict[int, str]
-    ) -> list[tuple[dict[str, Any], list[str]]]:
-        groups, count = [], 0
-        for number, group in enumerate(optimizer.param_groups):
-            numbered = enumerate(group["params"], count)
-            groups.append((group, [names.get(id(p)) or f"[{i}]" for i, p in numbered]))
-            count += len(group["params"])
-            for name, item in group.items():
-                if isinstance(item, Tensor):  # A scheduler changes it without a fence.
-                    self.add([f"{key}/param_groups/[{number}]/{segment(name)}"], [item], EAGER)
-        return groups
+
+def parameter_names(groups: Iterable[list[Tensor]], names: dict[int, str]) -> list[list[str]]:
+    """The names under which an optimizer's state goes: a parameter's key, or else its number."""
+    found, count = [], 0
+    for group in groups:
+        found.append([names.get(id(p)) or f"[{i}]" for i, p in enumerate(group, count)])
+        count += len(group)
+    return found
 
 
 def _aliases(tensor: Tensor, parameter: Tensor) -> bool:
     if tensor is parameter:
         return True
     one, other = (required.local_tensor(t) if is_distributed(t) else t for t in (tensor, parameter))
-    ordinary = {type(one), type(other)} <= {Tensor, nn.Parameter} and one.layout is torch.strided
+    ordinary = {type(one), type(other)} <= ORDINARY and one.layout is torch.strided
     return ordinary and one.device == other.device and one.is_set_to(other)
 
 

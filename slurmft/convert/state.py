@@ -24,13 +24,17 @@ class Stored:
 
 def nested_state(reader: Reader) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    keys = [*reader.groups, *reader.value_ranks]
+    # Notes on the state's structure, and on its tensor subclasses, are for a restore alone.
+    keys = [k for k in (*reader.groups, *reader.value_ranks) if k[0] != "/" and k[-2:] != "//"]
     parents = {key[: at + 1] for key in keys for at, c in enumerate(key[:-1]) if c == "/"}
     # A parent's own value is only an outline.
     keys = [key for key in keys if key.removesuffix("/") + "/" not in parents]
-    for name, groups in _optimizers(reader).items():
-        own = [key for key in keys if key.startswith(f"{name}/")]
-        keys = [key for key in keys if not key.startswith(f"{name}/")]
+    for name, groups in sorted(
+        _optimizers(reader).items()
+    ):  # A wrapper comes before its inner one.
+        mine = (f"{name}/state/", name + _GROUPS)
+        own = [key for key in keys if key.startswith(mine)]
+        keys = [key for key in keys if not key.startswith(mine)]
         _put(state, name, _optimizer(reader, name, groups, own))
     for key in keys:
         _put(state, key.removesuffix("/"), _item(reader, key))
@@ -96,7 +100,9 @@ def _optimizer(
         if part == "param_groups" and saved in reader.groups:  # a rate that is a tensor
             result[part][int(_name(path[0]))][_name(path[1])] = Stored(saved)
         elif part == "state":
-            depth = next(n for n in range(len(path)) if "/".join(path[:n]) in names)
+            depth = next((n for n in range(len(path)) if "/".join(path[:n]) in names), None)
+            if depth is None:  # The parameter has left its group.
+                continue
             fields = result[part].setdefault(names["/".join(path[:depth])], {})
             _put(fields, "/".join(path[depth:]).removesuffix("/"), _item(reader, saved))
     # Add the keys of flatten_optimizer_state_dict too, which load into any grouping.

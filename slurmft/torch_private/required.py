@@ -69,6 +69,58 @@ LOADER_ITERATOR_UNUSED = "_initial_iter_for_state_dict"
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 CHECKPOINTED_HOOK = "ActivationWrapper._post_state_dict_hook"
 
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+DDP_BEFORE_FORWARD = _name(_DDP, "_pre_forward")
+_ddp_logging_data = _getter(_DDP, "_get_ddp_logging_data")
+_ddp_new_reducer = _getter(_DDP, "_ddp_init_helper")
+_ddp_parameters = _getter(_DDP, "_build_params_for_reducer")
+_ddp_parameter_names = _getter(_DDP, "_build_debug_param_to_name_mapping")
+_ddp_remove_hooks = _getter(_DDP, "_remove_autograd_hooks")
+_push_all_parameters = _getter("torch.distributed:Reducer", "_push_all_rebuilt_params")
+_register_comm_hook = _getter("torch.distributed:", "_register_comm_hook")
+
+
+def ddp_reorders(ddp: Any) -> bool:
+    """Whether it lays its buckets out anew after a first pass, and that could change a sum."""
+    if not hasattr(ddp, "reducer") or ddp._use_python_reducer or ddp.process_group.size() <= 2:
+        return False
+    return bool(ddp.static_graph or not ddp.find_unused_parameters)
+
+
+def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
+    parameters: list[torch.Tensor] = _ddp_parameters(ddp)()[0]
+    return parameters
+
+
+def ddp_gradient_order(ddp: Any) -> list[int] | None:
+    """The numbers of its parameters as they go in its buckets. None before its first pass."""
+    ddp.logger.set_runtime_stats_and_log()
+    data = _ddp_logging_data(ddp)()
+    for name in ("rebuilt_per_bucket_param_indices", "prev_iteration_grad_ready_order_indices"):
+        order = list(map(int, data.get(name, "").replace(",", " ").split()))
+        if order and sorted(order) == list(range(data["num_parameter_tensors"])):
+            return order
+    return [] if getattr(ddp, "_static_graph_delay_allreduce_enqueued", False) else None
+
+
+def ddp_reset(ddp: Any, order: list[int] | None) -> None:
+    """Gives it a new reducer, whose next pass has buckets in `order`, or else the default ones."""
+    parameters, sparse = _ddp_parameters(ddp)()
+    if order is not None:
+        if sorted(order) != list(range(len(parameters))):
+            return  # The script has frozen some since it made the wrapper.
+        parameters, sparse = ([items[number] for number in order] for items in (parameters, sparse))
+    _ddp_remove_hooks(ddp)()
+    names = _ddp_parameter_names(ddp)(parameters)
+    _ddp_new_reducer(ddp)(parameters, sparse, names, ddp.static_graph)
+    for hook, state in ddp._comm_hooks:
+        _register_comm_hook(torch.distributed)(ddp.reducer, state, hook)
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp._static_graph_delay_allreduce_enqueued = False
+    if order is not None:
+        _push_all_parameters(ddp.reducer)()
+
 
 def check() -> None:
     """A module that nobody has imported is passed over, since the state has none of its objects."""

@@ -73,6 +73,8 @@ class Session:
             link.send(outcome.alarm)
             runtime.await_restore(phase="held")
             return self._start_timing()
+        if step == 1:  # What cannot be saved is refused now, however far off a snapshot is.
+            self._snapshotter.nbytes()
         if (factor := runtime.generation.overrides.lr_factor(step)) != 1:
             scalars["lr_factor"] = factor
         now, fenced = time.perf_counter(), self._snapshotter.fence_seconds

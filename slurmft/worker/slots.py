@@ -46,7 +46,7 @@ class Slots:
 
     def reserve_ahead(self) -> None:
         if self._next is None:
-            self._submit(None, 0, self._snapshotter.nbytes())
+            self._submit(None, 0, self._snapshotter.expected_nbytes())
 
     def take(self, id: SnapshotId, next_batch: int, *, lazy: bool, required: bool) -> bool:
         """Returns False if no slot came free in time, which `required` rules out."""

@@ -23,6 +23,7 @@ from slurmft.convert import dcp, export, hf, slabs
 from slurmft.errors import InputError
 from slurmft.launcher.prepare import prepare
 from slurmft.train.model import Llama, Stage, rotary_table
+from tests.checkpoint.test_changes import build
 from tests.e2e.harness import cli
 from tests.store.conftest import minio, s3_uri  # noqa: F401
 from tests.support import REPO
@@ -87,6 +88,27 @@ def test_a_scripts_model_on_s3_loads_in_transformers(here, s3_uri, tmp_path, cap
     torch.testing.assert_close(weights(out), rounded, rtol=0, atol=0)
     model.config.save_pretrained(out)
     load_llama(out)
+
+
+def test_an_average_of_weights_loads_in_transformers(here, tmp_path):
+    model, tokens = save_llama(tmp_path / "base"), torch.randint(258, (2, 32))
+    ema = torch.optim.swa_utils.AveragedModel(model)
+    for parameter in ema.parameters():
+        parameter.detach().mul_(0.5)
+    save(tmp_path / "saved", {"model": model, "ema": ema})
+    options = ("--module", "ema", "--like", tmp_path / "base")
+    out = exported(tmp_path / "saved", tmp_path / "hf", "hf", *options)
+    assert torch.equal(load_llama(out)(tokens).logits, ema(tokens).logits)
+
+
+def test_a_state_that_changed_in_training_is_exported_without_its_notes(here, tmp_path):
+    state, train = build("forgetful", ["groups come and go", "lists grow and shrink"])
+    with Checkpointer(tmp_path / "saved", state) as checkpointer:
+        train(3), checkpointer.save(3)
+    dcp_to_torch_save(exported(tmp_path / "saved", tmp_path / "dcp", "dcp"), tmp_path / "all.pt")
+    found = torch.load(tmp_path / "all.pt")
+    assert found.keys() == state.keys()
+    assert found["optimizer"]["base"]["state"]["extra.bias"]["step"] == 1
 
 
 def test_odd_tensors_keep_their_bytes(here, tmp_path):
