@@ -160,8 +160,8 @@ class Agent:
                         await worker.exited.wait()
         own_gpus = self._config.train.device != "cpu" and not self._launch.one_machine
         if action.kill and await self._kill_children() and own_gpus:
-            patience_seconds = self._config.health.stop_seconds / 2
-            if finding := await wait_for_gpu_memory(patience_seconds):
+            timeout_seconds = self._config.health.stop_seconds / 2
+            if finding := await wait_for_gpu_memory(timeout_seconds):
                 self._post_finding(finding)
         # Listen from now on, so that nobody else can take the port and no worker is refused.
         self._listener.close()

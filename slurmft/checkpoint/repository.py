@@ -329,7 +329,7 @@ class Repository:
             return read_twice(lambda: decode(bytes(blob.read(0, blob.size)), blob.uri))
 
     def _created_at(self, id: SnapshotId, modified: float) -> float:
-        """By its manifest, since a copy of the store has all its files from one day."""
+        """Reads the time from the manifest, since copying a store resets its files' times."""
         if id not in self._times:
             try:
                 self._times[id] = self._read_manifest(id, manifest.created_at)

@@ -37,7 +37,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 def segment(name: Any) -> str:
-    """One step of a key. Different names never give the same one."""
+    """Escapes a name as one component of a key. Different names never give the same component."""
     if not isinstance(name, str):
         return "[" + repr(name).replace("%", "%25").replace("/", "%2F") + "]"
     if "/" in name or "%" in name or "[" in name:

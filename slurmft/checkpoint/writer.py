@@ -30,7 +30,7 @@ _current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 class SaveRef:
-    """What became of a save. Its fields and `wait` are public."""
+    """Owns the outcome of one save, as it becomes known. Its fields and `wait` are public."""
 
     def __init__(self, step: int) -> None:
         self.step = step

@@ -66,6 +66,8 @@ class Launch(msgspec.Struct, kw_only=True):
 
 
 class RunDir:
+    """Owns the paths of a run directory's files. It reads a few of them, and writes none."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.info_file = self.path / "run.json"

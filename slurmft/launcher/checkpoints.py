@@ -21,7 +21,7 @@ def open_catalog(run_or_uri: str) -> CheckpointCatalog:
 
 
 def run_of(run_or_uri: str) -> RunDir | None:
-    """The run that is named, or that holds the named folder as its checkpoints."""
+    """Returns the run that is named, or whose checkpoints are in the named folder."""
     with suppress(InputError):
         return find_run(run_or_uri)
     folder = Path(run_or_uri).expanduser().resolve()

@@ -75,7 +75,8 @@ def _run_here(
         allocation = _allocate(plan, hosts, job, bool(spread), bad_hosts.current())
         with echoing(plan.run.rank_log(0), stdout) if plan.script else nullcontext():
             record = _launch(plan, allocation, lease, job, site, bad_hosts)
-            while record.state == "recovering":  # It is to go on afresh, or with fewer replicas.
+            # The launch asked to be started again, perhaps with fewer replicas.
+            while record.state == "recovering":
                 lost = {h.id: h.reason for h in record.hosts.values() if h.state == "cordoned"}
                 allocation.excluded, allocation.requeued = lost, False
                 lease.advance()
@@ -95,7 +96,7 @@ def _run_here(
 
 
 def _prepare_again(config: Config, script: Sequence[str]) -> Plan:
-    """After a requeue nobody is watching: a store gets time to come back, and a failure pages."""
+    """Prepares a requeued launch. It waits for a failing store, and alerts the owner on failure."""
     deadline = time.monotonic() + config.health.start_seconds
     while True:
         try:
@@ -129,7 +130,7 @@ def _check_fit(config: Config, nodes: int, builtin: bool) -> None:
 def _allocate(
     plan: Plan, hosts: list[str], job: Job | None, spread: bool, bad: dict[str, str]
 ) -> Allocation:
-    config, seats = plan.config, node_count(plan.config)
+    config, needed = plan.config, node_count(plan.config)
     smaller = [node_count(c) for c in smaller_layouts(config, not plan.script)]
     allocation = Allocation(
         domains=arrange(hosts, config.cluster, {}), excluded=bad, min_hosts=min(smaller, default=0)
@@ -143,7 +144,7 @@ def _allocate(
         allocation.hosts_per_step = math.ceil(len(hosts) / config.slurm.max_steps)
         allocation.batch_host = job.host
         unwanted = [host for host in hosts if host in bad]
-        if job.is_batch and (job.host in bad or 2 * len(unwanted) > max(0, len(hosts) - seats)):
+        if job.is_batch and (job.host in bad or 2 * len(unwanted) > max(0, len(hosts) - needed)):
             allocation.requeue_reason = f"it was given {', '.join(unwanted[:8])}, known to be bad"
     return allocation
 

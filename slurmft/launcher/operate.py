@@ -46,7 +46,7 @@ def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> s
     if from_step is not None and from_step < 0:
         raise InputError(f"there is no step {from_step}")
     if skips and (from_step is None or any(first < 0 or count < 1 for first, count in skips)):
-        raise InputError("batches to skip need a step to go back to, and a count of 1 or more")
+        raise InputError("--skip needs --from-step, and a count of 1 or more")
     if from_step == 0 and target.run:
         warm_start.check_step_zero(target.run, _saved_config(target.run))
     generation = read_status(target)["generation"]
@@ -146,18 +146,19 @@ def _ask(target: Target, request: requests.Request) -> str | None:
 
 def _wait(target: Target, condition: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
     while not condition(status := read_status(target)):
-        time.sleep(POLL_SECONDS if status["controller"] else 1.0)  # then each look asks Slurm
+        # Poll slowly when there is no controller, since each look then asks Slurm.
+        time.sleep(POLL_SECONDS if status["controller"] else 1.0)
     return status
 
 
 def _saved_config(run: RunDir) -> Config:
-    """The directory may have been moved or copied since."""
+    """Returns the run's config with run.dir set to where it is now, in case it was moved."""
     config = Config.load(str(run.config_file))
     return replace(config, run=replace(config.run, dir=str(run.path)))
 
 
 def _launch_again(run: RunDir, job_id: str, rewind: requests.Restart | None) -> str:
-    """As it was last launched: on this machine, or as a job like the last."""
+    """Launches the run as it was last launched: on this machine, or as a job like the last."""
     launch, config = run.launch(), _saved_config(run)
     if not os.path.isdir(launch.cwd):
         raise InputError(

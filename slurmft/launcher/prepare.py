@@ -66,7 +66,8 @@ class Plan:
         if self.pretrained_files:
             (kept := run.path / pretrained.KEPT_FOLDER).mkdir(exist_ok=True)
             for name in set(pretrained.COMPANIONS) - self.pretrained_files.keys():
-                (kept / name).unlink(missing_ok=True)  # a false start's, from another model
+                # An earlier launch that never trained may have left another model's files.
+                (kept / name).unlink(missing_ok=True)
             for name, contents in self.pretrained_files.items():
                 replace_file(kept / name, contents)
         config_file = run.config_file if fitted == self.config else run.shrunk_config_file
@@ -130,7 +131,7 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         saved = run.info()
         if saved.simulated:
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
-        if record.has_trained:  # or else it is a false start, free to mend
+        if record.has_trained:  # A run with no step or checkpoint yet may change its config freely.
             check_same_run(saved.identity, current, str(run.path))
         if record.ever_checkpointed and not stored:
             raise InputError(

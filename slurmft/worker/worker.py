@@ -197,7 +197,7 @@ class Worker:
         """Ends a step that the script cannot repeat. If it must be, the error restarts the rank."""
         self._end_step(step, last)
         if self._done != step:
-            raise Error(f"the run went back to step {self._done}, and the script's loop cannot")
+            raise Error(f"the run went back to step {self._done}: only worker.steps() can rewind")
 
     def _note_update(self) -> None:
         self._updated_in = self._current

@@ -81,6 +81,8 @@ def _sync_folder(folder: Path) -> None:
 
 
 class _FileBlob(Blob):
+    """Owns the descriptors of one file, and opens another when an eviction has broken the last."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._files: builtins.list[BinaryIO] = []  # Other threads may still use the older ones.

@@ -45,7 +45,8 @@ from slurmft.system.threads import in_thread
 
 TICK_SECONDS = 0.1
 PULSE_SECONDS = 1.0
-SUMMARY_SECONDS_PER_HOST = 0.001  # with TICK_SECONDS as the least: a bigger summary, less often
+# A bigger summary is written less often, and none more often than every TICK_SECONDS.
+SUMMARY_SECONDS_PER_HOST = 0.001
 CLEAN_UP_SECONDS = 60.0
 WARNING_SECONDS = 600.0
 log = logging.getLogger(__name__)
@@ -53,10 +54,12 @@ Mode = Literal["launch", "adopt", "rescue"]
 
 
 def _tune_interpreter() -> None:
-    """A commit makes a million objects, in a thread, while thousands of sockets wait."""
+    """Keeps the event loop responsive while a commit makes a million objects in a thread."""
     gc.freeze()
-    gc.set_threshold(50_000)  # or else it spends most of its time in the collector
-    sys.setswitchinterval(0.0001)  # the event loop waits this long after each system call
+    # With the default threshold, a commit spends most of its time collecting garbage.
+    gc.set_threshold(50_000)
+    # The event loop waits this long for the GIL after each system call.
+    sys.setswitchinterval(0.0001)
 
 
 class UnrecordedError(Error):
@@ -124,7 +127,7 @@ class Controller:
             self._carry_out(self._machine.note_changes(self._settings.changes))
             with self._disk():
                 files.when_writable(self._journal.flush)
-        await self._take_requests()  # one may have waited for this launch
+        await self._take_requests()  # A restart request may have been waiting for this launch.
         url = await self._server.start(ip)
         loops = (self._tick(), self._pulse(url), self._read_inbox(), self._summarise())
         chores = [self._spawn(loop) for loop in loops]
@@ -249,11 +252,12 @@ class Controller:
             files.replace_file(self._run.summary_file, summary, only_if=self._is_held)
 
     async def _until_lease_is_confirmed(self) -> None:
-        """Comes before each change to the store, which must not be ahead of the history."""
+        """Flushes the journal and confirms the lease. Every change to the store waits for this."""
         while True:
             with self._disk(), files.impatient():
                 self._flush(sync=True)
-            with self._disk(), files.impatient():  # A full run directory holds no checkpoint up.
+            # A full run directory must not delay a checkpoint.
+            with self._disk(), files.impatient():
                 return self._check_lease()
             await asyncio.sleep(PULSE_SECONDS)
 
