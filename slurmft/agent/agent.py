@@ -50,7 +50,7 @@ class Agent:
         shared = launch.one_machine or "TORCHINDUCTOR_CACHE_DIR" in os.environ
         self._compiled = None if shared else local_folder(run)
         self._forker = Forker(launch.cwd, zygote_environment(config, launch, ip, self._compiled))
-        self._logs = Logs(run.agent_log(host), 32 << 20)
+        self._logs = Logs(run.agent_log(host), config.run.log_megabytes << 20)
         cache = SnapshotCache(slots_per_rank(config))
         cache.after_use = lambda: self._post(ev.SlotReleased())
         self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
