@@ -81,8 +81,8 @@ class Agent:
         await asyncio.wait([self._listening])
         self._forker.on_exited = lambda rank, status: None  # Nobody is left to hear of them.
         await self._kill_children()
-        self._forker.close()
         await in_thread(self._logs.drain)
+        self._forker.close()
         if self._compiled:
             with suppress(OSError):
                 self._compiled.rmdir()  # This fails, and keeps it, if anything was compiled.

@@ -6,10 +6,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from slurmft import __version__
 from slurmft.errors import Error, InputError
 from slurmft.report.text import printable
+from slurmft.system.output import relayed_output
 
 # With its help here, a command's module is imported only when it is the one being run.
 COMMANDS = {
@@ -75,7 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except Error as error:
-        print(printable(f"slurmft: {error}"), file=sys.stderr)
+        # A run may have filled a pipe that nobody reads, and its status must still come.
+        with relayed_output() if args.command in ("run", "restart") else nullcontext():
+            print(printable(f"slurmft: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

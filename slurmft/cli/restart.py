@@ -10,6 +10,7 @@ import re
 
 from slurmft.cli.status import add_run_argument
 from slurmft.launcher import operate
+from slurmft.system.output import relayed_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,5 +33,7 @@ def _batches(text: str) -> tuple[int, int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(operate.restart(args.run, args.from_step, tuple(args.skip)))
+    outcome = operate.restart(args.run, args.from_step, tuple(args.skip))
+    with relayed_output():  # The run may have filled a pipe that nobody reads.
+        print(outcome)
     return 0

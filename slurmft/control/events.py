@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from slurmft.checkpoint.ids import Branch, SnapshotId
 from slurmft.checkpoint.manifest import Part
-from slurmft.history.entries import AnyEntry, HostRecord, Sample, State
+from slurmft.history.entries import AnyEntry, Checked, HostRecord, Sample, State
 from slurmft.history.requests import Request
 from slurmft.protocol.messages import AgentMessage, Order, StepDone
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -150,6 +150,7 @@ class Commit(Struct, frozen=True):
     id: SnapshotId
     parts: list[Part]
     overrides: ScheduleOverrides  # those that the snapshot was trained with
+    checked: Checked
 
 
 class Reconcile(Struct, frozen=True):

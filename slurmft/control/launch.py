@@ -117,7 +117,7 @@ def _merge(record: RunRecord, known: CheckpointRecord, found: CheckpointRecord) 
     returning = record.rewind_is_exact and record.rewind_step == found.id.step
     if found.abandoned and not known.abandoned and not returning:
         known = replace(known, abandoned=True, left_as=found.left_as)
-    return replace(known, uri=found.uri)
+    return replace(known, uri=found.uri, checked=found.checked)
 
 
 def _place_hosts(context: Context, allocation: Allocation) -> list[HostRecord]:

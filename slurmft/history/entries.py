@@ -27,6 +27,13 @@ class HostRecord(Struct, kw_only=True):
     workers: dict[int, int] = {}
 
 
+class Checked(Struct, frozen=True):
+    """How far a run had been found sound when it wrote a checkpoint. The manifest keeps this."""
+
+    audited_step: int
+    compared_step: int
+
+
 class CheckpointRecord(Struct, kw_only=True):
     id: SnapshotId
     uri: str
@@ -34,6 +41,7 @@ class CheckpointRecord(Struct, kw_only=True):
     useful_seconds: float | None = None
     abandoned: bool = False  # the run went back to before it
     left_as: Literal["left", "tip"] | None = None  # if a person or a script chose to go back
+    checked: Checked | None = None  # read from the manifest, if the journal was behind the store
 
     @classmethod
     def of(cls, id: SnapshotId, uri: str, created_at: float, branch: Branch | None) -> Self:

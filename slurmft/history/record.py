@@ -140,6 +140,8 @@ class RunRecord(Struct, kw_only=True):
         match entry:
             case Began():
                 self.total_steps = entry.total_steps
+                if entry.checkpoints and (entry.was_behind or not self.ever_checkpointed):
+                    self._take_checks_from(entry.checkpoints)
                 for host in entry.hosts:
                     self._note_move(host)
                 self.clean_steps = {
@@ -147,10 +149,6 @@ class RunRecord(Struct, kw_only=True):
                 }
                 self.hosts, self.domains = {host.id: host for host in entry.hosts}, {}
                 self.checkpoints, self.saves = list(entry.checkpoints), []
-                # This journal did not see these checkpoints written, so they are taken as sound.
-                if entry.checkpoints and not self.ever_checkpointed:
-                    self.unaudited_from = self.compared_step = entry.checkpoints[-1].id.step
-                    self.first_checkpoint_step = 0
                 if self.state == "failed":  # a person has looked, and wants it tried again
                     self.rollbacks = []
                 self.ever_checkpointed |= bool(entry.checkpoints)
@@ -287,6 +285,16 @@ class RunRecord(Struct, kw_only=True):
         if old and old.node_rank is not None and old.node_rank != host.node_rank:
             step = self.clean_step(old.node_rank)
             self.unaudited_hosts[host.id] = min(step, self.unaudited_hosts.get(host.id, step))
+
+    def _take_checks_from(self, stored: list[CheckpointRecord]) -> None:
+        """This journal did not see the newest written. Format 1 did not say how far it is sound."""
+        if not self.ever_checkpointed:
+            self.unaudited_from = self.compared_step = stored[-1].id.step
+            self.first_checkpoint_step = 0
+        if checked := next((c.checked for c in reversed(stored) if c.checked), None):
+            self.clean_steps, self.unaudited_from = {}, checked.audited_step
+            self.compared_step = checked.compared_step
+            self.unaudited_hosts = dict.fromkeys(self.unaudited_hosts, checked.audited_step)
 
     def _before_rewind(self) -> BeforeRewind:
         before = self.before_rewind or BeforeRewind(

@@ -3,21 +3,23 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import Literal
 
 import msgspec
 
 from slurmft.control import events as ev
 from slurmft.control import recovery
 from slurmft.control.hosts.placement import Allocation
+from slurmft.control.launch import is_behind
 from slurmft.control.machine import Machine
 from slurmft.control.policies.spikes import Point, point
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.entries import AnyEntry, Resumed
 from slurmft.history.record import RunRecord
-from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.simulation.cluster import Cluster
 from slurmft.simulation.store import Request
 
+Directory = Literal["sound", "full", "missing"]
 decode_entry: Callable[[bytes], AnyEntry] = msgspec.json.Decoder(AnyEntry).decode
 
 
@@ -37,6 +39,9 @@ class Controller:
         self.on_crash: Callable[[], None] = self.die
         self._summary = msgspec.json.encode(self.record)
         self._unsummarised: list[bytes] = []
+        self._unwritten: list[bytes] = []
+        self.directory: Directory = "sound"
+        self.on_forgetting: Callable[[], None] = lambda: None  # The journal has lost entries.
         self._history: deque[Point] = deque(maxlen=HISTORY_STEPS)
         self._reconciled_at = 0.0
         self._measured = (0, 0)  # the generation and step at which the metrics end
@@ -52,11 +57,20 @@ class Controller:
         )
 
     def launch(self, allocation: Allocation) -> None:
-        stored = self._cluster.store.checkpoints()
-        generation = max((checkpoint.id.generation for checkpoint in stored), default=0)
+        store, states = self._cluster.store, self._cluster.states
+        generation = max(
+            (id.generation for id in (*store.manifests, *store.committed_at, *store.shards)),
+            default=0,
+        )
+        for id in [id for id in states if id.generation > max(generation, self.record.generation)]:
+            del states[id]  # Its generation has left no trace, and the number will be used again.
+        stored, overrides = store.checkpoints(), self.record.overrides
+        usable = [c for c in stored if not c.abandoned and c.id in store.manifests]
+        if usable and is_behind(self.record, stored):
+            manifest = store.manifests[usable[-1].id]
+            overrides, usable[-1].checked = manifest.overrides, manifest.checked
         machine = self._new_machine(allocation)
-        deleted = self._cluster.store.pruned
-        self._carry_out(machine.launch(stored, generation, ScheduleOverrides(), deleted))
+        self._carry_out(machine.launch(stored, generation, overrides, store.pruned))
 
     def adopt(self, allocation: Allocation, lost_batch_host: str) -> None:
         machine = self._new_machine(allocation)
@@ -67,14 +81,31 @@ class Controller:
         )
 
     def die(self) -> None:
-        """Leaves only the last summary, and the journal since."""
+        """Leaves only the last summary, and the journal since. A successor waits for the disk."""
         self.machine, self.dies_after_actions = None, None
         self.record = msgspec.json.decode(self._summary, type=RunRecord)
         for line in self._unsummarised:
             self.record.apply(decode_entry(line))
+        forgotten, self._unwritten = self._unwritten, []
+        self.set_directory("sound")
+        if forgotten:
+            self.on_forgetting()
 
     def summarise(self) -> None:
-        self._summary, self._unsummarised = msgspec.json.encode(self.record), []
+        if self.directory == "sound":
+            self._summary, self._unsummarised = msgspec.json.encode(self.record), []
+
+    def set_directory(self, directory: Directory) -> None:
+        self.directory = directory
+        if directory == "sound":
+            self._unsummarised += self._unwritten
+            self._unwritten = []
+
+    def put_back(self, older: bytes) -> None:
+        """Replaces the journal of a run that is not live with one that folds to `older`."""
+        self._summary, self._unsummarised = older, []
+        self.die()
+        self.on_forgetting()
 
     def post(self, event: ev.Event) -> None:
         if self.machine and (actions := self.machine.handle(event, self._clock.now)):
@@ -111,11 +142,14 @@ class Controller:
                 self._history.append(point(action.step.step, action.step.scalars))
             case ev.Journal():
                 if self.may_die:
-                    self._unsummarised.append(msgspec.json.encode(action.entry))
+                    lines = self._unsummarised if self.directory == "sound" else self._unwritten
+                    lines.append(msgspec.json.encode(action.entry))
                 if isinstance(action.entry, Resumed):
                     self._measured = (self.record.generation, action.entry.step)
                     while self._history and self._history[-1][0] > action.entry.step:
                         self._history.pop()
+            case ev.Exit():  # The real shell waits here until the journal is written.
+                self.set_directory("sound")
             case ev.Commit() | ev.Prune() | ev.Discard():
                 self.later(self._cluster.jitter(), self._use_store, action)
             case ev.Reconcile():  # These take turns, as in the real shell.
@@ -125,5 +159,7 @@ class Controller:
 
     def _use_store(self, action: Request) -> None:
         """The store does its part some time before the controller hears so, if it ever does."""
-        if event := self._cluster.store.do(action, self._clock.now):
+        if self.directory == "missing":  # The lease cannot be confirmed.
+            self.later(1, self._use_store, action)
+        elif event := self._cluster.store.do(action, self._clock.now):
             self.later(self._cluster.jitter(), self.post, event)

@@ -21,6 +21,7 @@ class Store:
         self.committed_at: dict[SnapshotId, float] = {}
         self.shards: dict[SnapshotId, set[int]] = {}  # the ranks that have been written
         self.branches: dict[SnapshotId, Branch] = {}
+        self.manifests: dict[SnapshotId, ev.Commit] = {}
         self.rotten: set[SnapshotId] = set()
         self.pruned: set[SnapshotId] = set()  # also those that a person removed
         self.lost: set[SnapshotId] = set()
@@ -58,6 +59,7 @@ class Store:
                 return ev.CommitFailed(action.attempt, self.error or "its shards are gone")
             case ev.Commit():
                 self.committed_at.setdefault(action.id, now)
+                self.manifests.setdefault(action.id, action)
                 return ev.Committed(action.attempt, action.id, uri(action.id))
             case ev.Reconcile() if self.error:
                 taken_over = self.is_up and self.is_mounted

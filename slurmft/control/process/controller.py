@@ -26,6 +26,7 @@ from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows
 from slurmft.history.entries import (
     AnyEntry,
+    Checked,
     CheckpointRecord,
     GenerationStarted,
     Incident,
@@ -156,15 +157,16 @@ class Controller:
         generation, deleted = repository.newest_generation(), marks.having("deleted")
         repository.check_claim()
         stored = [CheckpointRecord.of(c.id, c.uri, c.created_at, marks.branch(c.id)) for c in found]
-        return self._machine.launch(stored, generation, self._stored_overrides(stored), deleted)
+        return self._machine.launch(stored, generation, self._read_newest(stored), deleted)
 
-    def _stored_overrides(self, stored: list[CheckpointRecord]) -> ScheduleOverrides:
-        """Those of the newest checkpoint. Only a journal that is behind the store needs them."""
+    def _read_newest(self, stored: list[CheckpointRecord]) -> ScheduleOverrides:
+        """For a journal that is behind: returns the newest one's overrides, and sets `checked`."""
         record = self._machine.record
         for checkpoint in reversed(stored if is_behind(record, stored) else []):
             with suppress(CorruptError, msgspec.ValidationError):
                 if not checkpoint.abandoned:
                     identity = self._repository.manifest(checkpoint.id).identity or {}
+                    checkpoint.checked = msgspec.convert(identity.get("checked"), Checked | None)
                     return msgspec.convert(identity.get("detours", {}), ScheduleOverrides)
         return record.overrides
 
@@ -263,7 +265,9 @@ class Controller:
 
     async def _commit(self, action: ev.Commit) -> None:
         await self._until_lease_is_confirmed()
-        identity = self._identity | {"detours": msgspec.to_builtins(action.overrides)}
+        identity = self._identity | msgspec.to_builtins(
+            {"detours": action.overrides, "checked": action.checked}
+        )
         try:
             done = await in_thread(self._repository.commit, action.id, action.parts, identity)
         except Error as error:

@@ -6,13 +6,14 @@ from msgspec import Struct
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import Part
+from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
 from slurmft.control.events import Commit, Committed, Discard, Prune, Send
 from slurmft.control.snapshots.intervals import Intervals, durable_seconds
 from slurmft.control.snapshots.pins import Pins
 from slurmft.control.snapshots.saves import Saves
-from slurmft.history.entries import CheckpointAdded, CheckpointRecord
+from slurmft.history.entries import Checked, CheckpointAdded, CheckpointRecord
 from slurmft.protocol.messages import Persist, Persisted
 from slurmft.protocol.overrides import ScheduleOverrides
 
@@ -127,7 +128,19 @@ class Uploads:
         upload.parts.append(message.part)
         if not upload.waiting:
             self.last_commit = upload.id
-            self._context.act(Commit(upload.attempt, upload.id, upload.parts, upload.overrides))
+            checked = self._checked(upload.id.step)
+            self._context.act(
+                Commit(upload.attempt, upload.id, upload.parts, upload.overrides, checked)
+            )
+
+    def _checked(self, step: int) -> Checked:
+        record, config = self._context.record, self._context.config
+        clean = [
+            *map(record.clean_step, range(node_count(config))),
+            *record.unaudited_hosts.values(),
+        ]
+        audited = min(step, *clean) if config.numerics.audit else step
+        return Checked(audited, min(step, record.compared_step))
 
     def on_committed(self, event: Committed) -> None:
         now, record = self._context.now, self._context.record
