@@ -64,13 +64,15 @@ class Job(RunView):
     def output(self):
         logs = [*self.folder.glob("job.out"), *self.path.glob("jobs/*.out")]
         logs += sorted(self.path.glob("logs/[ad]*.log"))
-        return "".join(f"--- {log.name}\n{log.read_text()[-6000:]}" for log in logs)
+        logs.append(self.cluster.root / "log/slurmctld.log")
+        text = "".join(f"--- {log.name}\n{log.read_text()[-6000:]}" for log in logs)
+        return f"{text}--- the job\n{self.show()}"
 
     def finish(self, job_state="COMPLETED"):
         try:
             wait_for(lambda: not self.is_alive(), "the job to end", 200, pause_seconds=0.3)
         except AssertionError as error:
-            raise AssertionError(f"{error}\n{self.show()}\n{self.output()}") from None
+            raise AssertionError(f"{error}\n{self.output()}") from None
         assert self.show()["JobState"] == job_state, self.output()
         return self
 

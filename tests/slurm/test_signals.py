@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.slurm.cluster import SLURM
 from tests.slurm.job import Job
 from tests.support import REPO, wait_for
 
@@ -30,7 +31,10 @@ def test_a_preempted_job_saves_and_comes_back(cluster, unbroken_loop, partition)
     job.until_step(16, generation=2)
     assert "n1" not in job.nodes()
     job.release(17)
-    job.finish().assert_same_training(unbroken_loop)
+    # Slurm 24.11 remembers a grace time across the requeue, and names the job's end after it.
+    job.finish("PREEMPTED" if SLURM and partition == "grace" else "COMPLETED")
+    assert job.show()["ExitCode"] == "0:0"
+    job.assert_same_training(unbroken_loop)
     assert job.kinds() == ["preemption", "operator"]
     assert job.status()["incidents"][-1]["resumed_step"] == 10
 
