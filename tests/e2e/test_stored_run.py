@@ -1,4 +1,4 @@
-"""A run directory of format 1 must open, whole, in every release. Never regenerate run-v1."""
+"""Stored run directories must open, whole, in every release. Never regenerate run-v1 or run-v2."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ from slurmft.history.jobs import JobEntry, read_entry
 from slurmft.history.lease import holder
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
-from tests.e2e.harness import SCRIPTS, cli
+from tests.e2e.harness import SCRIPTS, RunView, cli
 
 STORED = Path(__file__).parent / "run-v1"
 LOSSES = [0, 1, 3, 7, 12, 18, 25, 33]  # batch 3 was NaN, and was skipped
@@ -45,6 +45,19 @@ def test_it_is_read_with_or_without_its_summary(run, summary, tmp_path):
 
 def test_it_resumes_where_it_has_been_moved_to(run):
     assert run.start().finish().metrics("loss") == [(loss,) for loss in LOSSES]
+
+
+def test_format_2_is_read_and_has_checksums(tmp_path):
+    stored = RunDir(shutil.copytree(STORED.with_name("run-v2"), tmp_path / "run"))
+    for _ in ("with its summary", "without"):
+        status = RunView(stored.path).status()
+        assert (status["state"], status["skipped_batches"]) == ("completed", [[3, 1]])
+        stored.summary_file.unlink(missing_ok=True)
+    assert RunView(stored.path).metrics("loss") == [(loss,) for loss in LOSSES[:6]]
+    assert (stored.id(), cli("ckpt", "verify", stored.path)[0]) == ("60f4e0ad8a2c7427", 0)
+    journal = stored.journal_file(1)
+    journal.write_bytes(journal.read_bytes().replace(b"[[3,1]]", b"[[4,1]]"))
+    assert "fails its checksum" in cli("status", stored.path)[2]
 
 
 def test_a_jobs_entry_is_read(tmp_path, monkeypatch):
