@@ -155,7 +155,7 @@ class WorkerGroup:
             case msg.Rewind():
                 if barriers["rewind"].add(rank, None, message.step):
                     self._report(message)
-            case msg.NotFinite() | msg.Found():
+            case msg.NotFinite() | msg.Miscomputed() | msg.Found():
                 self._report(message)
             case msg.Traced():
                 if traces := barriers["trace"].add(rank, message):

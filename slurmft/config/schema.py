@@ -323,6 +323,9 @@ class Numerics(Section, frozen=True, kw_only=True):
     audit: Annotated[bool, Meta(description="Have hosts repeat samples of one another's work.")] = (
         True
     )
+    self_test: Annotated[
+        bool, Meta(description="With audits: check a known product on each chip after every step.")
+    ] = True
     audit_every_steps: Annotated[
         int, Meta(ge=0, description="Steps between audits. 0: ten, or more where that pays.")
     ] = 0

@@ -1,6 +1,7 @@
 """One start of the workers: the orders that begin it, and who has reported what since."""
 
 from collections import defaultdict
+from typing import Literal
 
 from slurmft.control.context import Context
 from slurmft.control.events import Send
@@ -28,7 +29,8 @@ class Generation:
         self.traced: Barrier[str, Traced] = Barrier(active)
         self.measured_step = context.record.step if context.record.resumed else 0
         self.loop_ended_at = -1
-        self.has_finished = self.may_use_store = self.is_rewind = False
+        self.finished_as: Literal["stopped", "completed"] | None = None  # once all have exited
+        self.may_use_store = self.is_rewind = False
         self.rewind_to: int | None = None  # every rank waits in Worker.restore for this step
 
     def start(

@@ -189,7 +189,7 @@ class Machine:
             self._hardware.check_spares()
             recovery.phase.generation.snapshots.advance()
             self.audits.on_tick()
-            recovery.complete_if_finished(self.audits.are_open)
+            recovery.end_if_finished(self.audits.are_open)
         recovery.on_tick()
 
     def _on_request(self, event: ev.Asked) -> None:
@@ -256,6 +256,8 @@ class Machine:
                     self._on_step(msg.merge_steps(list(reports.values())))
             case msg.Failed():
                 recovery.on_failed(host, message.failure)
+            case msg.Miscomputed():
+                recovery.carry_out(self.audits.on_miscomputed(host, message))
             case _ if isinstance(phase, Running):
                 self._on_report(phase, host, message, hosts)
 
@@ -316,14 +318,14 @@ class Machine:
                 if traces := generation.traced.add(host, message, count=count):
                     recovery.carry_out(self._nans.on_traced(traces))
             case msg.Recorded():
-                self.audits.on_recorded(host, message)
+                self.audits.on_recorded(host, message, phase.pausing)
                 if isinstance(phase, Training):
                     self.audits.assign()
             case msg.Repeated():
                 recovery.carry_out(self.audits.on_repeated(host, message))
                 if isinstance(recovery.phase, Training):
                     self.audits.assign()
-                recovery.complete_if_finished(self.audits.are_open)
+                recovery.end_if_finished(self.audits.are_open)
             case msg.Paused():
                 if not phase.pausing:  # The last controller may have told only some hosts to pause.
                     recovery.pause()
@@ -336,7 +338,7 @@ class Machine:
             case msg.Finished():
                 if stopped := generation.finished.add(host, message.stopped, count=count):
                     recovery.on_finished(phase, any(stopped.values()))
-                    recovery.complete_if_finished(self.audits.are_open)
+                    recovery.end_if_finished(self.audits.are_open)
 
     def _on_step(self, step: msg.StepDone) -> None:
         recovery, phase = self._recovery, self._recovery.phase

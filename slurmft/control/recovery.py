@@ -268,7 +268,7 @@ class Recovery(Component):
     # Ending a generation.
 
     def pause(self, why: Verdict | None = None) -> None:
-        """Ends the generation when the current step is done, so that no work is lost."""
+        """Ends the generation at a step boundary, so that no work is lost."""
         phase, evidence = self.phase, self._evidence
         evidence.planned = evidence.planned or why
         if not isinstance(phase, Training):
@@ -278,7 +278,7 @@ class Recovery(Component):
         else:
             if not phase.pausing:
                 phase.pausing = True
-                self._context.act(Broadcast(msg.Pause()))
+                self._context.act(Broadcast(msg.Pause(self._config.numerics.audit)))
             if self._record.ending and not evidence.failures:
                 phase.deadline = self._in(self._health.stop_seconds)
 
@@ -606,20 +606,25 @@ class Recovery(Component):
 
     def on_finished(self, phase: Running, stopped: bool) -> None:
         self._goodput.on_finished(stopped, self._state.uses_worker)
-        if stopped:
-            self._interrupt()
-        else:
-            phase.generation.has_finished = True
-            self._allow(phase, self._health.start_seconds)
+        phase.generation.finished_as = "stopped" if stopped else "completed"
+        if self._record.ending:
+            self._state.uploads.want_now()  # SIGKILL may come before the audits are over.
+        hurried = stopped or self._record.ending
+        self._allow(phase, self._health.stop_seconds if hurried else self._health.start_seconds)
 
-    def complete_if_finished(self, audits_open: bool) -> None:
-        """The run is over once every worker has finished, and the last step has been audited."""
-        finished = isinstance(self.phase, Running) and self.phase.generation.has_finished
-        if finished and (not audits_open or self._record.ending):
-            self._goodput.charge("audits")
+    def end_if_finished(self, audits_open: bool) -> None:
+        """The workers have exited, and the hosts that leave have had their last step audited."""
+        phase = self.phase
+        if not isinstance(phase, Running) or not (finished_as := phase.generation.finished_as):
+            return
+        hurried = finished_as == "stopped" or self._record.ending
+        if audits_open and not (hurried and self._context.now >= phase.deadline):
+            return
+        self._goodput.charge("audits")
+        if finished_as == "completed":
             self._end("completed", "every worker has finished")
             self._evidence.planned = None
-            self._interrupt()
+        self._interrupt()
 
     def _allow(self, phase: Running, seconds: float) -> None:
         """Moves the deadline after progress, unless a rank has failed.

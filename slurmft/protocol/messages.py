@@ -148,6 +148,14 @@ class NotFinite(Report, FromWorker, frozen=True):
     what: str
 
 
+class Miscomputed(Report, FromWorker, frozen=True):
+    """The rank has failed its self-test after this step, and takes no snapshot of it."""
+
+    step: int
+    rank: int
+    wrong_elements: int
+
+
 class Traced(Report, FromWorker, frozen=True):
     finite: bool
     origins: dict[int, str]  # each rank that turned finite inputs into a NaN, and the operator
@@ -195,7 +203,7 @@ class LoopEnded(Report, FromWorker, frozen=True):
 
 
 class Paused(Report, FromWorker, frozen=True):
-    """No rank here will begin a step after this one until it hears StopAt."""
+    """The first step after which the ranks here could stop. They wait to hear StopAt."""
 
     step: int
 
@@ -340,7 +348,7 @@ class Cadence(ForWorkers, frozen=True):
 
 
 class Pause(ForWorkers, frozen=True):
-    pass
+    audit: bool = False  # One more step is to be begun, of which every rank keeps evidence.
 
 
 class StopAt(ForWorkers, frozen=True):

@@ -23,6 +23,7 @@ class Hardware:
     def __init__(self) -> None:
         self.slow: dict[str, float] = {}  # the share by which each host's steps are longer
         self.wrong: set[str] = set()
+        self.wrong_in_self_test = False  # Otherwise only training's own kernels show the fault.
         self.making_nans: set[str] = set()
         self.broken: dict[str, Finding] = {}  # what each host's probes and preflight find
         self.dead: set[str] = set()

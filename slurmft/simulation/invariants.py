@@ -37,7 +37,6 @@ class Invariants:
         self._had_checkpoint = self._had_saves = False
         self._afresh_in = 0  # the generation that last began at step 0
         self._launched_with: list[SnapshotId] = []
-        self._were_out: set[str] = set()  # their earlier work can no longer be audited
         self.stopped_seconds = 0.0  # for which a person had stopped the run
         self.rotten: set[SnapshotId] = set()  # in any tier
         self._lost: set[SnapshotId] = set()  # while the journal had them, and not yet reported
@@ -105,6 +104,7 @@ class Invariants:
         alone = any(len(ranks) == per_host for ranks in self._ranks.values())
         skips_explained = cluster.bad_batches or ((untraced or alone) and self.has_nan_host)
         require(skips_explained or not record.overrides.skips, "sound batches were skipped")
+        self._check_is_sound(last)
         last_hosts = {host.id for host in record.hosts.values() if host.node_rank is not None}
         if len(last_hosts) >= 3 and cluster.config.numerics.audit:
             require(not state.corrupted_by & last_hosts, "a wrong host trained to the end")
@@ -126,9 +126,6 @@ class Invariants:
                 self._afresh_in = self._fold.generation
             case entries.Began():
                 self._launched_with = list(self._cluster.store.committed_at)
-            case entries.CheckpointAdded():
-                members = {h.id for h in self._fold.hosts.values() if h.state != "cordoned"}
-                self._were_out |= self._cluster.hardware.wrong - members - self._convicted()
             case entries.IncidentChanged(incident=incident) if incident.kind in self.was_ever:
                 innocent = set(incident.hosts) - self.was_ever[incident.kind]
                 require(not innocent, f"a sound host was blamed: {incident.summary}")
@@ -169,8 +166,14 @@ class Invariants:
         )
         state = cluster.states[id]
         require(state.follows(start.overrides), f"{id} is of an abandoned branch")
-        convicted = self._convicted() - self._were_out
+        convicted = self._convicted()
         require(not state.corrupted_by & convicted, f"{id} holds the work of a convicted host")
+        self._check_is_sound(id)
+
+    def _check_is_sound(self, id: SnapshotId) -> None:
+        """A fault that the self-test shows is never kept, whatever becomes of its host."""
+        if self._cluster.hardware.wrong_in_self_test:
+            require(not self._cluster.states[id].corrupted_by, f"{id} holds a wrong host's work")
 
     def _convicted(self) -> set[str]:
         return {host for i in self._fold.incidents if i.kind == "sdc" for host in i.hosts}

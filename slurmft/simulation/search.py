@@ -88,6 +88,7 @@ class Trial:
             **{n[3:]: getattr(self, n) for n in dir(self) if n.startswith("do_")},
         }
         self.kinds = rng.sample(sorted(self._faults), rng.randint(1, 6))
+        world.cluster.hardware.wrong_in_self_test = seed % 2 == 0
         self.say: Callable[[str], None] = lambda line: None
         self.pages = self._late_pages = 0
         seconds = self._calm_at = 0.0

@@ -159,7 +159,8 @@ class Worker:
                 self._load(message)
             case msg.Pause():
                 self._paused = True
-                self.send(msg.Paused(self._generation, self.begun))
+                step = self.begun + (message.audit and self.begun > self.job.start.resume_step)
+                self.send(msg.Paused(self._generation, self._stop_at or step))
             case msg.StopAt():
                 self._paused, self._stop_at = False, message.step
             case msg.Cadence():
@@ -202,7 +203,7 @@ class Worker:
 
     def begin_step(self) -> None:
         job, self.begun = self.job, self.state.step + 1
-        if job.config.numerics.audit and self.begun == job.config.train.steps:
+        if job.config.numerics.audit and self.begun in (job.config.train.steps, self._stop_at):
             self._audited = self.hosts
         else:
             self._audited = [h for h, first in self.record_from.items() if first <= self.begun]
@@ -218,6 +219,8 @@ class Worker:
         if step == job.start.trace_step:
             origins = {self.rank: "aten.mm"} if self in outcome.nan_makers else {}
             self.send(msg.Traced(self._generation, not outcome.nan_makers, origins))
+        elif self._fails_self_test():
+            self.send(msg.Miscomputed(self._generation, step, self.rank, 1))
         elif outcome.nan_makers:
             self.send(msg.NotFinite(self._generation, step, "the loss"))
         else:
@@ -237,6 +240,11 @@ class Worker:
 
     def claim(self, host: str, claim: local.Claim) -> None:
         self.send(claim)
+
+    def _fails_self_test(self) -> bool:
+        hardware, numerics = self._cluster.hardware, self.job.config.numerics
+        tested = numerics.audit and numerics.self_test
+        return tested and hardware.wrong_in_self_test and self.host in hardware.wrong
 
     def _load(self, source: local.Source) -> None:
         cluster, id = self._cluster, source.id
@@ -259,7 +267,7 @@ class Worker:
         for host in self._audited:
             self.record_from.pop(host, None)
             checksums = [cluster.hardware.checksum(host)]
-            self.claim(host, local.Claim(step, step == total, "", checksums))
+            self.claim(host, local.Claim(step, step in (total, self._stop_at), "", checksums))
         stall_seconds, self._stall_seconds = self._stall_seconds, 0.0
         done = msg.StepDone(
             self._generation,

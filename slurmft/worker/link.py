@@ -2,6 +2,7 @@
 
 Stopping needs no collective. On Pause each rank names the last step that it has begun, and waits
 before beginning another; the controller answers with the highest, which every rank can reach.
+If the last step is to be audited, each names the next instead, which none has begun.
 """
 
 import os
@@ -32,6 +33,7 @@ class Link:
         self.grants: queue.SimpleQueue[tuple[local.Grant, int]] = queue.SimpleQueue()
         self.cadence: msg.Cadence | None = None
         self.audit_step: int | None = None
+        self.stop_at: int | None = None
         self.in_use = False  # whether the script has entered a Worker
         self.phase = "start-up"
         self.rank = int(os.environ["RANK"])
@@ -41,7 +43,6 @@ class Link:
         self._gate = threading.Condition()
         self._begun = 0
         self._paused = False
-        self._stop_at: int | None = None
 
     def start(self) -> None:
         for work in (self._listen, self._watch_rendezvous):
@@ -54,7 +55,7 @@ class Link:
         """Waits out a pause. Returns False if the run stops before this step."""
         with self._gate:
             self._gate.wait_for(lambda: not self._paused)
-            if self._stop_at is not None and step > self._stop_at:
+            if self.stop_at is not None and step > self.stop_at:
                 return False
             self._begun = step
             return True
@@ -83,10 +84,11 @@ class Link:
                 case msg.Pause():
                     with self._gate:
                         self._paused = True
-                        self.send(msg.Paused(self.generation, self._begun))
+                        step = self._begun and self._begun + order.audit
+                        self.send(msg.Paused(self.generation, self.stop_at or step))
                 case msg.StopAt():
                     with self._gate:
-                        self._paused, self._stop_at = False, order.step
+                        self._paused, self.stop_at = False, order.step
                         self._gate.notify_all()
 
     def _terminate(self) -> None:

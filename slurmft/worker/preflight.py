@@ -21,15 +21,11 @@ import torch.distributed as dist
 
 from slurmft.health.findings import Action, Finding
 from slurmft.system.threads import in_thread
+from slurmft.worker.guards.self_test import exact_operands
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 120.0
-
-# With this many terms, each a product of integers up to these sizes, every partial sum in any order
-# is an integer that the type holds exactly. So neither TF32 nor a split reduction changes a bit.
-_TERMS = 256
-_LARGEST = {torch.float32: 255, torch.bfloat16: 1}
 
 _GPU_BLOCK_WORDS = 32 << 20
 _GPU_MEMORY_FRACTION = 0.8
@@ -116,12 +112,8 @@ def _product(device: torch.device, dtype: torch.dtype) -> str:
     The large one repeats the small one's rows and columns at random, so it uses all of a GPU.
     """
     distinct, side, rounds = (127, 8192, 8) if device.type == "cuda" else (24, 64, 1)
-    random, largest = numpy.random.default_rng(0), _LARGEST[dtype]
-    left, right = (
-        random.integers(1, largest + 1, shape) * (2 * random.integers(0, 2, shape) - 1)
-        for shape in ((distinct, _TERMS), (_TERMS, distinct))
-    )
-    a, b, answer = (torch.from_numpy(x).to(dtype).to(device) for x in (left, right, left @ right))
+    random, (left, right) = numpy.random.default_rng(0), exact_operands(dtype, distinct)
+    a, b, answer = (torch.from_numpy(x).to(device, dtype) for x in (left, right.T, left @ right.T))
     for _ in range(rounds):
         rows, columns = torch.from_numpy(random.integers(0, distinct, (2, side))).to(device)
         if wrong := _difference(torch.mm(a[rows], b[:, columns]), answer[rows][:, columns]):

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurmft.control import events as ev
 from slurmft.history import requests
+from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
 from tests.control.scenario import Scenario
 
@@ -169,6 +171,76 @@ def test_a_wrong_host_is_cordoned_for_good_and_its_work_undone(name, onset):
     assert (world.record.state, incident.kind, incident.hosts) == ("completed", "sdc", [name])
     assert onset - 70 < incident.resumed_step < onset
     assert world.record.hosts[name].exclusion == "lasting"
+
+
+LEAVINGS = {
+    "drain": lambda world: world.find("h1", "drain"),
+    "cordon": lambda world: world.ask(requests.Cordon("h1")),
+    "straggler": lambda world: world.hardware.slow.update(h1=2.0),
+    "stop": lambda world: world.ask(requests.Stop()),
+    "preemption": lambda world: world.post(ev.StopRequested("preempted", "requeued")),
+    "another's drain": lambda world: world.find("h2", "drain"),
+}
+
+
+def finish(world, *settings):
+    """Launches the run again if need be, and returns the hosts whose wrong work it has kept."""
+    world.run()
+    if world.record.state != "completed":
+        world = Scenario(*settings, after=world)
+        world.run()
+    assert world.record.state == "completed"
+    return world.cluster.states[max(world.store.committed_at)].corrupted_by
+
+
+@pytest.mark.parametrize("how", LEAVINGS)
+@pytest.mark.parametrize("wrong", [True, False])
+def test_a_host_is_audited_before_it_is_let_go(how, wrong):
+    """The fault shows only in training's own products, and no audit is due."""
+    settings = ("numerics.audit_every_steps=1000", "train.steps=90")
+    spares = 0 if how == "another's drain" else 1  # With no spare, all hosts leave.
+    world = Scenario(*settings, f"cluster.spares={spares}", can_requeue=True)
+    world.run_to(14)
+    world.hardware.wrong.update(["h1"] * wrong)
+    world.run_to(22)
+    LEAVINGS[how](world)
+    assert not finish(world, *settings)
+    convicted = [incident.hosts for incident in world.record.incidents if incident.kind == "sdc"]
+    assert convicted == [["h1"]] * wrong
+    assert wrong or len(world.rows) == world.record.step, "a step was lost"
+
+
+def test_a_drain_waits_for_no_audit_of_the_hosts_that_stay():
+    world = Scenario("numerics.audit_every_steps=1000")
+    world.run_to(14)
+    world.find("h1", "drain")
+    world.run(lambda: world.record.generation == 2)
+    assert [order.host for order in world.sent if isinstance(order, msg.Repeat)] == ["h1"]
+
+
+def test_a_stop_saves_at_once_and_does_not_wait_for_ever_for_its_audits():
+    world = Scenario("health.stop_seconds=20", timings={"audit_seconds": 1000})
+    world.run_to(4)
+    world.ask(requests.Stop())
+    world.run_for(5)
+    assert (world.is_over, world.stored_steps()[-1]) == (False, world.record.step)
+    world.run_for(20)
+    assert (world.record.state, world.kinds()) == ("stopped", [])
+
+
+@pytest.mark.parametrize("moves", range(0, 120, 12))
+@pytest.mark.parametrize("how", ["closed", "silent", "job killed"])
+def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(how, moves):
+    world = Scenario("train.steps=25", seed=moves)
+    world.hardware.wrong_in_self_test = True
+    world.run_to(18)
+    world.cause("wrong", "h1")
+    world.move(moves)
+    if how == "job killed":
+        world = Scenario("train.steps=25", after=world)
+    else:
+        world.kill("h1", silently=how == "silent")
+    assert not finish(world)
 
 
 def test_a_wrong_spare_is_the_one_cordoned_and_training_never_stops():

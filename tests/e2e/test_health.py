@@ -109,3 +109,17 @@ def test_with_no_spare_a_run_may_shrink_and_keep_its_batches(new_run):
 def test_a_worker_frozen_at_any_moment_is_named_and_nobody_else_is_harmed(tmp_path):
     frozen = list(freeze_again_and_again(tmp_path, count=3, hang_seconds=3, trainer=False, seed=0))
     assert [hang.is_right for hang in frozen] == [True] * 3, frozen
+
+
+def test_a_bug_on_every_rank_is_tried_once_more_and_held_against_no_host(new_run, tmp_path):
+    (script := tmp_path / "bug.py").write_text(
+        "import torch, slurmft, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "with slurmft.Worker({'x': torch.zeros(1)}) as worker:\n"
+        "    for step in worker.steps(9):\n"
+        "        dist.barrier()\n"
+        "        assert step < 5, f'rank {dist.get_rank()} has a bug'\n"
+    )
+    status = new_run(*TWO_RANKS, "cluster.spares=1", script=[script]).start().finish(1).status()
+    assert "2 ranks raised AssertionError" in status["reason"] and status["generation"] == 2
+    assert [host["error_counts"] for host in status["hosts"]] == [{}] * 3

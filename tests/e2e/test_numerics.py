@@ -4,7 +4,9 @@ import csv
 import json
 import signal
 
-from tests.e2e.harness import SCRIPTS
+import pytest
+
+from tests.e2e.harness import SCRIPTS, cli
 from tests.runs import DROPOUT, TWO_RANKS
 
 
@@ -48,7 +50,8 @@ def test_wrong_products_are_traced_to_their_host_on_each_stage_and_tensor_rank(n
     layout = ("parallel.tp=2", "parallel.dp=1", "train.steps=14", "train.global_batch=4")
     clean = new_run(*layout, "cluster.spares=0", "cluster.ranks_per_host=4", "numerics.audit=false")
     faults = "faults=[sdc:rank=1,step=3,sdc:rank=2,step=12]"
-    run = new_run(*layout, faults, "cluster.spares=3", "numerics.audit_every_steps=3")
+    audits_alone = ("numerics.audit_every_steps=3", "numerics.self_test=false")
+    run = new_run(*layout, faults, "cluster.spares=3", *audits_alone)
     (run.path / "faults").mkdir(parents=True)
     (run.path / "faults" / "sdc-host-host4").touch()  # the first spare is wrong from the start
     status = run.start().finish().status()
@@ -59,6 +62,28 @@ def test_wrong_products_are_traced_to_their_host_on_each_stage_and_tensor_rank(n
     ]
     assert cordoned(status) == ["host1", "host2", "host4"]
     assert_same_training(run, clean.start().finish())
+
+
+@pytest.mark.parametrize("leaving", ["lost", "cordoned"])
+def test_a_wrong_host_that_leaves_before_its_turn_leaves_no_work_behind(
+    new_run, unbroken_loop, tmp_path, leaving
+):
+    """The self-test covers a host that is lost, and an audit one that is let go."""
+    settings = (*TWO_RANKS, "cluster.spares=2", "numerics.audit_every_steps=1000")
+    script = [SCRIPTS / "loop.py", tmp_path]
+    if leaving == "lost":
+        faults = "faults=[sdc:rank=1,step=8,kill-host:rank=1,step=11]"
+        run = new_run(*settings, faults, script=script).start()
+    else:
+        (tmp_path / "hold-12").touch()
+        faults = "faults=sdc:rank=1,step=8"
+        run = new_run(*settings, faults, "numerics.self_test=false", script=script).start()
+        run.until_step(11)
+        assert cli("cordon", run.path, "host1")[0] == 0
+        (tmp_path / "hold-12").unlink()
+    first = run.finish().status()["incidents"][0]
+    assert (first["kind"], first["hosts"]) == ("sdc", ["host1"])
+    assert_same_training(run, unbroken_loop)
 
 
 def test_a_flipped_bit_in_one_replica_is_traced_to_its_host(new_run, tmp_path):

@@ -87,6 +87,18 @@ def test_a_spike_is_paged_when_it_repeats_and_a_failure_once_for_each_launch():
     assert run.kinds(4 * HOUR + 2) == ["page failed"]
 
 
+def test_a_second_spike_is_not_paged_while_its_skip_may_still_be_withdrawn():
+    run = Listener()
+    assert run.kinds(1) == []
+    run.add("loss_spike", 10)
+    run.add("loss_spike", 20)
+    second = run.record.incidents[1]
+    second.skipped, run.record.step = ((0, 10),), second.step + 10
+    assert run.kinds(30) == []
+    run.record.step += 1
+    assert run.kinds(40) == ["page spikes"]
+
+
 def test_alerts_that_are_turned_on_late_leave_the_past_out():
     run = Listener()
     run.add("nan", 10, 20)

@@ -17,6 +17,7 @@ from slurmft.history.record import RunRecord
 from slurmft.protocol.barrier import Barrier
 from slurmft.simulation.invariants import ViolationError
 from slurmft.simulation.search import Trial
+from slurmft.simulation.training import Worker
 
 SEEDS = 300
 
@@ -73,6 +74,7 @@ def mark_nothing(ask):
         (Reconciler, "on_failed", ignore_a_second_writer, "another job's store|no new fault"),
         (Reconciler, "ask", mark_nothing, "tip of a person's branch|marks are not"),
         (Saves, "request", lambda real: lambda *_: None, "save was never written"),
+        (Worker, "_fails_self_test", lambda real: lambda self: False, "a wrong host's work"),
         (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
     ],
 )

@@ -2,12 +2,14 @@
 
 A host records a sample of one step's matrix products, and another repeats them while training goes
 on. If the two differ, a third decides which is wrong. Hosts take turns, as many at once as there
-are spares or else a fortieth of them, and every host is audited on the run's last step.
+are spares or else a fortieth of them, and every host is audited on the last step before it leaves
+the run. A host that is lost cannot be, so each also tests itself before every snapshot.
 """
 
 import math
 import statistics
 from collections import deque
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -60,7 +62,8 @@ class AuditPolicy(Component):
 
     @property
     def are_open(self) -> bool:
-        return bool(self._waiting or self._working)
+        """Whether a host that is about to leave still awaits its verdict."""
+        return any(case.claim.last for case in chain(self._working.values(), self._waiting))
 
     def every_steps(self) -> float:
         """The steps between audits. The interval grows while the run finds no corruption.
@@ -94,9 +97,19 @@ class AuditPolicy(Component):
                 self._open.add(host)
                 self._context.act(Send(host, msg.Record(step.step + 2)))
 
-    def on_recorded(self, host: str, claim: msg.Recorded) -> None:
+    def on_miscomputed(self, host: str, alarm: msg.Miscomputed) -> EvictHost | None:
+        evidence = (
+            f"after step {alarm.step}, rank {alarm.rank} got {alarm.wrong_elements} elements wrong "
+            "in a product whose answer is known"
+        )
+        summary = f"{host} computes wrong numbers"
+        return self.evict(Verdict("sdc", summary, [host], [alarm.rank], evidence))
+
+    def on_recorded(self, host: str, claim: msg.Recorded, pausing: bool) -> None:
+        if pausing and claim.last and not self._is_leaving(host, claim.step):
+            return
         self._open.add(host)
-        if claim.checksums and self._hosts.usable_count() > 1:
+        if claim.checksums and self._hosts.usable_count() + len(self._hosts.draining) > 1:
             self._waiting.append(Case(host, claim))
         else:  # With nothing to audit, or no host to do it, no checkpoint need be kept for it.
             self._close(Case(host, claim), clean=True)
@@ -150,6 +163,12 @@ class AuditPolicy(Component):
             elif len(barred) >= len(spares) + len(self._hosts.by_node_rank):
                 self._waiting.remove(case)
                 self._leave_unsettled(case)
+
+    def _is_leaving(self, host: str, step: int) -> bool:
+        """Whether the host trains no more in this launch. With too few spares, none does."""
+        hosts, record = self._hosts, self._record
+        all_leave = record.ending or hosts.usable_count() < len(hosts.by_node_rank)
+        return bool(all_leave or step == record.total_steps or host in hosts.draining)
 
     def _take(self, hosts: deque[str], barred: set[str]) -> str | None:
         """The next of these hosts in turn that is free to audit."""

@@ -70,6 +70,6 @@ def withdraw(context: Context, failure: RestartNow, last: int) -> RestartNow:
     fail = (
         f"{failure.verdict.summary}. Going around it did not help, so the schedule is as it was "
         f"before, and the run will resume before step {step + 1}. It needs a person: if the rise "
-        "is harmless, resume with numerics.on_spike=record"
+        "is harmless, resume with numerics.on_spike=record; if not, skip more or lower the rate"
     )
     return replace(failure, rollback=Rollback(step, overrides), fail=fail)

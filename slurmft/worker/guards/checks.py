@@ -11,6 +11,7 @@ from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards import Guards, claimed, nans
 from slurmft.worker.guards.matmul_settings import machine
+from slurmft.worker.guards.self_test import SelfTest
 from slurmft.worker.guards.switch import Switch
 from slurmft.worker.link import Link
 
@@ -18,7 +19,7 @@ from slurmft.worker.link import Link
 class Outcome(NamedTuple):
     """What the guards found in one step. A step with an `alarm` must not be kept."""
 
-    alarm: msg.NotFinite | msg.Traced | None
+    alarm: msg.NotFinite | msg.Miscomputed | msg.Traced | None
     audited: bool = False
     checksums: list[tuple[int, int, int]] = []  # noqa: RUF012
     grad_norms: list[tuple[int, int, float]] = []  # noqa: RUF012
@@ -35,14 +36,15 @@ class Checks:
         self._during_step = ExitStack()
         self._tracer: nans.Tracer | None = None
         self._tracing = Switch("the tracing of NaNs")
+        self._self_test: SelfTest | None = None
         self._begun = self._auditing = self._last = False
 
     def begin_step(self, step: int, lr_factor: float, trace: bool, last: bool) -> None:
         self.abandon_step()
-        self._begun, self._last = True, last
+        self._begun, self._last = True, last or step == self._link.stop_at
         every, wanted = self._config.compare_every_steps, self._link.audit_step
         asked = wanted is not None and step >= wanted
-        self._auditing = self._config.audit and (asked or last) and not trace
+        self._auditing = self._config.audit and (asked or self._last) and not trace
         if asked:
             self._link.audit_step = None
         compare = bool(every) and (step % every == 0 or last)
@@ -65,6 +67,10 @@ class Checks:
         if tracer and begun:
             origins = {rank: tracer.origin} if tracer.origin else {}
             return Outcome(msg.Traced(generation, not what, origins))
+        if self._config.audit and self._config.self_test:
+            self._self_test = self._self_test or SelfTest(self._guards.device())
+            if wrong := self._self_test.count_wrong():
+                return Outcome(msg.Miscomputed(generation, step, rank, wrong))
         if what:
             return Outcome(msg.NotFinite(generation, step, what))
         if readings is None:

@@ -1,0 +1,52 @@
+"""Matrix products whose right answer is known, which a rank computes after every step.
+
+An audit needs the host to be there, and a host may be lost at any moment. So no snapshot is taken
+of a step unless the chip still multiplies correctly after it. The operands are small integers, so
+every partial sum is exact: the answer is the same on any chip, in any order, and under TF32.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SIDE, DEPTH = 64, 256
+GPU_REPEATS = 32  # of the rows and of the columns, so that every multiprocessor gets a tile
+
+
+def exact_operands(dtype: torch.dtype, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Integers for `left @ right.T`, whose sums fit the 24 bits of fp32 or the 8 of bf16."""
+    largest = 255 if dtype == torch.float32 else 1
+    rng, shape = np.random.default_rng(0), (2, rows, DEPTH)
+    left, right = rng.integers(1, largest + 1, shape) * rng.choice([-1, 1], shape)
+    return left, right
+
+
+class KnownProduct:
+    """Owns one product's operands and its right answer, on the device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, repeats: int) -> None:
+        left, right = exact_operands(dtype, SIDE)
+        self._left, self._right = (
+            torch.from_numpy(np.tile(operand, (repeats, 1))).to(device, dtype)
+            for operand in (left, right)
+        )
+        self._answer = torch.from_numpy(left @ right.T).to(device, dtype).view(1, SIDE, 1, SIDE)
+        self._tiles = (repeats, SIDE, repeats, SIDE)
+
+    def count_wrong(self) -> Tensor:
+        with torch.autocast(self._left.device.type, enabled=False):
+            output = torch.mm(self._left, self._right.T)
+        return torch.count_nonzero(output.view(self._tiles) != self._answer)
+
+
+class SelfTest:
+    """Owns the known products of one device. On a GPU, bf16 runs on other units than fp32."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        dtypes = (torch.float32, torch.bfloat16) if on_gpu else (torch.float32,)
+        self._products = [KnownProduct(d, device, GPU_REPEATS if on_gpu else 1) for d in dtypes]
+
+    def count_wrong(self) -> int:
+        """How many elements come out wrong."""
+        return int(sum(product.count_wrong() for product in self._products))
