@@ -112,7 +112,7 @@ class MergedFleet(Fleet):
         if isinstance(order := sends[-1].order, msg.Persist):
             self._attempt = order.attempt
             self.stored_at = self._clock.now + self.cluster.timings.store_seconds
-            self._clock.at(self.stored_at, self._persisted, order.attempt, [s.host for s in sends])
+            self._clock.at(self.stored_at, self._persisted, order, [s.host for s in sends])
             if isinstance(sends[0].order, msg.Persist):
                 return
         if not self._inbox:
@@ -250,8 +250,10 @@ class MergedFleet(Fleet):
                 return "peer"
         return "store" if plan.durable and self.cluster.store.has_sound(plan.id) else None
 
-    def _persisted(self, attempt: int, writers: list[str]) -> None:
+    def _persisted(self, order: msg.Persist, writers: list[str]) -> None:
+        attempt = order.attempt
         if attempt == self._attempt and self.is_up(writers[-1]) and not self.has_lost_a_host():
+            self.cluster.store.shards.setdefault(order.id, set())  # Ranks are not kept apart here.
             message = msg.Persisted(attempt, merge([]))
             self.controller.post(ev.Received(writers[-1], message, writers))
 
