@@ -13,6 +13,7 @@ import functools
 import gc
 import hashlib
 from array import array
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -66,14 +67,16 @@ class Buckets:
     def arm(self, ddp: Any) -> None:
         """The change waits for a training pass, where all of the wrapper's ranks meet anyway."""
 
-        def before_forward(*inputs: Any, **keywords: Any) -> Any:
+        def before_forward(ddp: Any, *inputs: Any, **keywords: Any) -> Any:
             if torch.is_grad_enabled():
                 delattr(ddp, required.DDP_BEFORE_FORWARD)
                 if required.ddp_reorders(ddp):
                     self._take_up(ddp, self._pending.pop(self._name(ddp), None))
             return getattr(type(ddp), required.DDP_BEFORE_FORWARD)(ddp, *inputs, **keywords)
 
-        setattr(ddp, required.DDP_BEFORE_FORWARD, torch.compiler.disable(before_forward))
+        # As a method it follows the wrapper into a deep copy.
+        method = MethodType(torch.compiler.disable(before_forward), ddp)
+        setattr(ddp, required.DDP_BEFORE_FORWARD, method)
 
     def _name(self, ddp: Any) -> str:
         """The key of its first parameter. If the state hides them all, a hash of their shapes."""

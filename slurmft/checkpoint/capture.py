@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from itertools import chain, repeat
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +17,7 @@ from slurmft.checkpoint.walk import (
     EAGER,
     LAZY,
     Walk,
+    all_tensors,
     children,
     group_keys,
     hyperparameters,
@@ -27,7 +30,8 @@ from slurmft.checkpoint.walk import (
 )
 from slurmft.errors import InputError
 
-_field_segment = functools.lru_cache(maxsize=256, typed=True)(segment)
+_NO_STATE: dict[Any, Any] = {}
+_values = methodcaller("values")
 
 
 def outline(tree: Any) -> Any:
@@ -35,6 +39,13 @@ def outline(tree: Any) -> Any:
     if not is_container(tree) or is_plain(tree):
         return values.LEAF
     return like(tree, [(name, outline(child)) for name, child in children(tree)])
+
+
+@functools.lru_cache(maxsize=32)
+def _state_keys(key: str, owners: tuple[str, ...], fields: tuple[Any, ...]) -> list[str]:
+    """The keys of an optimizer's state, which are the same at nearly every save."""
+    named = zip(owners, fields, strict=True)
+    return [f"{key}/state/{owner}/{segment(field)}" for owner, own in named for field in own]
 
 
 class Capture(Walk):
@@ -108,8 +119,9 @@ class Capture(Walk):
 
     def _optimizer(self, key: str, optimizer: Optimizer, names: dict[int, str]) -> None:
         # Parameters are looked up by id, because hashing a tensor runs Python code.
-        states = {id(parameter): state for parameter, state in optimizer.state.items()}
-        found = []
+        by_id = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
+        owners: list[str] = []
+        states: list[dict[Any, Any]] = []
         groups = optimizer.param_groups
         named = parameter_names((group["params"] for group in groups), names)
         for number, (group, members) in enumerate(zip(groups, named, strict=True)):
@@ -118,19 +130,22 @@ class Capture(Walk):
             for name, item in group.items():
                 if isinstance(item, Tensor):  # A scheduler changes it without a fence.
                     self.add([f"{key}/param_groups/[{number}]/{segment(name)}"], [item], EAGER)
-            found += zip(members, [states.pop(id(p), None) for p in group["params"]], strict=True)
+            owners += members
+            states += map(by_id.pop, map(id, group["params"]), repeat(_NO_STATE))
         # A parameter that has left its group finds its moments again if it comes back.
-        found += [(names[idle], state) for idle, state in states.items() if idle in names]
-        keys, moments = [], []
-        for name, state in found:
-            for field, item in state.items() if state else ():
-                field_key = f"{key}/state/{name}/{_field_segment(field)}"
-                if isinstance(item, Tensor):
-                    keys.append(field_key)
-                    moments.append(item)
-                else:
-                    self.tree(field_key, state, field)  # type: ignore[arg-type]
-        self.add(keys, moments, LAZY)
+        for idle in filter(names.__contains__, by_id):
+            owners.append(names[idle])
+            states.append(by_id[idle])
+        keys = _state_keys(key, tuple(owners), tuple(map(tuple, states)))
+        items = list(chain.from_iterable(map(_values, states)))
+        if all_tensors(items):
+            self.add(keys, items, LAZY)
+            return
+        for field_key, item in zip(keys, items, strict=True):
+            if isinstance(item, Tensor):
+                self.add([field_key], [item], LAZY)
+            else:
+                self.tree(field_key, {field_key: item}, field_key)
 
     def _save(self, key: str, value: Any) -> None:
         self.values.append(([key], values.encode(value, key)))

@@ -81,7 +81,9 @@ class History:
         # The parameters that have no key, since no module in the state has them, by their paths.
         self.unnamed: dict[str, Tensor] = {}
         held = [(path, p) for path, p in self.parts(survey) if isinstance(p, nn.Module)]
-        found = [(f"{path}.{n}", p) for path, module in held for n, p in module.named_parameters()]
+        found: list[tuple[str, Tensor]] = [
+            (f"{path}.{n}", p) for path, module in held for n, p in module.named_parameters()
+        ]
         for path, optimizer in self.optimizers(survey).items():
             found += [(f"{path}.{n}", p) for n, p in enumerate(objects.parameters_of(optimizer))]
         known = set(map(id, survey.owned().values()))

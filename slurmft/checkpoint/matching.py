@@ -84,7 +84,7 @@ class Match:
         self._filled = set(map(tensors.address, members)) - {0}
         self._weights = self._filled | set(map(tensors.address, hidden)) - {0}
         self._twins: dict[int, Tensor] = {}
-        self._sharded = list(filter(tensors.is_distributed, members + hidden))
+        self._sharded: list[Any] = list(filter(tensors.is_distributed, members + hidden))
 
     def later(self, change: Callable[..., object], *arguments: Any) -> None:
         self.changes.append(functools.partial(change, *arguments))

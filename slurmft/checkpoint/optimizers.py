@@ -183,7 +183,7 @@ def _moments(
         if key + "/" in saved.value_keys:
             state[field] = match.tree(key, current.get(field), parameter)
             continue
-        moment = current.get(field)
+        moment: Any = current.get(field)
         if not match.fits(key, moment):
             kind = saved.tensors.get(key)
             saved_whole = name in saved.tensors and not saved.tensors[name].distributed

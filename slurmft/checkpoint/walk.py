@@ -92,7 +92,7 @@ def is_plain(value: Any) -> bool:
     return _SCALARS.issuperset(map(type, items)) or all(map(is_plain, items))
 
 
-def _all_tensors(items: Iterable[Any]) -> bool:
+def all_tensors(items: Iterable[Any]) -> bool:
     return all(issubclass(kind, Tensor) for kind in set(map(type, items)))
 
 
@@ -127,7 +127,7 @@ def _is_standard(optimizer: Optimizer) -> bool:
         _inherits(kind, Optimizer, ("state_dict", "load_state_dict"))
         and vars(optimizer).keys().isdisjoint(("state_dict", "load_state_dict"))
         and not any(required.optimizer_hooks(optimizer))
-        and _all_tensors(optimizer.state)
+        and all_tensors(optimizer.state)
     )
 
 
@@ -246,7 +246,7 @@ class Walk(ABC):
         """`container[name]` is an object's state, whose structure only the object knows."""
 
     def container(self, prefix: str, container: Any) -> None:
-        if isinstance(container, Mapping) and _all_tensors(container.values()):
+        if isinstance(container, Mapping) and all_tensors(container.values()):
             self.own(_keys(prefix, container), container.values(), BY_SIZE)
         else:
             for name, item in children(container):
