@@ -105,7 +105,8 @@ def _iterate(cursor: SavedCursor) -> Iterator[Any]:
     if cursor.iterator is None and (record.start.values or record.trusted is not None):
         saved = record.start.values
         _, changes = cursor.resume_saved()
-        if not cursor.record.finished and not _begins_a_later_epoch(saved, changes):
+        later = record.trusted is None and _begins_a_later_epoch(saved, changes)
+        if not cursor.record.finished and not later:
             # The script has prepared this epoch for a second time, and may have shuffled again.
             again = saved.keys() - set().union(*record.recording.changes.values())
             lists = {key for key in again if cursor.attributes.kind_of(key) == "containers"}
