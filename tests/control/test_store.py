@@ -86,7 +86,8 @@ def test_a_launch_says_if_a_checkpoint_went_missing_meanwhile(by_a_person):
     second = Scenario(*EVERY_10, after=first)
     second.run()
     assert second.kinds() == ["storage"] * (not by_a_person)
-    assert (second.rows[0].step, second.record.state) == (21, "completed")
+    assert (second.rows[0].step, second.record.state) == (first.stored_steps()[-1] + 1, "completed")
+    assert second.rows[0].step <= newest.step
 
 
 def test_a_run_whose_store_is_taken_over_ends_and_leaves_it_alone():
@@ -109,6 +110,15 @@ def test_every_save_is_written_to_a_slow_store_and_waiting_for_it_is_no_hang():
     run.run()
     assert (run.record.state, run.kinds()) == ("completed", [])
     assert run.stored_steps() == [*range(3, 30), 40]
+
+
+def test_a_new_controller_writes_the_saves_that_ranks_are_waiting_for():
+    run = saving(range(3, 15), timings={"store_seconds": 9})
+    run.run_for(5)
+    assert run.record.step < 15 and not run.stored_steps()
+    run.replace_controller()
+    run.run_for(200)
+    assert (run.record.state, run.stored_steps()) == ("completed", [*range(3, 15), 40])
 
 
 def test_one_save_holds_nothing_up():

@@ -17,6 +17,7 @@ import pytest
 
 from slurmft.checkpoint.shard import Tail
 from slurmft.errors import CorruptError
+from tests.checkpoint.support import listed
 from tests.e2e.harness import SCRIPTS, cli
 from tests.minio import Minio
 from tests.runs import TWO_RANKS
@@ -121,7 +122,9 @@ def test_s3_carries_the_run_through_an_outage_and_a_host_lost_with_its_peer(
         minio.start()
         assert run.until_step(0, generation=2)["generation"] == 2
         (tmp_path / "hold-18").unlink()
-        incident = run.finish().status()["incidents"][-1]
+        incidents = run.finish().status()["incidents"]
+        assert not any("has lost" in incident["summary"] for incident in incidents)
+        (incident,) = (found for found in incidents if found["kind"] != "storage")
         assert (incident["hosts"], incident["restored_from"]) in (
             (["host0", "host1"], ["store"]),
             (["host1", "host0"], ["store"]),
@@ -177,6 +180,7 @@ def test_a_script_saves_and_restores_for_itself(new_run):
     status = run.start().finish().status()
     assert run.metrics("step", "loss") == [(step, step) for step in range(1, 6)]
     assert (status["incidents"], status["checkpoints"][-1]["step"]) == ([], 5)
+    assert listed(run.path / "checkpoints") == [(1,), (2,), (3,), (4, "abandoned", "tip"), (5,)]
 
 
 def test_a_process_leaves_its_worker_and_enters_one_again(new_run):

@@ -73,7 +73,9 @@ class SnapshotTracker:
     def advance(self, changed: bool = False) -> None:
         """Offers the newest snapshot to each tier that is idle."""
         newest, replicate = self._pinned["newest"], None
-        if newest and self._in_memory:
+        record = self._context.record
+        # A new controller may see no snapshot before it has written the saves that fill the slots.
+        if newest and (self._in_memory or (record.saves and record.resumed)):
             # The peers wait at an unwritten save, so that a lost host does not take it along.
             wanted = self._uploads.saves.oldest(newest.step) or newest
             if self.mirrors and not self._pinned["replicating"] and wanted != self._offered:

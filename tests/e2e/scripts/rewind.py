@@ -11,7 +11,7 @@ rank = int(os.environ["RANK"])
 state = {"total": torch.zeros(1)}
 with slurmft.Worker(state) as worker:
     seen = []
-    for step in worker.steps(3):
+    for step in worker.steps(4):
         state["total"] += step + rank
         worker.report(loss=step)
         worker.save(step)
@@ -20,7 +20,7 @@ with slurmft.Worker(state) as worker:
         worker.restore(77)
     state["total"].fill_(-1)
     worker.restore(3)
-    assert (seen, worker.step, state["total"].item()) == ([1, 2, 3], 3, 6 + 3 * rank)
+    assert (seen, worker.step, state["total"].item()) == ([1, 2, 3, 4], 3, 6 + 3 * rank)
     for step in worker.steps(100):
         worker.report(loss=step)
         if step == 5:
