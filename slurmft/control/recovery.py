@@ -216,6 +216,8 @@ class Recovery(Component):
         if host in self._hosts.draining:
             return
         if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
+            if isinstance(phase, Training) and not self._record.ending:
+                self._set_state(self._record.state, f"draining a host: {verdict.summary}")
             self._evidence.drains.append(verdict)
             self._hosts.draining[host] = (verdict.summary, lasting)
             self.pause(verdict)

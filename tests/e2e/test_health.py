@@ -70,7 +70,7 @@ def test_a_failed_check_a_drill_and_an_operator_each_move_the_run_on(
 
     run.until_step(4)
     (tmp_path / "broken-host0").write_text("fan 3 has stopped")
-    run.until(lambda status: status["hosts"][0]["error_counts"], "the check to fail")
+    run.until(lambda status: "draining a host: host0" in status["reason"], "the check to fail")
     (tmp_path / "hold-5").unlink()
     (incident,) = run.until_step(11, generation=2)["incidents"]
     assert (incident["kind"], "fan 3" in incident["evidence"]) == ("hardware", True)

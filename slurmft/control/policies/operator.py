@@ -34,7 +34,7 @@ class OperatorPolicy(Component):
         step, skips = request.from_step, request.skips
         if step is None:
             restart = decisions.RestartAfterStep(Verdict("operator", "`slurmft restart` was run"))
-            answer = "restarting the workers at the end of this step"
+            answer = "restarting the workers at the end of a step"
             return restart if self._state.generation else None, answer
         check_rewind(self._record, step, skips)
         rollback = decisions.Rollback(step, self._record.overrides.skipping(skips), exact=True)
