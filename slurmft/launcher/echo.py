@@ -20,7 +20,8 @@ _CLOSING_SECONDS = 5.0  # a full pipe or a hung file system must not hold up a r
 def echoing(log: Path, stdout: int) -> Iterator[None]:
     over = threading.Event()
     offset = files.status_of(log).st_size if files.exists(log) else 0
-    thread = threading.Thread(target=_follow, args=(log, offset, over, os.dup(stdout)), daemon=True)
+    output = files.ForgivingFile(os.dup(stdout), "w")
+    thread = threading.Thread(target=_follow, args=(log, offset, over, output), daemon=True)
     with signals_blocked():
         thread.start()
     try:
@@ -30,7 +31,7 @@ def echoing(log: Path, stdout: int) -> Iterator[None]:
         thread.join(_CLOSING_SECONDS)
 
 
-def _follow(log: Path, offset: int, over: threading.Event, stdout: int) -> None:
+def _follow(log: Path, offset: int, over: threading.Event, stdout: files.ForgivingFile) -> None:
     """Echoes the log without tracebacks. The incident has the culprit's, which is seldom rank 0."""
     shown = True
     for line in _lines(log, offset, over):
@@ -38,10 +39,10 @@ def _follow(log: Path, offset: int, over: threading.Event, stdout: int) -> None:
             shown = b"raised" not in line
         elif shown:
             text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
-            with suppress(OSError):
-                # Bypass sys.stdout and its relay, so that a slow reader holds up only this thread.
-                os.write(stdout, f"{printable(text)}\n".encode())
-    os.close(stdout)
+            # Bypass sys.stdout and its relay, so that a slow reader holds up only this thread.
+            stdout.write(f"{printable(text)}\n".encode())
+    with suppress(OSError):
+        stdout.close()
 
 
 def _lines(log: Path, offset: int, over: threading.Event) -> Iterator[bytes]:

@@ -43,7 +43,7 @@ class Invariants:
         self._tips: set[SnapshotId] = set()  # of the branches that a person has left
         self._ever_stored: set[int] = set()  # steps
         self._not_ours_since: float | None = None
-        self.has_nan_host = False
+        self.has_nan_host = self.has_forgotten = False
         self.was_ever: dict[str, set[str]] = {"sdc": set(), "straggler": set()}
 
     def __call__(self, actions: list[ev.Action]) -> None:
@@ -66,6 +66,18 @@ class Invariants:
                     require(step.step == self._measured + 1, "steps were measured out of order")
                     self._measured = step.step
         self._check_store()
+
+    def on_forgetting(self) -> None:
+        """The journal has lost entries. The truth has not, and the run is still held to it."""
+        record = msgspec.json.encode(self._controller.record)
+        self._fold = msgspec.json.decode(record, type=RunRecord)
+        self._newest, self.has_forgotten = None, True
+        self._lost.clear()  # A journal that is behind cannot tell a loss from a pruning.
+        trained = {id.generation for id in self._cluster.states}
+        for generation in [g for g in self._ranks if g > self._fold.generation]:
+            if generation not in trained:  # Its number may be used again.
+                del self._ranks[generation]
+                self._started = (0,)
 
     def on_lost(self, id: SnapshotId) -> None:
         self.on_removed(id)
@@ -126,6 +138,11 @@ class Invariants:
                 self._afresh_in = self._fold.generation
             case entries.Began():
                 self._launched_with = list(self._cluster.store.committed_at)
+                # A generation that neither the journal nor the store knows of has left no trace.
+                self._ranks = {
+                    g: ranks for g, ranks in self._ranks.items() if g <= entry.generation
+                }
+                self._started = (0,)
             case entries.IncidentChanged(incident=incident) if incident.kind in self.was_ever:
                 innocent = set(incident.hosts) - self.was_ever[incident.kind]
                 require(not innocent, f"a sound host was blamed: {incident.summary}")

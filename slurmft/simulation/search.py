@@ -19,7 +19,9 @@ from slurmft.control import events as ev
 from slurmft.history import requests
 from slurmft.history.entries import CheckpointAdded, Progress
 from slurmft.history.record import LIVE_STATES, RunRecord
+from slurmft.launcher.supervisor import MOVED_SECONDS
 from slurmft.simulation.clock import EPOCH
+from slurmft.simulation.controller import Directory
 from slurmft.simulation.faults import Kind
 from slurmft.simulation.invariants import Invariants, require
 from slurmft.simulation.world import World
@@ -73,6 +75,7 @@ class Trial:
         self._invariants = Invariants(world)
         world.controller.listeners += [self._invariants, self._on_actions]
         self._loses_last = False
+        world.controller.on_forgetting = self._invariants.on_forgetting
         world.controller.may_die, world.supervisor.on_ended = True, self._on_ended
         world.cluster.jitter = partial(world.cluster.rng.expovariate, 50)
         peer_seconds, store_seconds = rng.choice([0.05, 0.7, 3]), rng.choice([0.2, 2, 6])
@@ -136,7 +139,8 @@ class Trial:
                 if self._cluster.store.has_sound(c.id)
             ]
             store = self._cluster.store
-            destroyed = (store.rotten or store.lost) and not any(map(record.allows, sound))
+            harmed = store.rotten or store.lost or self._invariants.has_forgotten
+            destroyed = harmed and not any(map(record.allows, sound))
             if destroyed and "usable" in record.reason:
                 world.end()  # It was right to fail: nothing is left to go on from.
                 return
@@ -199,13 +203,52 @@ class Trial:
 
     def do_job_killed(self, host: str) -> None:
         record = self._controller.record
-        stopping = record.ending and record.ending[0] == "stopped"
         if record.generation and record.state in LIVE_STATES:
-            if stopping:  # The time until it is started again is then not the run's.
-                self._supervisor.kill_job(requeue=False)
+            self._controller.die()
+            stopping = _is_idle(self._controller.record)
+            self._supervisor.kill_job(requeue=not stopping)
+            if stopping:
                 self._start_again(stopped=True)
-            else:
-                self._supervisor.kill_job(requeue=True)
+
+    def do_full_directory(self, host: str) -> None:
+        """Half of the time the controller dies in the spell, and its newest entries with it."""
+        self._refuse_writes("full", until := self._for_a_while(30))
+        if self._rng.random() < 0.5:
+            self._clock.at(until - 0.01, self._strike, "controller_crash")
+
+    def do_moved_directory(self, host: str) -> None:
+        """It is put back in time, or else the launch ends and a person resumes it where it is."""
+        self._refuse_writes("missing", until := self._for_a_while(2 * MOVED_SECONDS))
+        if until > self._clock.now + MOVED_SECONDS:
+            self._clock.after(MOVED_SECONDS, self._resume_by_hand, None)
+
+    def do_older_journal(self, host: str) -> None:
+        """A person copies the journal now. Later they kill the job, and put that copy back."""
+        record, stopped_seconds = self._controller.record, self._invariants.stopped_seconds
+        if record.generation and record.state in LIVE_STATES and not record.ending:
+            older = (msgspec.json.encode(record), stopped_seconds)
+            self._clock.at(self._for_a_while(30), self._resume_by_hand, older)
+            self._give_something_to_forget()
+
+    def _refuse_writes(self, directory: Directory, until: float) -> None:
+        if self._controller.is_running:
+            self._controller.set_directory(directory)
+            self._clock.at(until, self._controller.set_directory, "sound")
+            self._give_something_to_forget()
+
+    def _give_something_to_forget(self) -> None:
+        if self._rng.random() < 0.5 and not self._cluster.bad_batches:
+            self.do_nan_batch("")
+
+    def _resume_by_hand(self, older: tuple[bytes, float] | None) -> None:
+        controller = self._controller
+        if controller.is_running and (older or controller.directory == "missing"):
+            self.say("FAULT the journal is put back" if older else "FAULT the directory is gone")
+            self._supervisor.kill_job(requeue=False)
+            if older:
+                journal, self._invariants.stopped_seconds = older
+                controller.put_back(journal)
+            self._start_again(stopped=_is_idle(controller.record))
 
     def do_preemption(self, host: str) -> None:
         self._supervisor.stop(ev.StopRequested("the job was preempted", "requeued"))
@@ -287,6 +330,11 @@ class Trial:
     def do_cordon(self, host: str) -> None:
         self._ask(requests.Cordon(host))
         self._clock.at(self._for_a_while(20), self._ask, requests.Uncordon(host))
+
+
+def _is_idle(record: RunRecord) -> bool:
+    """Whether the time until the next launch is not the run's: it is stopping, or never began."""
+    return not record.generation or (record.ending is not None and record.ending[0] == "stopped")
 
 
 def replay(seed: int) -> None:

@@ -8,13 +8,16 @@ import pytest
 from msgspec.structs import replace
 
 from slurmft.agent.snapshot_cache import SnapshotCache
+from slurmft.control import launch
 from slurmft.control.events import Reconcile
+from slurmft.control.machine import Machine
 from slurmft.control.snapshots.inventory import Inventory
 from slurmft.control.snapshots.reconciler import Reconciler
 from slurmft.control.snapshots.saves import Saves
 from slurmft.control.snapshots.uploads import Uploads
 from slurmft.history.record import RunRecord
 from slurmft.protocol.barrier import Barrier
+from slurmft.protocol.messages import Join
 from slurmft.simulation.invariants import ViolationError
 from slurmft.simulation.search import Trial
 from slurmft.simulation.training import Worker
@@ -47,6 +50,14 @@ def ignore_a_second_writer(on_failed):
     return lambda self, event: on_failed(self, replace(event, taken_over=False))
 
 
+def trust_a_short_journal(on_message):
+    def bug(self, host, message, hosts):
+        message = replace(message, generation=0) if isinstance(message, Join) else message
+        on_message(self, host, message, hosts)
+
+    return bug
+
+
 def mark_nothing(ask):
     def bug(self):
         ask(self)
@@ -75,6 +86,8 @@ def mark_nothing(ask):
         (Reconciler, "ask", mark_nothing, "tip of a person's branch|marks are not"),
         (Saves, "request", lambda real: lambda *_: None, "save was never written"),
         (Worker, "_fails_self_test", lambda real: lambda self: False, "a wrong host's work"),
+        (launch, "is_behind", lambda real: lambda *_: False, "abandoned branch|batches it says"),
+        (Machine, "_on_message", trust_a_short_journal, "started twice|passed over"),
         (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
     ],
 )
