@@ -21,6 +21,7 @@ from slurmft.control.policies.audits import AuditPolicy
 from slurmft.control.policies.hardware import HardwarePolicy
 from slurmft.control.policies.nans import NanPolicy
 from slurmft.control.policies.operator import OperatorPolicy
+from slurmft.control.policies.repeats import RepeatPolicy, Seen
 from slurmft.control.policies.replicas import ReplicaPolicy
 from slurmft.control.policies.spikes import Point, SpikePolicy
 from slurmft.control.policies.stragglers import StragglerPolicy
@@ -47,11 +48,12 @@ class Machine:
         builtin: bool,
         now: float,
         history: Iterable[Point] = (),
+        seen: Iterable[Seen] = (),
     ) -> None:
         self.record = record
         self._context = Context(config, record, now)
         self._allocation, self._builtin, self._history = allocation, builtin, history
-        self._progress_at = now
+        self._seen, self._progress_at = seen, now
 
     @property
     def phase(self) -> Phase:
@@ -152,6 +154,7 @@ class Machine:
         self._recovery = Recovery(state, self.goodput)
         self.audits = AuditPolicy(state)
         self._replicas = ReplicaPolicy(state, self.audits)
+        self._repeats = RepeatPolicy(state, self._seen)
         self._spikes = SpikePolicy(state, self._history)
         self._nans = NanPolicy(state)
         self._stragglers = StragglerPolicy(state)
@@ -353,7 +356,8 @@ class Machine:
         recovery.on_step(phase, step)
         if self._nans.on_step(step.step):
             self.goodput.on_recovered(step.step - 1)
-        if decision := self._replicas.on_step(step) or self._spikes.on_step(step):
+        policies = (self._repeats, self._replicas, self._spikes)
+        if decision := next(filter(None, (policy.on_step(step) for policy in policies)), None):
             recovery.carry_out(decision)
             return
         for host, straggler in self._stragglers.on_step(step):

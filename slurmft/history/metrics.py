@@ -8,19 +8,22 @@ import json
 from typing import Any
 
 from slurmft.history.rundir import RunDir
-from slurmft.protocol.messages import StepDone
+from slurmft.protocol.messages import CONTENT_BITS, StepDone
 from slurmft.system import files
 
 # This holds about a million rows. Further rows are dropped while the disk stays full.
+FINGERPRINT = "batch_fingerprint"
 MAX_WAITING_BYTES = 256 << 20
 
 
 def row(step: StepDone, now: float) -> dict[str, Any]:
+    has_batches = step.fingerprint and step.fingerprint % (1 << CONTENT_BITS)
     return {
         "step": step.step,
         "loss": None,
         "grad_norm": None,
         **step.scalars,
+        **({FINGERPRINT: step.fingerprint} if has_batches else {}),
         "step_time_ms": step.seconds * 1e3,
         "stall_ms": step.stall_seconds * 1e3,
         "generation": step.generation,

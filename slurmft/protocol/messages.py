@@ -1,5 +1,7 @@
 """What agents and the controller say to each other. An agent speaks for all its ranks at once."""
 
+import functools
+import operator
 from typing import Any, Literal, Union
 
 from msgspec import Struct
@@ -141,6 +143,11 @@ class StepDone(Report, FromWorker, frozen=True):
     checksums: list[tuple[int, int, int]] = []  # each rank, what it is a replica of, and its sum
     grad_norms: list[tuple[int, int, float]] = []  # likewise, before the reduction
     total_steps: int | None = None
+    fingerprint: int | None = None  # which batches it asked for, and below that what they held
+    deterministic: bool = False  # its kernels give the same numbers each time
+
+
+PLACE_BITS, CONTENT_BITS = 21, 32  # of a fingerprint, which is exact as a float in the metrics
 
 
 class NotFinite(Report, FromWorker, frozen=True):
@@ -229,6 +236,7 @@ def merge_steps(reports: list[StepDone]) -> StepDone:
     for report in reports:
         for name, value in report.scalars.items():
             scalars.setdefault(name, value)
+    fingerprints = [report.fingerprint for report in reports if report.fingerprint is not None]
     return StepDone(
         reports[0].generation,
         reports[0].step,
@@ -243,6 +251,8 @@ def merge_steps(reports: list[StepDone]) -> StepDone:
         [checksum for report in reports for checksum in report.checksums],
         [norm for report in reports for norm in report.grad_norms],
         reports[0].total_steps,
+        functools.reduce(operator.xor, fingerprints) if fingerprints else None,
+        all(report.deterministic for report in reports),
     )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from slurmft.errors import Error
 from slurmft.history.branches import Branch, Row, branches, parse, rates
+from slurmft.history.metrics import FINGERPRINT
 from slurmft.history.rundir import RunDir
 from slurmft.system import files
 
@@ -27,7 +28,7 @@ BLOCKS_AT_ONCE = 4  # the controller catches up with an older run a few millisec
 STEP, LOW, MEAN, HIGH, COUNT, BAD = range(6)
 """The columns of a table. BAD counts NaNs and infinities; the others are of the finite values."""
 _FIRST = ("loss", "validation_loss", "grad_norm", "lr", "tokens_per_second", "utilization")
-_UNDRAWN = {"step", "generation", "time", "stall_ms", "tokens", "flops", "peak_flops"}
+_UNDRAWN = {"step", "generation", "time", "stall_ms", "tokens", "flops", "peak_flops", FINGERPRINT}
 log = logging.getLogger(__name__)
 
 

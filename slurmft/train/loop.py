@@ -47,7 +47,7 @@ def main(config: Config) -> None:
         for step in worker.steps(train.steps):
             seed_dropout(seed, step, mesh.device)
             asked_at = time.perf_counter()
-            batch = batch_at(samples, worker.batch_index)
+            batch = worker.fetch(lambda index: batch_at(samples, index))
             worker.report(data_wait_ms=(time.perf_counter() - asked_at) * 1e3)
             loss_share = passes.train(batch)
             if tied:

@@ -28,6 +28,7 @@ from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.worker.blocks import models_in, tensors_in
 from slurmft.worker.drills.drills import Drills
 from slurmft.worker.link import Link
+from slurmft.worker.repeats import Repeats
 from slurmft.worker.slots import Slots
 
 LAST_SNAPSHOT_SECONDS = 1.0  # how long a failing worker waits for a copy in flight
@@ -55,6 +56,7 @@ class Runtime:
         )
         self.slots = Slots(link, self.snapshotter)
         self.drills = Drills(config, link.rank, self.snapshotter.fence)
+        self.repeats = Repeats(config, link.rank)
         self.generation = Generation()
         self._trained: list[Any] = []  # the models, or else the tensors, of the first block
         self._entered = self._left_by_error = False
@@ -99,6 +101,7 @@ class Runtime:
         """Asks for a generation that starts from `step`. Every rank must ask for the same."""
         self.snapshotter.fence()
         self.slots.flush()
+        self.repeats.on_rewind()
         self.link.send(msg.Rewind(self.link.generation, step))
         self.await_restore()
 
@@ -115,7 +118,7 @@ class Runtime:
                 raise InputError(f"cannot restore: {source.reason}")
             link.phase = "restore"
             try:
-                self._load(source, fd)
+                self.repeats.on_restored(self._load(source, fd))
                 break
             except CorruptError as error:
                 print(f"slurmft: the copy in {source.tier} is corrupt: {error}", flush=True)
@@ -131,12 +134,15 @@ class Runtime:
             link.send(msg.Found(Finding("restore", "note", declared.notice)))
         self.slots.reserve_ahead()
 
-    def _load(self, source: local.Source, fd: int | None) -> None:
+    def _load(self, source: local.Source, fd: int | None) -> dict[str, Any]:
+        """Returns the data state of what it has restored."""
         if fd is not None:
-            self.snapshotter.load(self.slots.adopt(source.slot_number, fd).view[: source.nbytes])
-        elif source.id:
-            self._load_from_store(source.id)
-        elif source.generation != self.link.generation:
+            return self.snapshotter.load(
+                self.slots.adopt(source.slot_number, fd).view[: source.nbytes]
+            )
+        if source.id:
+            return self._load_from_store(source.id)
+        if source.generation != self.link.generation:
             # Only a new process has the initial weights, and this error brings one about.
             raise Error("the run starts again from step 0, which this process cannot go back to")
         elif uri := os.environ.get("SLURMFT_WARM_START_URI"):
@@ -146,13 +152,14 @@ class Runtime:
                 self.snapshotter.load_checkpoint(origin, id, warm_start=True)
             except CorruptError as error:
                 raise InputError(f"checkpoint.warm_start is corrupt: {error}") from None
-        elif self.config.checkpoint.warm_start:
+        if self.config.checkpoint.warm_start:
             raise InputError(
                 "the run is back at step 0, and has no record of which checkpoint of "
                 "checkpoint.warm_start it began with: start a new run"
             )
+        return {}
 
-    def _load_from_store(self, id: SnapshotId) -> None:
+    def _load_from_store(self, id: SnapshotId) -> dict[str, Any]:
         """Waits out an outage of the store: a crash would use up restarts and blame the host."""
         run = RunDir(self.config.run.dir)
         uri = run.checkpoint_uri(self.config.checkpoint.uri)
@@ -160,8 +167,7 @@ class Runtime:
         while True:
             try:
                 try:
-                    self.snapshotter.load_checkpoint(Repository(uri), id)
-                    return
+                    return self.snapshotter.load_checkpoint(Repository(uri), id)
                 except CorruptError:  # A store that is unmounted has lost nothing.
                     Repository(uri, token=run.launch().claim).check_claim()
                     raise

@@ -1,7 +1,7 @@
 """One `with Worker(...)` block under `slurmft run`: each step's checks, report and snapshot."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards.checks import Checks
 from slurmft.worker.guards.timing import ComputeTimer
+from slurmft.worker.repeats import Batch, kernels_are_deterministic
 from slurmft.worker.runtime import Runtime
 
 
@@ -28,6 +29,9 @@ class Session:
 
     def batch_of(self, step: int) -> int:
         return self._runtime.generation.overrides.batch_of(step)
+
+    def fetch(self, read: Callable[[int], Batch], index: int) -> Batch:
+        return self._runtime.repeats.fetch(read, index)
 
     def restore(self, step: int | None = None) -> int:
         """Restores `step`, or with None the step that the block starts from, and returns it."""
@@ -98,6 +102,8 @@ class Session:
                 outcome.checksums,
                 outcome.grad_norms,
                 self._total,
+                runtime.repeats.end_step(self.batch_of(step), factor),
+                kernels_are_deterministic(),
             )
         )
         link.phase = "snapshot"
@@ -127,10 +133,11 @@ class Session:
         """A required snapshot waits for a slot. It is never lazy, since any code may follow it."""
         began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
         generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
+        data_state = {"next_batch": self.batch_of(step + 1)} | self._runtime.repeats.data_state()
         if step <= generation.snapshot_step:
             self._snapshotter.fence()
         elif self._runtime.slots.take(
-            id, self.batch_of(step + 1), lazy=self._lazy and not required, required=required
+            id, data_state, lazy=self._lazy and not required, required=required
         ):
             generation.snapshot_step = step
         counted = self._snapshotter.fence_seconds - fenced

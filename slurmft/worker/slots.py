@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 from concurrent.futures import Future
+from typing import Any
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
@@ -48,7 +49,9 @@ class Slots:
         if self._next is None:
             self._submit(None, 0, self._snapshotter.expected_nbytes())
 
-    def take(self, id: SnapshotId, next_batch: int, *, lazy: bool, required: bool) -> bool:
+    def take(
+        self, id: SnapshotId, data_state: dict[str, Any], *, lazy: bool, required: bool
+    ) -> bool:
         """Returns False if no slot came free in time, which `required` rules out."""
         patience = None if required else 0.0 if self._starved else PATIENCE_SECONDS
 
@@ -60,7 +63,6 @@ class Slots:
             except TimeoutError:
                 return None
 
-        data_state = {"next_batch": next_batch}
         snapshot = self._snapshotter.take(id, acquire, lazy=lazy, data_state=data_state)
         self._starved = snapshot is None
         if snapshot is None:

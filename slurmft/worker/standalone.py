@@ -9,6 +9,7 @@ import secrets
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from slurmft.checkpoint.coordinator import Coordinator
 from slurmft.checkpoint.writer import SaveRef
 from slurmft.errors import Error, InputError
 from slurmft.worker.blocks import models_in, tensors_in
+from slurmft.worker.repeats import Batch
 
 URI_VARIABLE = "SLURMFT_CHECKPOINT_URI"
 CHECKPOINT_SECONDS = 300.0
@@ -59,6 +61,9 @@ class StandaloneSession:
 
     def batch_of(self, step: int) -> int:
         return step - 1
+
+    def fetch(self, read: Callable[[int], Batch], index: int) -> Batch:
+        return read(index)
 
     def restore(self, step: int | None = None) -> int:
         """Restores `step`, or with None the newest checkpoint if there is one, and returns it."""

@@ -1,7 +1,7 @@
 """`Worker`, the public class that makes a training loop fault-tolerant."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slurmft.errors import Error, InputError
 from slurmft.worker import link
+from slurmft.worker.repeats import Batch
 from slurmft.worker.runtime import runtime_of
 from slurmft.worker.session import Session
 from slurmft.worker.standalone import StandaloneSession
@@ -87,6 +88,14 @@ class Worker:
         """The batch that the current step trains on, from 0. Some may have been skipped."""
         self._may_ignore_skips = False
         return self._session.batch_of(self._done + 1) if hasattr(self, "_session") else 0
+
+    def fetch(self, read: Callable[[int], Batch]) -> Batch:
+        """Returns `read(batch_index)`, for data that is a function of the index and has no state.
+
+        After a restore it first reads the last batch again, and raises if that has changed.
+        """
+        self._check_entered()
+        return self._session.fetch(read, self.batch_index)
 
     def steps(self, total: int) -> Iterator[int]:
         """Yields the steps from 1 to `total` that are not done yet.

@@ -172,7 +172,8 @@ def test_a_full_tape_stays_bounded_and_exact(tmp_path, monkeypatch):
     assert resumed(make, [3, 4, 9, STEPS], tmp_path / "killed") == unbroken
     batches = Batches(make())
     batches.at(4)
-    assert len(batches.cursor.record.recording.draws) <= 3
+    recording = batches.cursor.record.recording
+    assert recording.private.keys() == {"torch", "random"} and 4 not in recording.draws
 
 
 class Scaled(parts.Plain):

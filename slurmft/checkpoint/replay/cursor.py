@@ -199,7 +199,8 @@ class Cursor:
             self._resume_trusted()
         else:
             batch = self._replay(complaint if self.exact else None)
-        attributes.apply(outer)
+        # A generator whose state was not saved stays where the reading has left it.
+        attributes.apply({k: outer[k] for k in outer if k in GLOBALS or k in record.generators})
         return batch, changes
 
     def redo(self, changes: Frozen) -> None:
@@ -216,6 +217,7 @@ class Cursor:
                 f"{_WAY_OUT}"
             )
 
+        self.record.generators = self.attributes.generator_states()
         self.resume(complaint)
         self.proven = True
 

@@ -130,7 +130,9 @@ class SavedCursor(Cursor):
 def _place_only(record: Record, values: Frozen) -> Record:
     marks = {number: Mark(own=mark.own) for number, mark in record.marks.items()}
     start = Start(values, record.start.epoch, record.start.quiet)
-    return Record(start, record.position, record.finished, marks=marks, trusted=record.trusted)
+    place = Record(start, record.position, record.finished, marks=marks, trusted=record.trusted)
+    place.generators = record.generators
+    return place
 
 
 def ranks() -> int:

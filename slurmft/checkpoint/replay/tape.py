@@ -62,11 +62,11 @@ class Tape:
         return items[0]
 
     def skip(self, iterator: Iterator[Any], count: int) -> None:
-        """Passes over items at the iterator's own speed, and leaves the generators as they are."""
+        """Passes over items at the iterator's own speed."""
         recording, end = self._recording, self.position + count
         stops = {*recording.draws, *recording.changes, recording.length, 1, end}
         for stop in sorted(stop for stop in stops if self.position < stop <= end):
-            self._take(iterator, stop - self.position, keep_draws=False)
+            self._take(iterator, stop - self.position, self.position >= recording.length)
             self._attributes.scan()
 
     def seek(self, position: int, left: Frozen) -> None:
@@ -88,7 +88,7 @@ class Tape:
         self.left |= recording.draws.get(position, {})
         private = {key for key, first in recording.private.items() if first <= position}
         outer = attributes.generator_states()
-        given = self.left.keys() if replaying or not keep_draws else private
+        given = self.left.keys() if replaying else private
         before = outer | {key: self.left[key] for key in given & outer.keys() & self.left.keys()}
         attributes.apply({key: state for key, state in before.items() if state != outer[key]})
 

@@ -18,6 +18,7 @@ from slurmft.control import events as ev
 from slurmft.control.hosts.placement import Allocation
 from slurmft.control.launch import is_behind
 from slurmft.control.machine import Machine
+from slurmft.control.policies.repeats import Seen
 from slurmft.control.policies.spikes import point
 from slurmft.control.process.server import Server, make_room
 from slurmft.control.process.skipped_samples import write_skipped
@@ -35,7 +36,7 @@ from slurmft.history.entries import (
 )
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.lease import is_held
-from slurmft.history.metrics import MetricsWriter, row
+from slurmft.history.metrics import FINGERPRINT, MetricsWriter, row
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox
 from slurmft.history.rundir import RunDir, Settings, read_json
@@ -101,11 +102,23 @@ class Controller:
         self._repository = Repository(run.checkpoint_uri(config.checkpoint.uri), token=launch.claim)
         # The wall clock may jump, so it is read once and a steady one counts from there.
         self._clock_offset = time.time() - time.monotonic()
-        history = []
+        rows = []
         with suppress(OSError):  # Without its metrics, the spike detector starts afresh.
-            history = [point(old["step"], old) for old in recent_rows(run, HISTORY_STEPS)]
+            rows = recent_rows(run, HISTORY_STEPS)
+        history = [point(old["step"], old) for old in rows]
+        seen = [
+            Seen(old["step"], int(old[FINGERPRINT]), old.get("loss"))
+            for old in rows
+            if isinstance(old.get(FINGERPRINT), int)
+        ]
         self._machine = Machine(
-            config, read_record(run), self._allocation, not launch.script, self._now(), history
+            config,
+            read_record(run),
+            self._allocation,
+            not launch.script,
+            self._now(),
+            history,
+            seen,
         )
         self._journal = JournalWriter(run, epoch)
         self._metrics = MetricsWriter(run)

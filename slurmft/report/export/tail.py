@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from slurmft.history.branches import branches, lines_from
+from slurmft.history.metrics import FINGERPRINT
 from slurmft.history.rundir import RunDir
 from slurmft.report.export.watch import Watch
 
@@ -70,6 +71,7 @@ def _parse(lines: list[bytes], first_number: int, where: str) -> list[Row]:
             step, at = int(values.pop("step")), float(values.pop("time"))
         except (ValueError, KeyError, TypeError, AttributeError):
             continue
+        values.pop(FINGERPRINT, None)  # It is a name, and makes no curve.
         scalars = {name: value for name, value in values.items() if isinstance(value, int | float)}
         rows.append(Row(first_number + len(rows), step, at, scalars))
     if len(rows) < len(lines):
