@@ -3,10 +3,12 @@
 import csv
 import json
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from tests.e2e.harness import SCRIPTS, cli
+from tests.e2e.harness import SCRIPTS
 from tests.runs import DROPOUT, TWO_RANKS
 
 
@@ -79,8 +81,9 @@ def test_a_wrong_host_that_leaves_before_its_turn_leaves_no_work_behind(
         faults = "faults=sdc:rank=1,step=8"
         run = new_run(*settings, faults, "numerics.self_test=false", script=script).start()
         run.until_step(11)
-        assert cli("cordon", run.path, "host1")[0] == 0
-        (tmp_path / "hold-12").unlink()
+        with subprocess.Popen([sys.executable, "-m", "slurmft", "cordon", run.path, "host1"]):
+            run.until(lambda status: "draining" in status["reason"], "the cordon to be heard")
+            (tmp_path / "hold-12").unlink()
     first = run.finish().status()["incidents"][0]
     assert (first["kind"], first["hosts"]) == ("sdc", ["host1"])
     assert_same_training(run, unbroken_loop)
