@@ -28,6 +28,7 @@ from slurmft.simulation.world import World
 
 FAULT_SECONDS = 60.0
 LIMIT_SECONDS = 3000.0
+WAYS_TO_LEAVE = ("dead", "agent_crash", "cordon", "preemption", "job_killed")
 HARMLESS = {"delay", "duplicates", "stuck_store"}  # these must never stop the training
 
 
@@ -165,6 +166,14 @@ class Trial:
         if kind in ("wrong", "slow"):
             self._invariants.was_ever["sdc" if kind == "wrong" else "straggler"].add(host)
         self.world.cause(kind, host)
+        if kind == "wrong" and (way := self._rng.choice([None, *WAYS_TO_LEAVE])):
+            self._clock.at(self._for_a_while(4), self._leave, way, host)
+
+    def _leave(self, way: str, host: str) -> None:
+        """A wrong host often leaves before its turn to be audited has come."""
+        if self._supervisor.in_job and self._fleet.is_up(host):
+            self.say(f"FAULT {way} on {host}")
+            self._faults[way](host)
 
     def _for_a_while(self, most_seconds: float) -> float:
         return self._clock.now + self._rng.uniform(0, most_seconds)

@@ -85,7 +85,6 @@ def mark_nothing(ask):
         (Reconciler, "on_failed", ignore_a_second_writer, "another job's store|no new fault"),
         (Reconciler, "ask", mark_nothing, "tip of a person's branch|marks are not"),
         (Saves, "request", lambda real: lambda *_: None, "save was never written"),
-        (Worker, "_fails_self_test", lambda real: lambda self: False, "a wrong host's work"),
         (launch, "is_behind", lambda real: lambda *_: False, "abandoned branch|batches it says"),
         (Machine, "_on_message", trust_a_short_journal, "started twice|passed over"),
         (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
@@ -96,6 +95,14 @@ def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, found):
     with pytest.raises(ViolationError, match=found):
         for seed in range(SEEDS):
             Trial(seed).run()
+
+
+def test_without_the_self_test_a_wrong_host_is_found_to_leave_its_work_behind(monkeypatch):
+    monkeypatch.setattr(Worker, "_fails_self_test", lambda self: False)
+    with pytest.raises(ViolationError, match="a wrong host's work"):
+        for trial in map(Trial, range(10 * SEEDS)):
+            if "wrong" in trial.kinds:
+                trial.run()
 
 
 def test_a_seed_replays_alike_in_any_process():
