@@ -236,7 +236,7 @@ def measure(folder: Path, agents: int) -> dict[str, float]:
     hosts = [f"gpu-h100-{number:04}" for number in range(agents)]
     allocation = Allocation(
         domains=arrange(hosts, config.cluster, {}),
-        hosts_per_step=math.ceil(agents / config.slurm.max_steps),
+        hosts_per_srun=math.ceil(agents / config.slurm.max_steps),
     )
     fill_store(folder / "checkpoints", config.parallel.world_size)
     Plan(config, [], identity(config, None), None).write(config, allocation, "127.0.0.1")

@@ -53,7 +53,7 @@ class HostGone(Relayed, frozen=True):
     evidence: str = ""
 
 
-class StepLost(Relayed, frozen=True):
+class SlurmStepLost(Relayed, frozen=True):
     """Slurm has ended the Slurm step in which these hosts' agents ran."""
 
     hosts: list[str]
@@ -107,7 +107,7 @@ class Located(Struct, frozen=True):
     samples: list[Sample]
 
 
-FromSupervisor = HostsAllocated | HostGone | StepLost | NetworkChecked | StopRequested
+FromSupervisor = HostsAllocated | HostGone | SlurmStepLost | NetworkChecked | StopRequested
 Event = (
     Tick
     | Received

@@ -116,8 +116,8 @@ class Machine:
                 recovery.carry_out(monitor.on_disconnected(event.host))
             case ev.HostGone():
                 recovery.carry_out(monitor.on_gone(event.host, event.reason, event.evidence))
-            case ev.StepLost():
-                recovery.carry_out(*monitor.on_step_lost(event.hosts, event.evidence))
+            case ev.SlurmStepLost():
+                recovery.carry_out(*monitor.on_slurm_step_lost(event.hosts, event.evidence))
             case ev.NetworkChecked():
                 monitor.on_network_checked(event.interrupted)
             case ev.HostsAllocated():

@@ -141,7 +141,7 @@ def _allocate(
     if job and spread:
         # The batch host comes last, to be a spare: it has the controller to run.
         allocation.domains = arrange(hosts, config.cluster, job.switches(), last=job.host)
-        allocation.hosts_per_step = math.ceil(len(hosts) / config.slurm.max_steps)
+        allocation.hosts_per_srun = math.ceil(len(hosts) / config.slurm.max_steps)
         allocation.batch_host = job.host
         unwanted = [host for host in hosts if host in bad]
         if job.is_batch and (job.host in bad or 2 * len(unwanted) > max(0, len(hosts) - needed)):
@@ -158,7 +158,7 @@ def _launch(
     fitted = next((layout for layout in layouts if node_count(layout) <= len(usable)), config)
     agents: Agents = LocalAgents(run)
     ip = "127.0.0.1"
-    if job and allocation.hosts_per_step:
+    if job and allocation.hosts_per_srun:
         agents = SlurmAgents(run, config.slurm, allocation, job)
         ip = own_ip(config.cluster.interface, job.other_address())
     files.when_writable(lambda: plan.write(fitted, allocation, ip))

@@ -90,7 +90,7 @@ def set_cordoned(name: str, host: str, cordoned: bool) -> str:
     if host not in known:
         raise InputError(f"{host} is not one of the hosts that the run could use")
     if run := target.run:
-        real = bool(read_json(run.allocation_file, Allocation).hosts_per_step)
+        real = bool(read_json(run.allocation_file, Allocation).hosts_per_srun)
         record = BadHosts(_saved_config(run), real)
         if cordoned:
             record.add(host, f"{host} was cordoned by an operator", lasting=True)

@@ -81,7 +81,7 @@ class Plan:
             cwd=os.getcwd(),
             config_file=str(config_file),
             controller_ip=controller_ip,
-            one_machine=not allocation.hosts_per_step,
+            one_machine=not allocation.hosts_per_srun,
             warm_start=origins.hold(run, id, self.warm_start, checkpoint.warm_start),
         )
         replace_file(run.launch_file, encode(launch), private=True)

@@ -47,7 +47,7 @@ class Supervisor:
         self.allocation = Allocation(
             domains=arrange(hosts, config.cluster, {}),
             excluded={host: reason for host, (reason, _) in self._excluded.items()},
-            hosts_per_step=math.ceil(len(hosts) / config.slurm.max_steps),
+            hosts_per_srun=math.ceil(len(hosts) / config.slurm.max_steps),
             min_hosts=node_count(self._layouts[-1]) if self._layouts[1:] else 0,
             can_requeue=True,
             requeued=requeued,
@@ -95,7 +95,7 @@ class Supervisor:
                 del self._steps[other]
                 self._fleet.kill(other, silently=False)
             if len(step) > 1:
-                self._clock.after(1, self._tell, launch, ev.StepLost(hosts))
+                self._clock.after(1, self._tell, launch, ev.SlurmStepLost(hosts))
 
     def _on_actions(self, actions: list[ev.Action]) -> None:
         for action in actions if isinstance(actions[0], (ev.Exit, ev.Relayed)) else ():
@@ -121,7 +121,7 @@ class Supervisor:
 
     def _start_agents(self, hosts: list[str]) -> None:
         hosts = sorted(hosts, key=self.allocation.positions.__getitem__)
-        size = self.allocation.hosts_per_step or 1
+        size = self.allocation.hosts_per_srun or 1
         for step in (hosts[index : index + size] for index in range(0, len(hosts), size)):
             self._steps |= dict.fromkeys(step, step)
         self._fleet.start([host for host in hosts if host not in self._cluster.hardware.dead])

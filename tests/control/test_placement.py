@@ -39,7 +39,7 @@ def test_hosts_of_one_switch_sit_together_and_the_batch_host_last():
 def test_whichever_hosts_are_idle_a_peer_is_in_another_slurm_step(seed):
     idle = set(random.Random(seed).sample(range(2100), 52))
     hosts = [f"n{index}" for index in range(2100)]
-    allocation = Allocation(domains=arrange(hosts, Cluster(), {}), hosts_per_step=66)
+    allocation = Allocation(domains=arrange(hosts, Cluster(), {}), hosts_per_srun=66)
     active = [host for index, host in enumerate(hosts) if index not in idle]
     for host, (peer,) in choose_peers(active, [], allocation, 1).items():
         assert allocation.positions[host] // 66 != allocation.positions[peer] // 66

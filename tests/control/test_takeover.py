@@ -6,7 +6,7 @@ from slurmft.control import events as ev
 from slurmft.history import requests
 from tests.control.scenario import Scenario
 
-JOB = {"job_id": "7", "can_requeue": True, "hosts_per_step": 2}
+JOB = {"job_id": "7", "can_requeue": True, "hosts_per_srun": 2}
 
 
 def test_a_restarted_controller_adopts_the_workers_and_misses_no_step():
@@ -111,7 +111,7 @@ def test_the_hosts_of_a_lost_step_come_back_though_the_spares_are_too_few():
     for name in ("h0", "h1"):
         world.kill(name)
     world.run_for(2)
-    world.post(ev.StepLost(["h0", "h1"]))
+    world.post(ev.SlurmStepLost(["h0", "h1"]))
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", [])
     assert world.record.incidents[0].resumed_step >= 16, "peers are in other steps"
@@ -123,7 +123,7 @@ def test_a_host_that_was_already_lost_does_not_come_back_with_its_step():
     world.run_to(14)
     world.kill("h0", silently=True)
     world.run(lambda: world.record.generation == 2 and world.record.step > 20)
-    world.post(ev.StepLost(["h0", "h1"]))
+    world.post(ev.SlurmStepLost(["h0", "h1"]))
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", ["h0"])
 

@@ -5,7 +5,7 @@ from slurmft.control.decisions import Decision, LoseHost, ReadmitHosts
 from slurmft.control.events import CheckNetwork
 from slurmft.control.hosts.membership import Membership
 
-STEP_NEWS_SECONDS = 5.0  # how long after its agents are gone srun may take to end
+SRUN_EXIT_SECONDS = 5.0  # how long after its agents are gone srun may take to end
 MAX_REVIVALS, REVIVAL_SECONDS = 12, 3600.0
 
 
@@ -43,8 +43,8 @@ class HostMonitor:
         if host not in self._hosts.addresses:
             return None
         self._disconnected_at[host] = now = self._context.now
-        if self._hosts.allocation.hosts_per_step:
-            self.returning_until = now + STEP_NEWS_SECONDS
+        if self._hosts.allocation.hosts_per_srun:
+            self.returning_until = now + SRUN_EXIT_SECONDS
         return LoseHost(host, "closed its connection")
 
     def on_gone(self, host: str, reason: str, evidence: str) -> LoseHost:
@@ -52,11 +52,11 @@ class HostMonitor:
             self.returning_until = 0.0
         return LoseHost(host, reason, evidence)
 
-    def on_step_lost(self, hosts: list[str], evidence: str) -> list[Decision]:
-        """Slurm ends a whole step for one node's sake, so its other hosts are not to blame."""
+    def on_slurm_step_lost(self, hosts: list[str], evidence: str) -> list[Decision]:
+        """One bad node ends its whole Slurm step, so the other hosts in it are not to blame."""
         decisions: list[Decision] = [lost for h in hosts if (lost := self.on_disconnected(h))]
         now, revived = self._context.now, []
-        since, limit = now - 2 * STEP_NEWS_SECONDS, MAX_REVIVALS if self._hosts.any_joined else 2
+        since, limit = now - 2 * SRUN_EXIT_SECONDS, MAX_REVIVALS if self._hosts.any_joined else 2
         for host in hosts:
             recent = [at for at in self._revivals.get(host, []) if at > now - REVIVAL_SECONDS]
             self._revivals[host] = [*recent, now]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurmft.config.schema import Cluster
 
@@ -19,7 +19,8 @@ class Allocation(Struct, kw_only=True, dict=True):
 
     domains: dict[str, str]  # each host's failure domain, with the hosts in placement order
     excluded: dict[str, str] = {}  # hosts that may not be used, here or not, and why
-    hosts_per_step: int = 0  # this many neighbours share a Slurm step; 0 on one machine
+    # This many neighbours share a Slurm step. It is 0 on one machine.
+    hosts_per_srun: int = field(default=0, name="hosts_per_step")
     min_hosts: int = 0  # with no spare but this many hosts, the run shrinks; 0 is never
     job_id: str = ""
     batch_host: str = ""
@@ -62,13 +63,15 @@ def choose_peers(
     """For each active host, the hosts that mirror it.
 
     Hosts stand in a ring, domain by domain, and a peer is one largest domain or Slurm step further
-    round. So each host carries the same load, and peers are in other domains and steps whenever
-    the largest holds at most 1 / (replicas + 1) of the hosts. Spares join a ring that is too small.
+    round. So each host carries the same load, and peers are in other domains and Slurm steps
+    whenever the largest holds at most 1 / (replicas + 1) of the hosts.
+
+    Spares join a ring that is too small.
     """
     ring = [*active, *spares[: max(0, replicas + 1 - len(active))]]
     ring.sort(key=allocation.ring_positions.__getitem__)
     replicas = min(replicas, len(ring) - 1)
-    largest = max(allocation.hosts_per_step, *Counter(map(allocation.domains.get, ring)).values())
+    largest = max(allocation.hosts_per_srun, *Counter(map(allocation.domains.get, ring)).values())
     stride = min(largest, len(ring) // (replicas + 1))
     turns = [ring[k * stride :] + ring[: k * stride] for k in range(replicas + 1)]
     peers = {host: others for host, *others in zip(*turns, strict=True)}

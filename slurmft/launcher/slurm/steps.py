@@ -16,7 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from slurmft.config.schema import Slurm
-from slurmft.control.events import HostGone, StepLost
+from slurmft.control.events import HostGone, SlurmStepLost
 from slurmft.control.hosts.placement import Allocation
 from slurmft.history.rundir import RunDir, tail
 from slurmft.launcher.slurm import detach
@@ -85,7 +85,7 @@ class SlurmAgents:
         self._retired: set[str] = set()
 
     def start(self, hosts: list[str], post: Post) -> None:
-        size = self._allocation.hosts_per_step
+        size = self._allocation.hosts_per_srun
         if self._one_step:
             size = max(1, len(hosts))
         elif self._short_lived.intersection(hosts):  # Halving finds the node that ends the step.
@@ -118,7 +118,7 @@ class SlurmAgents:
             self._short_lived.update(left)
         evidence = f"{errors}\n{tail(self._run.agent_log(hosts[0]))}".strip()
         if len(hosts) > 1 or status is None:
-            post(StepLost(left, evidence))
+            post(SlurmStepLost(left, evidence))
         elif left:
             post(HostGone(hosts[0], f"lost its agent (srun's status {status})", evidence))
 
