@@ -125,13 +125,13 @@ class AgentMachine:
         self.standing = self.standing and replace(self.standing, retain=order)
         if self.group:
             self.group.grant_slots()
-        if (id := order.replicate) and self.mirrors:
+        if (id := order.to_mirror) and self.mirrors:
             shards = [(source, rank) for source, ranks in self.mirrors for rank in ranks]
             missing = [shard for shard in shards if not self.cache.find(shard[1], id)]
             self._act(ev.Fetch(id, missing, is_mirror=True))
 
     def _on_mirrored(self, id: SnapshotId, ok: bool) -> None:
-        self._report(msg.Replicated(id, ok))
+        self._report(msg.Mirrored(id, ok))
         self._missed_copies = 0 if ok else self._missed_copies + 1
         if self._missed_copies == MISSES_TO_NOTE:
             summary = "snapshots cannot be copied from a peer"

@@ -120,7 +120,7 @@ class SnapshotCache:
         if entry.users or id is None:
             return not entry.users
         if rank not in self._own:
-            return id not in retain.replicas
+            return id not in retain.on_peers
         may_complete = id.step > retain.floor and id.step not in retain.void
         return id not in retain.keep and not may_complete
 

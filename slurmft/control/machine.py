@@ -290,8 +290,8 @@ class Machine:
             case msg.Snapshotted():
                 if generation.snapshots.on_snapshotted(host, message, count):
                     state.intervals.on_snapshot(message.step)
-            case msg.Replicated():
-                generation.snapshots.on_replicated(host, message, hosts)
+            case msg.Mirrored():
+                generation.snapshots.on_mirrored(host, message, hosts)
             case msg.Spawned():
                 state.hosts[host].workers = message.pids
                 if generation.reached["fork"].add(host, None, count=count):

@@ -87,7 +87,7 @@ class Signalled(AgentMessage, frozen=True):
     name: str
 
 
-class Replicated(AgentMessage, frozen=True):
+class Mirrored(AgentMessage, frozen=True):
     id: SnapshotId
     ok: bool
 
@@ -293,14 +293,14 @@ class Halt(Order, frozen=True):
 
 
 class Retain(Order, frozen=True):
-    """What must not be overwritten: `keep`, `replicas`, and what may yet become complete."""
+    """What must not be overwritten: `keep`, `on_peers`, and what may yet become complete."""
 
     generation: int
     floor: int
     void: list[int]
     keep: list[SnapshotId]
-    replicas: list[SnapshotId]
-    replicate: SnapshotId | None = None  # Also copy this snapshot from the mirrored hosts.
+    on_peers: list[SnapshotId]
+    to_mirror: SnapshotId | None = None  # Also copy this snapshot from the mirrored hosts.
 
 
 class Restore(Struct, frozen=True):

@@ -11,7 +11,7 @@ from slurmft.config import Config
 # The newest complete snapshot, and the one on its way to the store.
 OwnPin = Literal["newest", "uploading"]
 # The newest snapshot that the peers have, and the one on its way to them. Peers keep these too.
-PeerPin = Literal["replicated", "replicating"]
+PeerPin = Literal["mirrored", "mirroring"]
 Pin = OwnPin | PeerPin
 
 OWN_PINS, PEER_PINS = get_args(OwnPin), get_args(PeerPin)

@@ -75,7 +75,7 @@ class MergedHost(Host):
     def fetch(self, fetch: agent.Fetch) -> None:
         """A copy that was under way when any host was lost is taken to have failed on all."""
         standing = self.machine.standing
-        if standing and fetch.id in standing.retain.replicas and not self._fleet.has_lost_a_host():
+        if standing and fetch.id in standing.retain.on_peers and not self._fleet.has_lost_a_host():
             self.put(MIRRORED, fetch.id)
             self.post(agent.Fetched(fetch, ok=True))
 
@@ -155,7 +155,7 @@ class MergedFleet(Fleet):
             case msg.Halted():
                 self._update_holdings(message.holdings)
                 self._answer_halt(message.generation, list(self._members))
-            case msg.Replicated():
+            case msg.Mirrored():
                 post(ev.Received(self._mirrors[-1], message, self._mirrors))
             case msg.Report():
                 if isinstance(message, msg.Restored):

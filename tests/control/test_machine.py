@@ -317,7 +317,7 @@ def test_under_random_delays_a_restorable_snapshot_is_never_overwritten(seed):
                 best[lost] = step
             elif retains := [o for o in world.sent[-1:] if isinstance(o, msg.Retain)]:
                 # With two replicas pinned, the older is promised to be whole on the peers.
-                for promised in retains[0].replicas[:-1]:
+                for promised in retains[0].on_peers[:-1]:
                     assert world.restorable(without=lost) >= promised.step
 
     world.run(each_move=check)

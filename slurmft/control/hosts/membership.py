@@ -94,8 +94,8 @@ class Membership:
         return len(self.by_node_rank) + len(self._spares) - len(self.draining)
 
     def peers(self) -> dict[str, list[str]]:
-        replicas = self._config.checkpoint.peer_replicas
-        return choose_peers(self.active(), self.spares(), self.allocation, replicas)
+        copies = self._config.checkpoint.peer_replicas
+        return choose_peers(self.active(), self.spares(), self.allocation, copies)
 
     def needed(self) -> set[str]:
         """The hosts that run ranks, or may hold shards that no other has."""

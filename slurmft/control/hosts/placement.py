@@ -58,21 +58,21 @@ def arrange(
 
 
 def choose_peers(
-    active: Sequence[str], spares: Sequence[str], allocation: Allocation, replicas: int
+    active: Sequence[str], spares: Sequence[str], allocation: Allocation, copies: int
 ) -> dict[str, list[str]]:
     """For each active host, the hosts that mirror it.
 
     Hosts stand in a ring, domain by domain, and a peer is one largest domain or Slurm step further
     round. So each host carries the same load, and peers are in other domains and Slurm steps
-    whenever the largest holds at most 1 / (replicas + 1) of the hosts.
+    whenever the largest holds at most 1 / (copies + 1) of the hosts.
 
     Spares join a ring that is too small.
     """
-    ring = [*active, *spares[: max(0, replicas + 1 - len(active))]]
+    ring = [*active, *spares[: max(0, copies + 1 - len(active))]]
     ring.sort(key=allocation.ring_positions.__getitem__)
-    replicas = min(replicas, len(ring) - 1)
+    copies = min(copies, len(ring) - 1)
     largest = max(allocation.hosts_per_srun, *Counter(map(allocation.domains.get, ring)).values())
-    stride = min(largest, len(ring) // (replicas + 1))
-    turns = [ring[k * stride :] + ring[: k * stride] for k in range(replicas + 1)]
+    stride = min(largest, len(ring) // (copies + 1))
+    turns = [ring[k * stride :] + ring[: k * stride] for k in range(copies + 1)]
     peers = {host: others for host, *others in zip(*turns, strict=True)}
     return {host: peers[host] for host in active}

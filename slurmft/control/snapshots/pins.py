@@ -24,16 +24,16 @@ class Pins:
         self.before_spike: list[int] = []  # the steps that a spike could take the run back to
 
     def on_generation(self, restore: SnapshotId | None) -> None:
-        replicated = self.snapshots["replicated"]
-        if replicated and replicated.step > (restore.step if restore else 0):
-            self.snapshots["replicated"] = None
-        self.snapshots["replicating"] = None
+        mirrored = self.snapshots["mirrored"]
+        if mirrored and mirrored.step > (restore.step if restore else 0):
+            self.snapshots["mirrored"] = None
+        self.snapshots["mirroring"] = None
         self.snapshots["newest"] = self.restore_point = restore
 
     def on_adopted(self, retain: Retain) -> None:
         """Takes up the pins that the last controller had told the agents of."""
         self.snapshots["newest"] = next((id for id in retain.keep if id.step == retain.floor), None)
-        self.snapshots["replicated"] = next(iter(retain.replicas), None)
+        self.snapshots["mirrored"] = next(iter(retain.on_peers), None)
 
     def in_memory(self, reasons: tuple[Pin, ...] = OWN_PINS + PEER_PINS) -> list[SnapshotId]:
         return [id for reason in reasons if (id := self.snapshots[reason])]

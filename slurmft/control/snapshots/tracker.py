@@ -11,7 +11,7 @@ from slurmft.control.context import Context
 from slurmft.control.events import Broadcast
 from slurmft.control.snapshots.uploads import Uploads
 from slurmft.protocol.barrier import SnapshotBarrier
-from slurmft.protocol.messages import Replicated, Retain, Snapshotted
+from slurmft.protocol.messages import Mirrored, Retain, Snapshotted
 from slurmft.protocol.pins import PEER_PINS
 
 
@@ -30,11 +30,11 @@ class SnapshotTracker:
         self._all_ok = True
         self.mirrors: set[str] = set()  # the hosts that keep copies for others
 
-    def retain(self, replicate: SnapshotId | None = None) -> Retain:
+    def retain(self, to_mirror: SnapshotId | None = None) -> Retain:
         pins, barrier = self._uploads.pins, self._barrier
-        keep, replicas = [*pins.in_memory(), *self._context.record.saves], pins.in_memory(PEER_PINS)
+        keep, on_peers = [*pins.in_memory(), *self._context.record.saves], pins.in_memory(PEER_PINS)
         return Retain(
-            self._generation, barrier.floor, sorted(barrier.void), keep, replicas, replicate
+            self._generation, barrier.floor, sorted(barrier.void), keep, on_peers, to_mirror
         )
 
     def on_restored(self, from_memory: bool) -> None:
@@ -53,35 +53,35 @@ class SnapshotTracker:
             self.advance(changed=True)
         return complete
 
-    def on_replicated(self, host: str, message: Replicated, hosts: Collection[str]) -> None:
-        if message.id != self._pinned["replicating"] or host not in self._waiting:
+    def on_mirrored(self, host: str, message: Mirrored, hosts: Collection[str]) -> None:
+        if message.id != self._pinned["mirroring"] or host not in self._waiting:
             return
         self._waiting.difference_update(hosts)
         self._all_ok &= message.ok
         if not self._waiting:
             if self._all_ok:
-                self._pinned["replicated"] = message.id
+                self._pinned["mirrored"] = message.id
                 self._context.record.snapshots["peer"] = (message.id.step, self._context.now)
-            self._pinned["replicating"] = None
+            self._pinned["mirroring"] = None
             self.advance()
 
     def on_spare_lost(self, host: str) -> None:
         self.mirrors.discard(host)
-        if id := self._pinned["replicating"]:
-            self.on_replicated(host, Replicated(id, ok=False), [host])
+        if id := self._pinned["mirroring"]:
+            self.on_mirrored(host, Mirrored(id, ok=False), [host])
 
     def advance(self, changed: bool = False) -> None:
         """Offers the newest snapshot to each tier that is idle."""
-        newest, replicate = self._pinned["newest"], None
+        newest, to_mirror = self._pinned["newest"], None
         record = self._context.record
         # A new controller may see no snapshot before it has written the saves that fill the slots.
         if newest and (self._in_memory or (record.saves and record.resumed)):
             # The peers wait at an unwritten save, so that a lost host does not take it along.
             wanted = self._uploads.saves.oldest(newest.step) or newest
-            if self.mirrors and not self._pinned["replicating"] and wanted != self._offered:
-                replicate = self._pinned["replicating"] = self._offered = wanted
+            if self.mirrors and not self._pinned["mirroring"] and wanted != self._offered:
+                to_mirror = self._pinned["mirroring"] = self._offered = wanted
                 self._waiting, self._all_ok = set(self.mirrors), True
             self._uploads.offer(newest, self._writers)
         # A pin that has lapsed can wait for the next broadcast: no slot is wanted before then.
-        if changed or replicate:
-            self._context.act(Broadcast(self.retain(replicate)))
+        if changed or to_mirror:
+            self._context.act(Broadcast(self.retain(to_mirror)))
