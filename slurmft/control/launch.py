@@ -12,7 +12,7 @@ from slurmft.history.entries import (
     CheckpointRecord,
     HostRecord,
     Reconfigured,
-    RewindWithdrawn,
+    RollbackWithdrawn,
     State,
 )
 from slurmft.history.record import LIVE_STATES, RunRecord
@@ -43,15 +43,15 @@ def begin(
     else:
         cause, by_hand = "downtime" if record.state == "failed" else None, True
 
-    behind, before = is_behind(record, stored), record.before_rewind
+    behind, before = is_behind(record, stored), record.before_rollback
     forgetful = behind and stored[-1].id.generation > record.generation
     if forgetful and record.generation:
         summary = "the journal is older than the checkpoints, so the skipped batches are theirs"
         context.note_incident(Verdict("storage", summary))
     elif before and before.lapses and not allocation.requeued and cause != "restart":
-        summary = f"the restart from step {record.rewind_step} was interrupted, and is withdrawn"
+        summary = f"the restart from step {record.rollback_step} was interrupted, and is withdrawn"
         context.note_incident(Verdict("operator", summary))
-        context.journal(RewindWithdrawn(context.now))
+        context.journal(RollbackWithdrawn(context.now))
 
     known = {checkpoint.id: checkpoint for checkpoint in record.checkpoints}
     checkpoints = [_merge(record, known.get(found.id, found), found) for found in stored]
@@ -114,7 +114,7 @@ def reason_not_to_start(context: Context, allocation: Allocation) -> tuple[State
 
 def _merge(record: RunRecord, known: CheckpointRecord, found: CheckpointRecord) -> CheckpointRecord:
     """Either may be the first to know that a checkpoint is abandoned."""
-    returning = record.rewind_is_exact and record.rewind_step == found.id.step
+    returning = record.rollback_is_exact and record.rollback_step == found.id.step
     if found.abandoned and not known.abandoned and not returning:
         known = replace(known, abandoned=True, left_as=found.left_as)
     return replace(known, uri=found.uri, checked=found.checked)

@@ -189,11 +189,11 @@ class Recovery(Component):
                     self._readmit(decision)
 
     def _roll_back(self, rollback: decisions.Rollback) -> None:
-        step, pending = rollback.step, self._record.rewind_step
+        step, pending = rollback.step, self._record.rollback_step
         if not rollback.exact:
             step = max(0, step if pending is None else min(step, pending))
         now, overrides = self._context.now, rollback.overrides or self._record.overrides
-        chosen = entries.RewindChosen(now, step, rollback.exact, overrides, rollback.bad_step)
+        chosen = entries.RollbackChosen(now, step, rollback.exact, overrides, rollback.bad_step)
         self._context.journal(chosen)
 
     def _stop(self, state: State, reason: str) -> None:
@@ -485,8 +485,8 @@ class Recovery(Component):
         restore = self._go_back_for_saves(phase, self._choose_restore(phase))
         if restore is None and not record.may_start_afresh():
             reason = "the run had checkpoints and none is usable, so it will not start from scratch"
-            if record.rewind_step:
-                reason = f"it was to go back to step {record.rewind_step}, and has no usable copy"
+            if record.rollback_step:
+                reason = f"it was to go back to step {record.rollback_step}, and has no usable copy"
             self._end("failed", f"{reason}: {verdict.summary}" if verdict else reason)
             return
         step = restore.step if restore else 0
@@ -542,7 +542,7 @@ class Recovery(Component):
     def become_training(self, phase: Running, tiers: list[str]) -> None:
         step = self._record.resume_step
         self._goodput.on_restored(step, self._state.uses_worker)
-        named = self._record.rewind_is_exact and self._record.rewind_step is not None
+        named = self._record.rollback_is_exact and self._record.rollback_step is not None
         by_choice = named or phase.generation.is_rewind
         self._context.journal(entries.Resumed(self._context.now, step, tiers, by_choice))
         if self._state.trace_step is None:  # A traced replay does not end the outage.

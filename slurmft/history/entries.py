@@ -134,7 +134,7 @@ class EndingChosen(Entry):
     reason: str
 
 
-class RewindChosen(Entry):
+class RollbackChosen(Entry, tag="RewindChosen"):
     """The run is to go back to this step or, unless `exact`, to any before it."""
 
     step: int
@@ -143,8 +143,8 @@ class RewindChosen(Entry):
     bad_step: int | None = None  # the step that the new overrides are to get around
 
 
-class RewindWithdrawn(Entry):
-    """A person's rewind was never carried out, and the run is as it was before."""
+class RollbackWithdrawn(Entry, tag="RewindWithdrawn"):
+    """A person's rollback was never carried out, and the run is as it was before."""
 
 
 class Audited(Entry):
@@ -231,8 +231,8 @@ AnyEntry = (
     | Reconfigured
     | HostsAdded
     | EndingChosen
-    | RewindChosen
-    | RewindWithdrawn
+    | RollbackChosen
+    | RollbackWithdrawn
     | Audited
     | Compared
     | StateChanged

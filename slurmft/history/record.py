@@ -37,8 +37,8 @@ from slurmft.history.entries import (
     Progress,
     Reconfigured,
     Resumed,
-    RewindChosen,
-    RewindWithdrawn,
+    RollbackChosen,
+    RollbackWithdrawn,
     SaveDropped,
     SaveRequested,
     State,
@@ -74,20 +74,20 @@ class Note(Struct, kw_only=True):
     hosts: list[str]  # the first few
 
 
-class BeforeRewind(Struct, kw_only=True):
-    """What a person's rewind has replaced. It is kept until the workers have gone back."""
+class BeforeRollback(Struct, kw_only=True):
+    """What a person's rollback has replaced. It is kept until the workers have gone back."""
 
-    rewind_step: int | None
+    rollback_step: int | None = field(name="rewind_step")
     overrides: ScheduleOverrides
     abandoned: list[tuple[SnapshotId, bool]]
-    lapses: bool  # The rewind came with a launch, and a launch by hand does not inherit it.
+    lapses: bool  # It came with a launch, and a launch by hand does not inherit it.
 
 
 class Attempt(Struct, frozen=True):
     """A rollback that changed the schedule, with what it takes to withdraw that change."""
 
     bad_step: int
-    rewind_step: int
+    rollback_step: int = field(name="rewind_step")
     overrides_before: ScheduleOverrides
 
 
@@ -101,9 +101,9 @@ class RunRecord(Struct, kw_only=True):
     generation: int = 0
     resume_step: int = 0
     resumed: bool = False  # the generation has restored
-    rewind_step: int | None = None
-    rewind_is_exact: bool = False
-    before_rewind: BeforeRewind | None = None
+    rollback_step: int | None = field(default=None, name="rewind_step")
+    rollback_is_exact: bool = field(default=False, name="rewind_is_exact")
+    before_rollback: BeforeRollback | None = field(default=None, name="before_rewind")
     launch_has_resumed: bool = False
     overrides: ScheduleOverrides = field(default=ScheduleOverrides(), name="detours")
     rollbacks: list[int] = []  # the bad steps that overrides were added to get around
@@ -162,8 +162,8 @@ class RunRecord(Struct, kw_only=True):
                 self.last_ending = self.ending[1] if self.ending else ""
                 self.ending, self.resumed, self.notes = None, False, {}
                 self.launch_has_resumed = False
-                if entry.was_behind:  # A later generation has carried the rewind out.
-                    self.rewind_step = self.before_rewind = None
+                if entry.was_behind:  # A later generation has carried the rollback out.
+                    self.rollback_step = self.before_rollback = None
             case Reconfigured():
                 self.changes += entry.changes
             case HostsAdded():
@@ -172,20 +172,20 @@ class RunRecord(Struct, kw_only=True):
                     self.hosts.setdefault(name, HostRecord(id=name, state="spare"))
             case EndingChosen():
                 self.ending = (entry.state, entry.reason)
-                if entry.state == "failed" and self.rewind_is_exact:
-                    self._withdraw_rewind()
-            case RewindWithdrawn():
-                self._withdraw_rewind()
-            case RewindChosen():
-                self.before_rewind = self._before_rewind() if entry.exact else None
-                self.rewind_step, self.resumed = entry.step, False
+                if entry.state == "failed" and self.rollback_is_exact:
+                    self._withdraw_rollback()
+            case RollbackWithdrawn():
+                self._withdraw_rollback()
+            case RollbackChosen():
+                self.before_rollback = self._before_rollback() if entry.exact else None
+                self.rollback_step, self.resumed = entry.step, False
                 if entry.bad_step is not None:
                     self.rollbacks.append(entry.bad_step)
                     attempt = Attempt(entry.bad_step, entry.step, self.overrides)
                     self.attempts = [*self.attempts, attempt][-MAX_ATTEMPTS:]
                 elif entry.exact or entry.overrides != self.overrides:
                     self.attempts = []
-                self.rewind_is_exact, self.overrides = entry.exact, entry.overrides
+                self.rollback_is_exact, self.overrides = entry.exact, entry.overrides
                 named = [c for c in self.checkpoints if c.id.step == entry.step]
                 if not entry.exact:
                     self._abandon(lambda id: id.step > entry.step, by_choice=False)
@@ -214,8 +214,8 @@ class RunRecord(Struct, kw_only=True):
                 self.restarts_without_progress = entry.restarts_without_progress
                 self.saves = [id for id in self.saves if id.step <= entry.resume_step]
             case Resumed():
-                self.step, self.resumed, self.rewind_step = entry.step, True, None
-                self.before_rewind, self.launch_has_resumed = None, True
+                self.step, self.resumed, self.rollback_step = entry.step, True, None
+                self.before_rollback, self.launch_has_resumed = None, True
                 self._abandon(lambda id: id.step > entry.step, entry.by_choice)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
                 self.changes = [replace(c, step=min(c.step, entry.step)) for c in self.changes]
@@ -296,9 +296,9 @@ class RunRecord(Struct, kw_only=True):
             self.compared_step = checked.compared_step
             self.unaudited_hosts = dict.fromkeys(self.unaudited_hosts, checked.audited_step)
 
-    def _before_rewind(self) -> BeforeRewind:
-        before = self.before_rewind or BeforeRewind(
-            rewind_step=self.rewind_step,
+    def _before_rollback(self) -> BeforeRollback:
+        before = self.before_rollback or BeforeRollback(
+            rollback_step=self.rollback_step,
             overrides=self.overrides,
             abandoned=[(checkpoint.id, checkpoint.abandoned) for checkpoint in self.checkpoints],
             lapses=False,
@@ -306,14 +306,14 @@ class RunRecord(Struct, kw_only=True):
         before.lapses = not self.launch_has_resumed
         return before
 
-    def _withdraw_rewind(self) -> None:
-        self.rewind_step, self.rewind_is_exact = None, False
-        if before := self.before_rewind:
-            self.rewind_step, self.overrides = before.rewind_step, before.overrides
+    def _withdraw_rollback(self) -> None:
+        self.rollback_step, self.rollback_is_exact = None, False
+        if before := self.before_rollback:
+            self.rollback_step, self.overrides = before.rollback_step, before.overrides
             abandoned = dict(before.abandoned)
             for checkpoint in self.checkpoints:
                 checkpoint.abandoned = abandoned.get(checkpoint.id, checkpoint.abandoned)
-        self.before_rewind = None
+        self.before_rollback = None
 
     def _abandon(self, is_beyond: Callable[[SnapshotId], bool], by_choice: bool) -> None:
         beyond = [c for c in self.checkpoints if not c.abandoned and is_beyond(c.id)]
@@ -326,21 +326,21 @@ class RunRecord(Struct, kw_only=True):
     def has_gone_back_before(self, id: SnapshotId) -> bool:
         """Whether a checkpoint that lands only now is abandoned already."""
         is_old = id.generation < self.generation and id.step > self.resume_step
-        return is_old or (not self.rewind_is_exact and not self.allows(id.step))
+        return is_old or (not self.rollback_is_exact and not self.allows(id.step))
 
     def allows(self, step: int) -> bool:
         """Whether the run may resume from this step, given where it is to go back to."""
-        if self.rewind_step is None:
+        if self.rollback_step is None:
             return True
-        return step == self.rewind_step if self.rewind_is_exact else step <= self.rewind_step
+        return step == self.rollback_step if self.rollback_is_exact else step <= self.rollback_step
 
     def may_start_afresh(self) -> bool:
         """The run may start from step 0 only if it never had a checkpoint that it could use."""
         if self.began_afresh:
             return self.allows(0)
-        if self.rewind_step is None or self.first_checkpoint_step is None:
+        if self.rollback_step is None or self.first_checkpoint_step is None:
             return not self.ever_checkpointed
-        return self.allows(0) and self.rewind_step < max(self.first_checkpoint_step, 1)
+        return self.allows(0) and self.rollback_step < max(self.first_checkpoint_step, 1)
 
     def has_room_to_note(self, host: str, summary: str) -> bool:
         hosts = self.notes[summary].hosts if summary in self.notes else []
@@ -352,7 +352,7 @@ class RunRecord(Struct, kw_only=True):
         return [known[id] for id in lineage(known)]
 
 
-def check_rewind(record: RunRecord, step: int, skips: Iterable[Span] = ()) -> None:
+def check_rollback(record: RunRecord, step: int, skips: Iterable[Span] = ()) -> None:
     next_batch = record.overrides.batch_of(step + 1)
     if early := [first for first, _ in skips if first < next_batch]:
         raise InputError(

@@ -39,12 +39,12 @@ STORE_RETRY_SECONDS = 10.0
 
 
 def run_here(
-    config: Config, script: Sequence[str], job: Job | None, rewind: Restart | None = None
+    config: Config, script: Sequence[str], job: Job | None, rollback: Restart | None = None
 ) -> RunRecord:
     """Returns when the run has ended, or has been requeued."""
     with relayed_output() as stdout:
         try:
-            return _run_here(config, script, job, rewind, stdout)
+            return _run_here(config, script, job, rollback, stdout)
         except Error:
             raise
         except OSError as error:
@@ -52,7 +52,7 @@ def run_here(
 
 
 def _run_here(
-    config: Config, script: Sequence[str], job: Job | None, rewind: Restart | None, stdout: int
+    config: Config, script: Sequence[str], job: Job | None, rollback: Restart | None, stdout: int
 ) -> RunRecord:
     config, lines = carry_over(config, script)
     config = settle_device(config, job)
@@ -68,8 +68,8 @@ def _run_here(
     console.say(f"run directory: {plan.run.path}")
     try:
         (inbox := Inbox(plan.run)).clear(job.id if job else "")
-        if rewind:
-            inbox.post(rewind)
+        if rollback:
+            inbox.post(rollback)
         if job:
             job.register(plan.run, bad_hosts.current())
         allocation = _allocate(plan, hosts, job, bool(spread), bad_hosts.current())

@@ -14,7 +14,7 @@ from slurmft.errors import Error, InputError
 from slurmft.history import requests
 from slurmft.history.jobs import read_entry
 from slurmft.history.journal import read_record
-from slurmft.history.record import LIVE_STATES, check_rewind
+from slurmft.history.record import LIVE_STATES, check_rollback
 from slurmft.history.requests import Inbox
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher import warm_start
@@ -55,21 +55,21 @@ def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> s
         return answer
     if (run := target.run) is None:
         raise InputError(f"job {target.job_id} has not started a run yet")
-    status, rewind = read_status(target), None
+    status, rollback = read_status(target), None
     if from_step is not None:
-        check_rewind(read_record(run), from_step, skips)
-        rewind = requests.Restart(from_step, skips)
+        check_rollback(read_record(run), from_step, skips)
+        rollback = requests.Restart(from_step, skips)
     if status["state"] in UNFINISHED_STATES:
-        _leave_for_job(run, rewind, status["job_id"])
+        _leave_for_job(run, rollback, status["job_id"])
         where = "its newest checkpoint" if from_step is None else f"step {from_step:,}"
         return f"job {status['job_id']} will start from {where}"
-    return _launch_again(run, status["job_id"], rewind)
+    return _launch_again(run, status["job_id"], rollback)
 
 
-def _leave_for_job(run: RunDir, rewind: requests.Restart | None, job_id: str) -> None:
+def _leave_for_job(run: RunDir, rollback: requests.Restart | None, job_id: str) -> None:
     try:
-        if rewind:
-            Inbox(run).post(replace(rewind, job_id=job_id))
+        if rollback:
+            Inbox(run).post(replace(rollback, job_id=job_id))
     except OSError as error:
         raise Error(
             f"job {job_id} will not go back, since {run.path} cannot be written: {error.strerror}"
@@ -157,7 +157,7 @@ def _saved_config(run: RunDir) -> Config:
     return replace(config, run=replace(config.run, dir=str(run.path)))
 
 
-def _launch_again(run: RunDir, job_id: str, rewind: requests.Restart | None) -> str:
+def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -> str:
     """Launches the run as it was last launched: on this machine, or as a job like the last."""
     launch, config = run.launch(), _saved_config(run)
     if not os.path.isdir(launch.cwd):
@@ -166,7 +166,7 @@ def _launch_again(run: RunDir, job_id: str, rewind: requests.Restart | None) -> 
         )
     with contextlib.chdir(launch.cwd):
         if not job_id:
-            record = run_here(config, launch.script, Job.current(), rewind)
+            record = run_here(config, launch.script, Job.current(), rollback)
             raise_if_failed(record, config)
             return f"{record.state} at step {record.step:,}"
         from slurmft.launcher.slurm.submit import submit
@@ -174,5 +174,5 @@ def _launch_again(run: RunDir, job_id: str, rewind: requests.Restart | None) -> 
         entry = read_entry(job_id)
         options = tuple(dict.fromkeys([*config.slurm.options, *(entry.options if entry else [])]))
         config = replace(config, slurm=replace(config.slurm, options=options))
-        _leave_for_job(run, rewind, job_id := submit(config, launch.script))
+        _leave_for_job(run, rollback, job_id := submit(config, launch.script))
         return f"submitted as job\n{job_id}"

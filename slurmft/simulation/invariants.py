@@ -161,7 +161,7 @@ class Invariants:
         members = [
             h for h in record.hosts.values() if h.state != "cordoned" and h.id in self._hosts
         ]
-        going_back = record.rewind_step is not None
+        going_back = record.rollback_step is not None
         if not going_back and not self._had_saves:
             active = self._whole([h.id for h in members if h.node_rank is not None], ranks)
             best = max(

@@ -14,7 +14,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.convert import __main__ as child
 from slurmft.convert import export
 from slurmft.errors import InputError
-from slurmft.history.entries import RewindChosen
+from slurmft.history.entries import RollbackChosen
 from slurmft.history.journal import JournalWriter
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.prepare import prepare
@@ -51,7 +51,7 @@ def test_export_digest_and_warm_start_pass_over_what_the_run_abandoned(
         child.write(job)
 
     def go_back_to(step):
-        journal.add([RewindChosen(0.0, step, False, ScheduleOverrides())])
+        journal.add([RollbackChosen(0.0, step, False, ScheduleOverrides())])
         journal.flush()
 
     def exported_total(name, *options):

@@ -10,7 +10,7 @@ import pytest
 from slurmft.errors import CorruptError
 from slurmft.history import lease
 from slurmft.history.branches import last_step, recent_rows, surviving_rows
-from slurmft.history.entries import Compared, RewindChosen
+from slurmft.history.entries import Compared, RollbackChosen
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.metrics import MetricsWriter
 from slurmft.history.requests import Inbox, Stop
@@ -105,7 +105,7 @@ def test_a_writer_notices_an_older_copy_of_its_own_file(run):
 
 def test_no_changed_byte_and_no_lost_or_repeated_line_changes_the_tables(run):
     with contextlib.closing(JournalWriter(run, 1)) as journal:
-        skip = RewindChosen(0.0, 17, False, ScheduleOverrides(((20, 3),)))
+        skip = RollbackChosen(0.0, 17, False, ScheduleOverrides(((20, 3),)))
         journal.append([skip, Compared(1.0, 5), Compared(2.0, 8)])
     sound, record = run.journal_file(1).read_bytes(), read_record(run)
     for at in range(len(sound) - 1):

@@ -6,7 +6,7 @@ from slurmft.control.decisions import Decision, Verdict
 from slurmft.control.events import Send
 from slurmft.control.state import Component
 from slurmft.errors import InputError
-from slurmft.history.record import check_rewind
+from slurmft.history.record import check_rollback
 from slurmft.history.requests import Cordon, Inject, Request, Restart, Stop, Uncordon
 from slurmft.protocol.messages import Drill
 
@@ -36,7 +36,7 @@ class OperatorPolicy(Component):
             restart = decisions.RestartAfterStep(Verdict("operator", "`slurmft restart` was run"))
             answer = "restarting the workers at the end of a step"
             return restart if self._state.generation else None, answer
-        check_rewind(self._record, step, skips)
+        check_rollback(self._record, step, skips)
         rollback = decisions.Rollback(step, self._record.overrides.skipping(skips), exact=True)
         summary = f"`slurmft restart` took the run back to step {step}"
         verdict = Verdict("operator", summary, skipped=skips)

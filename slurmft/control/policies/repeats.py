@@ -24,9 +24,9 @@ class RepeatPolicy(Component):
     def __init__(self, state: ControllerState, history: Iterable[Seen]) -> None:
         super().__init__(state)
         record = self._record
-        if record.rewind_step is not None and "data" in self._recent_causes():
+        if record.rollback_step is not None and "data" in self._recent_causes():
             # The steps that were stopped had the wrong batches, and are no measure for the next.
-            history = [seen for seen in history if seen.step <= record.rewind_step]
+            history = [seen for seen in history if seen.step <= record.rollback_step]
         self._done = deque(history, maxlen=KEPT_STEPS)
         self._undone: deque[Seen] = deque()
         self._compares_losses = True

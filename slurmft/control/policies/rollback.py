@@ -57,7 +57,7 @@ def withdraw(context: Context, failure: RestartNow, last: int) -> RestartNow:
         if attempt.bad_step < last - patience:  # The run got past that one.
             break
         futile.append(attempt)
-    steps = [attempt.rewind_step for attempt in futile]
+    steps = [attempt.rollback_step for attempt in futile]
     step = min([*steps, failure.rollback.step] if failure.rollback else steps, default=0)
     if not futile or not can_reach(record, step):
         return failure

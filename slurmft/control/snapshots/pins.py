@@ -57,8 +57,8 @@ class Pins:
         record, config = self._context.record, self._context.config
         if record.ending and record.ending[0] == "completed":
             return
-        if record.rewind_step is not None:
-            yield "the run is going back to it", record.rewind_step, False
+        if record.rollback_step is not None:
+            yield "the run is going back to it", record.rollback_step, False
         for step in self.before_spike:
             yield "a spike may have begun after it", step, True
         if config.numerics.audit:

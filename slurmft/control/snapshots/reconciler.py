@@ -16,7 +16,7 @@ from slurmft.history import entries
 
 EVERY_SECONDS = 60.0
 RETRY_SECONDS = 5.0
-_CHANGES = (entries.Began, entries.RewindChosen, entries.Resumed, entries.CheckpointAdded)
+_CHANGES = (entries.Began, entries.RollbackChosen, entries.Resumed, entries.CheckpointAdded)
 
 
 class Reconciler:
@@ -47,7 +47,7 @@ class Reconciler:
         record, landing = self._context.record, self._uploads.last_commit
         branches = {checkpoint.id: checkpoint.branch for checkpoint in record.checkpoints}
         known = list(branches)
-        if record.before_rewind:  # A person's rewind may yet be withdrawn.
+        if record.before_rollback:  # A person's rollback may yet be withdrawn.
             branches = {}
         if landing and landing not in branches and record.has_gone_back_before(landing):
             branches[landing] = "abandoned"  # Its manifest must never be seen without the mark.
@@ -74,7 +74,7 @@ class Reconciler:
         if event.number == self._number:
             self._next_at, self.error = self._context.now + EVERY_SECONDS, ""
             self._confirmed = None if self._last in gone else self._last
-            self._uploads.on_store_answered(may_prune=not self._context.record.before_rewind)
+            self._uploads.on_store_answered(may_prune=not self._context.record.before_rollback)
         if self._last in gone:
             self._last = None
 

@@ -62,7 +62,7 @@ class Uploads:
         self._overrides = self._context.record.overrides
         self._seen_step = step
         # After a rollback, the store's newest must soon be of the new branch.
-        self._owed_after = step if self._context.record.rewind_step is not None else None
+        self._owed_after = step if self._context.record.rollback_step is not None else None
         if self.current and self.current.id.step > step:
             self._set_current(None, owed=True)
 
