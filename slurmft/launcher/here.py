@@ -21,7 +21,6 @@ from slurmft.launcher import warm_start
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.device import settle_device
 from slurmft.launcher.echo import echoing
-from slurmft.launcher.giving_up import give_up
 from slurmft.launcher.local import LocalAgents, Terminal, local_hosts
 from slurmft.launcher.prepare import Plan, prepare
 from slurmft.launcher.resume import carry_over
@@ -29,7 +28,7 @@ from slurmft.launcher.shrink import smaller_layouts
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite
 from slurmft.launcher.slurm.steps import SlurmAgents
-from slurmft.launcher.supervisor import Agents, Site, Supervisor
+from slurmft.launcher.supervisor import Agents, Site, Supervisor, give_up
 from slurmft.report.console import Console
 from slurmft.system import files
 from slurmft.system.network import own_ip

@@ -17,8 +17,8 @@ from typing import Protocol
 
 from slurmft.control import events as ev
 from slurmft.errors import Error
-from slurmft.history.entries import HostRecord
-from slurmft.history.journal import read_record
+from slurmft.history.entries import HostRecord, StateChanged
+from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.lease import DisplacedError, Lease, Missing
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.bad_hosts import BadHosts
@@ -291,3 +291,20 @@ async def _first_of(*jobs: Coroutine[None, None, None]) -> None:
 def _device_of(path: Path) -> int:
     """The file system that has this path, or would have it."""
     return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev
+
+
+def give_up(run: RunDir, reason: str) -> None:
+    """Journals that a run which was to be requeued has failed instead, and sends its alerts."""
+
+    async def page() -> None:
+        async with exporting(run):
+            pass
+
+    lease = Lease(run)
+    try:
+        journal = JournalWriter(run, lease.epoch)
+        journal.append([StateChanged(time.time(), "failed", reason)])
+        journal.close()
+        asyncio.run(page())
+    finally:
+        lease.release()

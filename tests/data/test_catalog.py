@@ -8,7 +8,7 @@ import torch
 
 from slurmft import Config, DataLoader
 from slurmft.data.corpus import fingerprint, survey
-from slurmft.data.whereabouts import describe_batches
+from slurmft.data.skipped_samples import describe_batches
 from slurmft.errors import InputError
 from slurmft.train.batches import batch_at, open_loader
 from tests.data import megatron

@@ -14,7 +14,7 @@ from slurmft import Config, DataLoader
 from slurmft.config.checks import check_same_run, identity
 from slurmft.data.corpus import fingerprint
 from slurmft.data.order import Blend, part_seed
-from slurmft.data.whereabouts import describe_batches
+from slurmft.data.skipped_samples import describe_batches
 from slurmft.errors import InputError
 from tests.data import megatron
 
@@ -102,7 +102,7 @@ def test_validation_paths_are_read_whole_and_leave_training_alone(parts):
     assert set(held_out.flatten().tolist()) == set(range(20_000, 20_201))
 
 
-def test_whereabouts_follow_a_blend(parts):
+def test_described_batches_follow_a_blend(parts):
     blended = config(parts, "data.weights=[1,2,4]", "data.validation_fraction=0.1", "run.seed=3")
     seen = rows(parts, 9, weights=[1, 2, 4], validation_fraction=0.1, seed=3, global_batch=8)
     assert (

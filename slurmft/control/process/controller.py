@@ -21,7 +21,7 @@ from slurmft.control.machine import Machine
 from slurmft.control.policies.repeats import Seen
 from slurmft.control.policies.spikes import point
 from slurmft.control.process.server import Server, make_room
-from slurmft.control.process.skipped_samples import write_skipped
+from slurmft.data.skipped_samples import write_skipped
 from slurmft.errors import CorruptError, Error, OwnershipError
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.branches import last_step, recent_rows

@@ -22,11 +22,10 @@ from slurmft.history.lease import TERM_SECONDS, Holder, Lease, holder
 from slurmft.history.record import LIVE_STATES
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
-from slurmft.launcher.giving_up import give_up
 from slurmft.launcher.local import LocalAgents
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite, fate
-from slurmft.launcher.supervisor import Supervisor
+from slurmft.launcher.supervisor import Supervisor, give_up
 from slurmft.system import files, scheduler
 from slurmft.system.network import own_ip
 

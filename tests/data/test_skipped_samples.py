@@ -7,7 +7,7 @@ import pytest
 
 from slurmft import Config
 from slurmft.data.loader import DataLoader
-from slurmft.data.whereabouts import describe_batches
+from slurmft.data.skipped_samples import describe_batches
 from tests.data import megatron
 
 
@@ -47,5 +47,5 @@ def test_the_named_tokens_are_the_ones_that_the_loader_reads(tmp_path, seed, hel
 
 
 def test_it_needs_no_torch():
-    code = "import sys, slurmft.data.whereabouts; assert 'torch' not in sys.modules"
+    code = "import sys, slurmft.data.skipped_samples; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,10 +1,17 @@
-"""Which tokens of which files the built-in trainer reads in a batch. No token is loaded."""
+"""Finds where in the built-in trainer's files the skipped batches lie. No token is loaded."""
 
+import csv
+import itertools
 from collections.abc import Iterator
 
 from slurmft.config import Config
 from slurmft.data.catalog import Catalog
 from slurmft.data.corpus import catalog_file, samples_of
+from slurmft.history.entries import Incident, Sample
+from slurmft.history.rundir import RunDir
+
+SHOWN_SAMPLES = 16
+MAX_SAMPLES = 2_000_000
 
 
 def describe_batches(
@@ -24,3 +31,14 @@ def describe_batches(
             samples.start(position), data.seq_len + 1
         ):
             yield position // rows, source.path, offset, tokens
+
+
+def write_skipped(run: RunDir, config: Config, incident: Incident) -> list[Sample]:
+    """Lists the samples in a file, and returns the first few."""
+    found = (sample for span in incident.skipped for sample in describe_batches(config, *span))
+    shown = list(itertools.islice(found, SHOWN_SAMPLES))
+    with run.skipped_file(incident.number).open("w", newline="") as file:
+        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+        writer.writerow(["batch", "path", "token_offset", "tokens"])
+        writer.writerows(itertools.chain(shown, itertools.islice(found, MAX_SAMPLES)))
+    return [Sample(*sample) for sample in shown]
