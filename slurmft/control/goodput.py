@@ -99,7 +99,7 @@ class GoodputTracker:
         self.charge("lost_work")
 
     def on_finished(self, stopped: bool, uses_worker: bool) -> None:
-        cause = "restart" if stopped and not self._record.ending else "shutdown"
+        cause = "restart" if stopped and not self._record.exit_plan else "shutdown"
         self.charge(cause if uses_worker else "useful")
 
     def on_exit(self, state: State) -> None:

@@ -30,12 +30,12 @@ def begin(
     """Returns the cause of the time since the last launch, or None if a person chose to wait."""
     record, config = context.record, context.config
     ended_as, by_hand = record.state, False
-    if record.ending and ended_as in LIVE_STATES and record.ending[0] != "completed":
-        ended_as = record.ending[0]  # Slurm killed the launch before it could end that way
+    if record.exit_plan and ended_as in LIVE_STATES and record.exit_plan[0] != "completed":
+        ended_as = record.exit_plan[0]  # Slurm killed the launch before it could end that way
     cause: str | None
     if ended_as == "requeued":
         cause = "queue_wait"
-    elif record.ending and record.ending[0] == "recovering":
+    elif record.exit_plan and record.exit_plan[0] == "recovering":
         cause = "restart"
     elif record.generation and ended_as in LIVE_STATES:
         context.open_incident(Verdict("run_killed", "the whole run was killed"), outage=True)
@@ -105,7 +105,7 @@ def is_behind(record: RunRecord, stored: list[CheckpointRecord]) -> bool:
 
 def reason_not_to_start(context: Context, allocation: Allocation) -> tuple[State, str] | None:
     """How a launch that has just begun must end, if it is not to start any workers."""
-    count, last = context.record.requeues_without_progress, context.record.last_ending
+    count, last = context.record.requeues_without_progress, context.record.last_exit_reason
     if count > context.config.slurm.max_requeues:
         why = f"; the last was because {last}" if last else ""
         return "failed", f"{count} requeues in a row made no progress{why}"

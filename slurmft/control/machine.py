@@ -224,7 +224,7 @@ class Machine:
                 known = [h for h in message.holdings if h[0].generation <= record.generation]
                 recovery.on_halted(host, replace(message, holdings=known))
             case msg.Join():
-                if message.generation > record.generation and not record.ending:
+                if message.generation > record.generation and not record.exit_plan:
                     reason = "the journal has lost its last entries; going on from a checkpoint"
                     recovery.carry_out(StopRun("recovering", reason))
                 recovery.on_join(message)

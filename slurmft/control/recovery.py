@@ -39,7 +39,7 @@ EXAMINE_SECONDS = 6.0
 # These do not use up the restart budget, since each has a limit of its own.
 FREE_KINDS = ("storage", "operator", "straggler", "nan", "loss_spike", "sdc")
 # When there are two reasons to end, the later in this list decides how.
-ENDINGS: tuple[State, ...] = ("recovering", "requeued", "failed", "stopped", "completed")
+EXIT_PRECEDENCE: tuple[State, ...] = ("recovering", "requeued", "failed", "stopped", "completed")
 
 
 class Phase(Struct):
@@ -131,21 +131,21 @@ class Recovery(Component):
 
     # The three ways in which a controller begins.
 
-    def launch(self, ending: tuple[State, str] | None) -> None:
+    def launch(self, plan: tuple[State, str] | None) -> None:
         self._set_state("starting", "waiting for the hosts")
-        if ending:
-            self._end(*ending)
+        if plan:
+            self._plan_exit(*plan)
         self.become_halting()
 
     def adopt(self) -> None:
-        if self._record.resumed and not self._record.ending and self._hosts.is_full():
+        if self._record.resumed and not self._record.exit_plan and self._hosts.is_full():
             self.phase = Adopting(self._in(self._health.stop_seconds), self._hosts.needed())
         else:
             self.become_halting()
 
     def rescue(self, batch_host: str) -> None:
         state: State = "requeued" if self._hosts.allocation.can_requeue else "failed"
-        self._end(state, f"the batch host {batch_host} was lost")
+        self._plan_exit(state, f"the batch host {batch_host} was lost")
         reason = "went down, and the controller with it"
         self._lose(LoseHost(batch_host, reason), outage=True)
         if self._evidence.incident is None:  # The batch host had been cordoned already.
@@ -161,7 +161,7 @@ class Recovery(Component):
             if decision.rollback:
                 self._roll_back(decision.rollback)
             if decision.fail:
-                self._end("failed", decision.fail)
+                self._plan_exit("failed", decision.fail)
             match decision:
                 case LoseHost():
                     self._lose(decision)
@@ -183,7 +183,7 @@ class Recovery(Component):
                 case decisions.DrainHost():
                     self._drain(decision.verdict, decision.lasting)
                 case decisions.EvictHost(verdict=verdict):
-                    outage = bool(decision.rollback or self._record.ending)
+                    outage = bool(decision.rollback or self._record.exit_plan)
                     self._remove(verdict, verdict.summary, outage=outage, lasting=True)
                 case decisions.ReadmitHosts():
                     self._readmit(decision)
@@ -197,8 +197,8 @@ class Recovery(Component):
         self._context.journal(chosen)
 
     def _stop(self, state: State, reason: str) -> None:
-        first, self._hosts.job_is_ending = self._record.ending is None, True
-        self._end(state, reason)
+        first, self._hosts.job_is_ending = self._record.exit_plan is None, True
+        self._plan_exit(state, reason)
         if first and isinstance(self.phase, Training):
             self._state.uploads.want_now()  # SIGKILL may come before the step has ended.
             self._set_state(self._record.state, f"stopping at the end of a step: {reason}")
@@ -216,7 +216,7 @@ class Recovery(Component):
         if host in self._hosts.draining:
             return
         if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
-            if isinstance(phase, Training) and not self._record.ending:
+            if isinstance(phase, Training) and not self._record.exit_plan:
                 self._set_state(self._record.state, f"draining a host: {verdict.summary}")
             self._evidence.drains.append(verdict)
             self._hosts.draining[host] = (verdict.summary, lasting)
@@ -263,7 +263,7 @@ class Recovery(Component):
         for host in decision.hosts:
             if not self._hosts.is_member(host):
                 self._hosts.readmit(host, decision.reason)
-        if hosts and not self._record.ending:
+        if hosts and not self._record.exit_plan:
             self._context.act(StartAgents(decision.hosts))
             self.await_hosts()
 
@@ -281,7 +281,7 @@ class Recovery(Component):
             if not phase.pausing:
                 phase.pausing = True
                 self._context.act(Broadcast(msg.Pause(self._config.numerics.audit)))
-            if self._record.ending and not evidence.failures:
+            if self._record.exit_plan and not evidence.failures:
                 phase.deadline = self._in(self._health.stop_seconds)
 
     def _interrupt(self, fault_at: float | None = None, grace_seconds: float = 0.0) -> None:
@@ -325,7 +325,7 @@ class Recovery(Component):
                     self._crash_loops.on_progress(math.inf)
                 self._allow(phase, self._health.start_seconds)
             waits = self._state.uploads.saves.may_hold_workers_up
-            if (waits or phase.generation.rewind_to is not None) and not self._record.ending:
+            if (waits or phase.generation.rewind_to is not None) and not self._record.exit_plan:
                 # Ranks that wait for the store to take their saves are not hung.
                 self._allow(phase, max(phase.deadline - now, self._hangs.step_deadline.seconds()))
             if now >= phase.deadline:
@@ -383,9 +383,9 @@ class Recovery(Component):
         phase, hosts, health = self.phase, self._hosts, self._health
         if not isinstance(phase, Halting):
             return
-        if not self._record.ending and phase.rewind_step is None:
+        if not self._record.exit_plan and phase.rewind_step is None:
             hosts.fill_node_ranks()
-        needed = hosts.warm if self._record.ending else hosts.needed()
+        needed = hosts.warm if self._record.exit_plan else hosts.needed()
         phase.awaited = needed - phase.inventory.answers.keys()
         seconds = health.stop_seconds if phase.awaited <= hosts.warm else health.start_seconds
         phase.deadline = self._in(phase.grace_seconds + seconds)
@@ -419,12 +419,12 @@ class Recovery(Component):
             self._context.amend_incident(evidence.incident, **asdict(verdict))
             if not evidence.judged:
                 evidence.judged = True
-                self.carry_out(None if record.ending else self._judge(verdict))
+                self.carry_out(None if record.exit_plan else self._judge(verdict))
                 self.await_hosts()
-        if not record.ending and not self._hosts.is_full():
+        if not record.exit_plan and not self._hosts.is_full():
             if self._context.now < self._state.monitor.returning_until:
                 return
-            self._end(*self._end_without_spares(verdict))
+            self._plan_exit(*self._exit_without_spares(verdict))
             self.await_hosts()
         if phase.awaited:
             return
@@ -433,9 +433,9 @@ class Recovery(Component):
                 self._context.note_incident(drain)
         self._evidence = FailureEvidence()
         self._goodput.on_milestone("stop")
-        if not record.ending:
+        if not record.exit_plan:
             self._restart(phase, verdict)
-        if record.ending:
+        if record.exit_plan:
             self.phase = Saving(math.inf, phase.inventory)
             self._state.uploads.hurry()
 
@@ -449,7 +449,7 @@ class Recovery(Component):
             return self._crash_loops.judge(verdict, next(iter(culprits(failures)), None))
         return None
 
-    def _end_without_spares(self, verdict: Verdict | None) -> tuple[State, str]:
+    def _exit_without_spares(self, verdict: Verdict | None) -> tuple[State, str]:
         allocation = self._hosts.allocation
         reason = "no spare is left to replace a host"
         reason = f"{reason}: {verdict.summary}" if verdict else "too few of the hosts are usable"
@@ -487,7 +487,7 @@ class Recovery(Component):
             reason = "the run had checkpoints and none is usable, so it will not start from scratch"
             if record.rollback_step:
                 reason = f"it was to go back to step {record.rollback_step}, and has no usable copy"
-            self._end("failed", f"{reason}: {verdict.summary}" if verdict else reason)
+            self._plan_exit("failed", f"{reason}: {verdict.summary}" if verdict else reason)
             return
         step = restore.step if restore else 0
         lasted = now - state.started_at > self._health.start_seconds
@@ -497,7 +497,7 @@ class Recovery(Component):
             restarts += 1
             if restarts > self._health.max_restarts:
                 reason = f"{self._health.max_restarts} restarts in a row made no progress"
-                self._end("failed", f"{reason}: {verdict.summary}")
+                self._plan_exit("failed", f"{reason}: {verdict.summary}")
                 return
         # Stop tracing NaNs after a second crash: the tracer itself may be the cause.
         if verdict and verdict.kind == "worker_exit" and restarts > 1:
@@ -609,9 +609,9 @@ class Recovery(Component):
     def on_finished(self, phase: Running, stopped: bool) -> None:
         self._goodput.on_finished(stopped, self._state.uses_worker)
         phase.generation.finished_as = "stopped" if stopped else "completed"
-        if self._record.ending:
+        if self._record.exit_plan:
             self._state.uploads.want_now()  # SIGKILL may come before the audits are over.
-        hurried = stopped or self._record.ending
+        hurried = stopped or self._record.exit_plan
         self._allow(phase, self._health.stop_seconds if hurried else self._health.start_seconds)
 
     def end_if_finished(self, audits_open: bool) -> None:
@@ -619,12 +619,12 @@ class Recovery(Component):
         phase = self.phase
         if not isinstance(phase, Running) or not (finished_as := phase.generation.finished_as):
             return
-        hurried = finished_as == "stopped" or self._record.ending
+        hurried = finished_as == "stopped" or self._record.exit_plan
         if audits_open and not (hurried and self._context.now >= phase.deadline):
             return
         self._goodput.charge("audits")
         if finished_as == "completed":
-            self._end("completed", "every worker has finished")
+            self._plan_exit("completed", "every worker has finished")
             self._evidence.planned = None
         self._interrupt()
 
@@ -635,7 +635,7 @@ class Recovery(Component):
         ending.
         """
         if not self._evidence.failures:
-            sections = () if self._record.ending else self._hangs.sections.values()
+            sections = () if self._record.exit_plan else self._hangs.sections.values()
             phase.deadline, phase.examined = max([self._in(seconds), *sections]), None
 
     def _on_overdue(self, phase: Running) -> None:
@@ -682,13 +682,16 @@ class Recovery(Component):
 
     def _advance_saving(self, phase: Saving) -> None:
         record, uploads, now = self._record, self._state.uploads, self._context.now
-        assert record.ending
-        state, reason = record.ending
+        assert record.exit_plan
+        state, reason = record.exit_plan
         stored = [c.id for c in record.usable_checkpoints() if c.id not in uploads.rejected]
         best = phase.inventory.newest(
             lambda id: id not in uploads.rejected and record.allows(id.step)
         )
-        save, reconciler = uploads.saves.on_ending(phase.inventory, best), self._state.reconciler
+        save, reconciler = (
+            uploads.saves.next_before_exit(phase.inventory, best),
+            self._state.reconciler,
+        )
         best = save or best
         if reconciler.taken_over:
             state, reason = "failed", reconciler.error
@@ -719,11 +722,11 @@ class Recovery(Component):
         self._context.act(Broadcast(msg.Dismiss(f"the run is {state}")), Exit())
         self.phase = Done(math.inf)
 
-    def _end(self, state: State, reason: str) -> None:
+    def _plan_exit(self, state: State, reason: str) -> None:
         """Decides that the next halt is this launch's last."""
-        ending = self._record.ending
-        if ending is None or ENDINGS.index(state) > ENDINGS.index(ending[0]):
-            self._context.journal(entries.EndingChosen(self._context.now, state, reason))
+        plan = self._record.exit_plan
+        if plan is None or EXIT_PRECEDENCE.index(state) > EXIT_PRECEDENCE.index(plan[0]):
+            self._context.journal(entries.ExitPlanned(self._context.now, state, reason))
 
     def _set_state(self, state: State, reason: str) -> None:
         self._context.journal(entries.StateChanged(self._context.now, state, reason))

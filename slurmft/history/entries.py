@@ -127,7 +127,7 @@ class HostsAdded(Entry):
     domains: dict[str, str]
 
 
-class EndingChosen(Entry):
+class ExitPlanned(Entry, tag="EndingChosen"):
     """The launch is to end in this state, once it has saved. "recovering" is a shrink."""
 
     state: State
@@ -230,7 +230,7 @@ AnyEntry = (
     Began
     | Reconfigured
     | HostsAdded
-    | EndingChosen
+    | ExitPlanned
     | RollbackChosen
     | RollbackWithdrawn
     | Audited

@@ -25,7 +25,7 @@ from slurmft.history.entries import (
     CheckpointRecord,
     CheckpointsDeleted,
     Compared,
-    EndingChosen,
+    ExitPlanned,
     GenerationStarted,
     HostChanged,
     HostForgotten,
@@ -121,8 +121,9 @@ class RunRecord(Struct, kw_only=True):
     job_id: str = ""
     launch_progress: float = 0.0
     requeues_without_progress: int = 0
-    ending: tuple[State, str] | None = None  # how this launch is to end, and why
-    last_ending: str = ""
+    # The state in which this launch is to end, and why.
+    exit_plan: tuple[State, str] | None = field(default=None, name="ending")
+    last_exit_reason: str = field(default="", name="last_ending")
     hosts: dict[str, HostRecord] = {}  # also those that are excluded and not in this launch
     domains: dict[str, str] = {}  # this launch's hosts in order, each with its failure domain
     checkpoints: list[CheckpointRecord] = []
@@ -159,8 +160,8 @@ class RunRecord(Struct, kw_only=True):
                 self.requeues_without_progress = entry.requeues_without_progress
                 if entry.resets_restarts:
                     self.restarts_without_progress = 0
-                self.last_ending = self.ending[1] if self.ending else ""
-                self.ending, self.resumed, self.notes = None, False, {}
+                self.last_exit_reason = self.exit_plan[1] if self.exit_plan else ""
+                self.exit_plan, self.resumed, self.notes = None, False, {}
                 self.launch_has_resumed = False
                 if entry.was_behind:  # A later generation has carried the rollback out.
                     self.rollback_step = self.before_rollback = None
@@ -170,8 +171,8 @@ class RunRecord(Struct, kw_only=True):
                 self.domains |= entry.domains
                 for name in entry.domains:
                     self.hosts.setdefault(name, HostRecord(id=name, state="spare"))
-            case EndingChosen():
-                self.ending = (entry.state, entry.reason)
+            case ExitPlanned():
+                self.exit_plan = (entry.state, entry.reason)
                 if entry.state == "failed" and self.rollback_is_exact:
                     self._withdraw_rollback()
             case RollbackWithdrawn():

@@ -125,7 +125,7 @@ class Supervisor:
                 elif host.state != "cordoned" and host.id not in self._started:
                     self._on_message(ev.Readmitted(host.id))
                     readmitted.append(host.id)
-            if readmitted and not record.ending:
+            if readmitted and not record.exit_plan:
                 self._start_agents(readmitted)
 
     def _start_agents(self, hosts: list[str]) -> None:

@@ -60,8 +60,8 @@ def _without_controller(
 ) -> tuple[State, str]:
     state, reason, job_state = record.state, record.reason, job["JobState"] if job else "gone"
     is_its_job = job_id == record.job_id
-    if record.ending and state in LIVE_STATES:  # Slurm killed it while it saved
-        state, reason = record.ending
+    if record.exit_plan and state in LIVE_STATES:  # Slurm killed it while it saved
+        state, reason = record.exit_plan
     if (
         (entry := read_entry(job_id) if job_id else None)
         and entry.error

@@ -234,7 +234,7 @@ class Trial:
     def do_older_journal(self, host: str) -> None:
         """A person copies the journal now. Later they kill the job, and put that copy back."""
         record, stopped_seconds = self._controller.record, self._invariants.stopped_seconds
-        if record.generation and record.state in LIVE_STATES and not record.ending:
+        if record.generation and record.state in LIVE_STATES and not record.exit_plan:
             older = (msgspec.json.encode(record), stopped_seconds)
             self._clock.at(self._for_a_while(30), self._resume_by_hand, older)
             self._give_something_to_forget()
@@ -343,7 +343,9 @@ class Trial:
 
 def _is_idle(record: RunRecord) -> bool:
     """Whether the time until the next launch is not the run's: it is stopping, or never began."""
-    return not record.generation or (record.ending is not None and record.ending[0] == "stopped")
+    return not record.generation or (
+        record.exit_plan is not None and record.exit_plan[0] == "stopped"
+    )
 
 
 def replay(seed: int) -> None:

@@ -77,7 +77,7 @@ class World:
         return (
             controller.may_die
             or controller.is_between_generations
-            or bool(self._silent or controller.record.ending or (job and job.is_blocked))
+            or bool(self._silent or controller.record.exit_plan or (job and job.is_blocked))
             or self.clock.now < self._tick_until
         )
 

@@ -42,4 +42,6 @@ def test_each_checkpoint_that_a_rollback_could_need_is_held_with_its_reason():
 
 
 def test_a_completed_run_holds_nothing_for_rollbacks():
-    assert held(new_pins("numerics.audit=true", rollback_step=30, ending=("completed", ""))) == {}
+    assert (
+        held(new_pins("numerics.audit=true", rollback_step=30, exit_plan=("completed", ""))) == {}
+    )

@@ -97,7 +97,7 @@ def test_a_launch_is_paged_for_its_own_end_only(story, server):
     assert ["the controller could not go on" in t for t in server.texts()] == [False, True, True]
 
     for state in ("recovering", "requeued", "stopped", "completed"):
-        story.launch(HOOK).write(entries.EndingChosen, state, "")
+        story.launch(HOOK).write(entries.ExitPlanned, state, "")
         story.write(entries.StateChanged, state, "")
         at_the_end(story)
     assert len(server.texts()) == 3

@@ -149,7 +149,7 @@ class Membership:
     def tolerate(self, verdict: Verdict, why: str) -> None:
         """Journals, once, that the verdict's host has a fault and stays all the same."""
         (host,) = verdict.hosts
-        if host not in self._tolerated and not self._context.record.ending:
+        if host not in self._tolerated and not self._context.record.exit_plan:
             self._tolerated.add(host)
             summary = f"{verdict.summary}; it stays, since {why}"
             self._context.note_incident(replace(verdict, summary=summary))

@@ -167,7 +167,7 @@ class AuditPolicy(Component):
     def _is_leaving(self, host: str, step: int) -> bool:
         """Whether the host trains no more in this launch. With too few spares, none does."""
         hosts, record = self._hosts, self._record
-        all_leave = record.ending or hosts.usable_count() < len(hosts.by_node_rank)
+        all_leave = record.exit_plan or hosts.usable_count() < len(hosts.by_node_rank)
         return bool(all_leave or step == record.total_steps or host in hosts.draining)
 
     def _take(self, hosts: deque[str], barred: set[str]) -> str | None:

@@ -47,7 +47,7 @@ class HardwarePolicy(Component):
                 f"{count} hosts fail the same check, so look for a shared cause: {finding.summary}"
             )
             return RestartNow(None, fail=fail)
-        if hosts.may_cordon() and not self._record.ending:
+        if hosts.may_cordon() and not self._record.exit_plan:
             return DrainHost(verdict)
         hosts.tolerate(verdict, "too many hosts have been cordoned in the last hour")
         return None

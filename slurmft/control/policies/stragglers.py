@@ -39,7 +39,7 @@ class StragglerPolicy(Component):
             slow = self._hosts.host_of(named.ranks[0])
             if slow and (straggler := self._sustained.confirm(slow, named)):
                 found.append((slow, straggler))
-        return [] if self._record.ending else found
+        return [] if self._record.exit_plan else found
 
     def judge(self, host: str, straggler: Straggler, step_seconds: float) -> DrainHost | None:
         hosts = self._hosts

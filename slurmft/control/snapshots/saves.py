@@ -57,7 +57,7 @@ class Saves:
         self._lose(id)
         return None
 
-    def on_ending(self, inventory: Inventory, best: SnapshotId | None) -> SnapshotId | None:
+    def next_before_exit(self, inventory: Inventory, best: SnapshotId | None) -> SnapshotId | None:
         """The next to write before the launch ends. A later launch repeats those after `best`."""
         for id in list(self._record.saves):
             if best and id.step <= best.step:

@@ -174,8 +174,8 @@ class JobSite:
 
         def shielded() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # scontrol inherits this
-            ending = read_record(RunDir(self._config.run.dir)).ending
-            if not ending or ending[0] in ("requeued", "recovering"):  # A finished run stays so.
+            plan = read_record(RunDir(self._config.run.dir)).exit_plan
+            if not plan or plan[0] in ("requeued", "recovering"):  # A finished run stays so.
                 self.requeue(node_count(self._config))
 
         try:

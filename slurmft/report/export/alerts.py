@@ -104,7 +104,7 @@ def _look(run: RunDir, last: bool) -> RunRecord | None:
     if not has_begun and not last:
         return None
     record = read_record(run)
-    shrinks = record.ending is not None and record.ending[0] == record.state == "recovering"
+    shrinks = record.exit_plan is not None and record.exit_plan[0] == record.state == "recovering"
     if last and not (has_begun and (record.state not in LIVE_STATES or shrinks)):
         record.state = "failed"
         record.reason = "the controller could not go on; the same command resumes the run"

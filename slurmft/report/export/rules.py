@@ -124,8 +124,8 @@ def _lack_of_spares(record: RunRecord) -> str:
     if "spare" in states or "cordoned" not in states:
         return ""
     after = "Losing another host stops training"
-    if record.ending:
-        after = f"The launch is ending: {_quote(record.ending[1])}"
+    if record.exit_plan:
+        after = f"The launch is ending: {_quote(record.exit_plan[1])}"
     return f"No spare is left, with {states.count('cordoned')} cordoned. {after}."
 
 
