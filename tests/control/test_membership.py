@@ -92,7 +92,7 @@ def test_a_scripts_total_and_the_reset_of_the_restart_count_are_journaled():
     for rank, host in enumerate("ab"):
         script.say(host, msg.StepDone(1, 1, rank, {}, 1.0, 0.0, total_steps=40))
     assert script.fold().total_steps == 40
-    script.say("a", msg.Failed(1, Failure(0, 0.0, "raised", "")))
+    script.say("a", msg.Failed(1, Failure(0, 0.0, "was killed", "", signalled=True)))
     script.restart("ab")
     script.post(ev.StopRequested("a person asked"))
     script.say("ab", msg.Halted(2, [], 0))
