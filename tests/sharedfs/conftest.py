@@ -29,6 +29,16 @@ class Host:
             (self.control / "evicted").unlink()
 
     @contextlib.contextmanager
+    def read_only(self):
+        (self.control / "read-only").touch()
+        try:
+            with pytest.raises(OSError, match="Read-only file system"):
+                (self.path / "probe").touch()
+            yield
+        finally:
+            (self.control / "read-only").unlink()
+
+    @contextlib.contextmanager
     def hung(self):
         self.daemon.send_signal(signal.SIGSTOP)
         try:

@@ -3,6 +3,7 @@
 // The kernel remembers missing names for 40 s. Files in the folder CONTROL cause the other faults:
 //   evicted   While it exists, every call fails with EIO. Files that were open then stay broken,
 //             and lose the bytes that they have appended since their last fsync.
+//   read-only While it exists, every call that would change something fails with EROFS.
 //   cache     If it exists at the start, sizes and times are cached for 40 s, or until an open.
 //   skew      The seconds by which every file's time is off.
 // A file that is open for reading gives ESTALE once it has been replaced or deleted.
@@ -38,6 +39,7 @@ static const char* at(const char* path) { return path[1] ? path + 1 : "."; }
 static int result(long value) { return value < 0 ? -errno : (int)value; }
 #define ON_PATH(call) (evicted() ? -EIO : result(call))
 #define ON_FILE(call) (broken(file->fh) ? -EIO : result(call))
+#define CHANGE(done) (faccessat(control, "read-only", F_OK, 0) == 0 ? -EROFS : (done))
 typedef struct fuse_file_info* File;
 
 static int do_getattr(const char* path, struct stat* status, File file) {
@@ -59,6 +61,7 @@ static int do_readdir(const char* path, void* out, fuse_fill_dir_t fill, off_t o
 }
 
 static int do_create(const char* path, mode_t mode, File file) {
+  if ((file->flags & O_ACCMODE) != O_RDONLY && CHANGE(0)) return -EROFS;
   int fd = ON_PATH(open(at(path), file->flags & (O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC), mode));
   if (fd < 0) return fd;
   file->fh = fd;
@@ -80,7 +83,7 @@ static int do_read(const char* path, char* out, size_t size, off_t offset, File 
 }
 
 static int do_write(const char* path, const char* data, size_t size, off_t offset, File file) {
-  return ON_FILE(pwrite(file->fh, data, size, offset));
+  return CHANGE(ON_FILE(pwrite(file->fh, data, size, offset)));
 }
 
 static int do_fsync(const char* path, int data_only, File file) {
@@ -91,13 +94,16 @@ static int do_fsync(const char* path, int data_only, File file) {
 
 static int do_flush(const char* path, File file) { return do_fsync(path, 0, file); }
 static int do_release(const char* path, File file) { return close(file->fh); }
-static int do_mkdir(const char* path, mode_t mode) { return ON_PATH(mkdir(at(path), mode)); }
-static int do_rmdir(const char* path) { return ON_PATH(rmdir(at(path))); }
-static int do_unlink(const char* path) { return ON_PATH(unlink(at(path))); }
+static int do_rmdir(const char* path) { return CHANGE(ON_PATH(rmdir(at(path)))); }
+static int do_unlink(const char* path) { return CHANGE(ON_PATH(unlink(at(path)))); }
 static int do_link(const char* from, const char* to) { return ON_PATH(link(at(from), at(to))); }
 
+static int do_mkdir(const char* path, mode_t mode) {
+  return CHANGE(ON_PATH(mkdir(at(path), mode)));
+}
+
 static int do_rename(const char* from, const char* to, unsigned flags) {
-  return ON_PATH(rename(at(from), at(to)));
+  return CHANGE(ON_PATH(rename(at(from), at(to))));
 }
 
 static int do_chmod(const char* path, mode_t mode, File file) {

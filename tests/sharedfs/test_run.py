@@ -26,7 +26,7 @@ runpy.run_path({str(SCRIPTS / "loop.py")!r})
 def test_outages_and_wrong_file_times_cost_nothing(mount, server, tmp_path, unbroken_loop):
     host, login = mount(), mount(cache_attributes=True)
     (server / "script.py").write_text(TALKATIVE)
-    for step in (5, 12, 20, 26):
+    for step in (5, 12, 16, 20, 26):
         (tmp_path / f"hold-{step}").touch()
 
     def go_on(step, to):
@@ -58,8 +58,14 @@ def test_outages_and_wrong_file_times_cost_nothing(mount, server, tmp_path, unbr
         with host.hung():
             time.sleep(OUTAGE_SECONDS)
 
+        # A read-only spell loses no row of metrics and no line of a log.
+        with host.read_only():
+            go_on(12, to=16)
+        lines = server / "run" / "logs" / "rank-00000.log"
+        wait_for(lambda: lines.read_text().count("a step is done") == 15, "the lines")
+
         # A worker dies in an outage, and then the controller does in another.
-        go_on(12, to=20)
+        go_on(16, to=20)
         worker = run.until_step(19)["hosts"][1]["workers"][0]["pid"]
         with host.evicted():
             os.kill(worker, signal.SIGKILL)
