@@ -168,7 +168,7 @@ class Checkpointer:
                 raise mismatch(f"{id} in {repository.uri}", extra(left))
 
         def run() -> None:
-            opened.run()
+            self._snapshotter.fill(opened, warm_start)
 
         agree = self._coordinator.agree
         with contextlib.ExitStack() as stack:

@@ -118,6 +118,8 @@ def _resumed(run: RunDir, config: Config) -> Settings | None:
     """None for a new run, and for a false start, which is free to be mended."""
     if not run.exists():
         return _in_store(run, config)
+    if run.info().simulated:  # `prepare` refuses it.
+        return None
     has_trained = read_record(run).has_trained
     with suppress(Error):  # A false start may have named a store that cannot be read.
         uri = run.checkpoint_uri(run.info().checkpoint_uri)

@@ -162,6 +162,7 @@ def test_a_run_of_format_1_keeps_its_schedule_and_its_checkpoints():
 def test_a_run_whose_directory_is_lost_keeps_what_its_checkpoints_say():
     launch("train.steps=120", "checkpoint.keep_last=100")
     settings = RunDir("runs/my").info().settings.for_checkpoints()
+    Path("store").mkdir()
     save("store", {}, identity={"settings": settings})
     shutil.rmtree("runs")
     config = launch("checkpoint.uri=store", "train.steps=240")
