@@ -87,7 +87,7 @@ class Worker:
     def batch_index(self) -> int:
         """The batch that the current step trains on, from 0. Some may have been skipped."""
         self._may_ignore_skips = False
-        return self._session.batch_of(self._done + 1) if hasattr(self, "_session") else 0
+        return self._session.batch_of(self._done + 1) if self._entered or self._done else 0
 
     def fetch(self, read: Callable[[int], Batch]) -> Batch:
         """Returns `read(batch_index)`, for data that is a function of the index and has no state.
