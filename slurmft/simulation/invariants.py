@@ -193,7 +193,9 @@ class Invariants:
             require(not self._cluster.states[id].corrupted_by, f"{id} holds a wrong host's work")
 
     def _convicted(self) -> set[str]:
-        return {host for i in self._fold.incidents if i.kind == "sdc" for host in i.hosts}
+        """A person may uncordon a convicted host, whose work is then new and awaits its audit."""
+        named = {host for i in self._fold.incidents if i.kind == "sdc" for host in i.hosts}
+        return named - {host.id for host in self._fold.hosts.values() if host.state != "cordoned"}
 
     def _usable_checkpoints(self) -> list[SnapshotId]:
         return [checkpoint.id for checkpoint in self._fold.usable_checkpoints()]

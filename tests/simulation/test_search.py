@@ -99,7 +99,7 @@ def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, found):
 
 def test_without_the_self_test_a_wrong_host_is_found_to_leave_its_work_behind(monkeypatch):
     monkeypatch.setattr(Worker, "_fails_self_test", lambda self: False)
-    with pytest.raises(ViolationError, match="a wrong host's work|work of a convicted host"):
+    with pytest.raises(ViolationError, match="a wrong host's work"):
         for trial in map(Trial, range(10 * SEEDS)):
             if "wrong" in trial.kinds:
                 trial.run()
