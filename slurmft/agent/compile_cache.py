@@ -73,7 +73,7 @@ class CompileCache:
         except (OSError, zipfile.BadZipFile) as error:
             log.warning("cannot fetch the compile cache: %s", error)
 
-    @files.patient
+    @files.retrying
     def _unpack(self, path: Path) -> None:
         """Moves each file into place whole, since a worker may start at any moment."""
         with (

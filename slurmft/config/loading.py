@@ -21,7 +21,7 @@ from slurmft.config import llama, pretrained
 from slurmft.config.schema import Config, Origin, Section
 from slurmft.errors import InputError
 from slurmft.system import lookup
-from slurmft.system.files import afresh, patient, raise_if_transient
+from slurmft.system.files import afresh, raise_if_transient, retrying
 
 MAX_FILE_BYTES = 64 << 20
 _PRESETS = resources.files("slurmft.config") / "presets"
@@ -137,7 +137,7 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
     return replace(config, model=replace(config.model, pretrained=name, **shape))
 
 
-@patient
+@retrying
 def _read(source: str) -> dict[str, Any]:
     try:
         if source.lower() in presets() and not lookup.is_file(source):

@@ -18,7 +18,7 @@ from slurmft.data.formats import files_of, open_source
 from slurmft.data.source import Source
 from slurmft.data.stamps import stamped
 from slurmft.errors import InputError
-from slurmft.system.files import exists, patient, raise_if_transient, replace_file
+from slurmft.system.files import exists, raise_if_transient, replace_file, retrying
 
 FORMAT_VERSION = 2  # Format 1 had no vocabularies and no stamps.
 MAX_BYTES = 512 << 20
@@ -43,7 +43,7 @@ class Catalog(_Versioned, kw_only=True):
     refuses_mixups: bool = True
 
     @classmethod
-    @patient
+    @retrying
     def load(cls, file: Path | None, dtype: str) -> Self:
         """The catalog is empty if there is no such file, or if it was made for another dtype."""
         if file is None or not exists(file):

@@ -15,7 +15,7 @@ from slurmft.data import text
 from slurmft.data.paths import reading
 from slurmft.data.source import Source, Stamp
 from slurmft.errors import InputError
-from slurmft.system.files import patient
+from slurmft.system.files import retrying
 
 _WINDOW_BYTES = 16 << 10  # Catalogs keep digests, so this must never change.
 _MIN_WINDOWS, _MAX_WINDOWS, _WINDOWS_IN_ALL = 3, 1024, 16_384
@@ -23,7 +23,7 @@ _MIN_WINDOWS, _MAX_WINDOWS, _WINDOWS_IN_ALL = 3, 1024, 16_384
 _TICK_NS = 2 * 10**9
 
 
-@patient
+@retrying
 def stamped(source: Source, among: int) -> Source:
     """The source with a stamp of today. It is one of `among` files, which share the reading.
 

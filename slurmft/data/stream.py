@@ -81,7 +81,7 @@ class TokenStream:
             yield self.sources[index], start - self.starts[index], length
             start += length
 
-    @files.patient
+    @files.retrying
     def _load(self, source: Source, first: int, length: int) -> np.ndarray:
         dtype = np.dtype(source.dtype)
         offset = source.offset_bytes + first * dtype.itemsize

@@ -66,7 +66,7 @@ def rates(row: Row) -> dict[str, float]:
     return found
 
 
-@files.patient
+@files.retrying
 def lines_from(path: Path, offset: int) -> list[bytes]:
     """Reads the next whole lines of a file, about READ_BYTES of them, or none at its end."""
     with files.open_file(path) as file:
@@ -90,7 +90,7 @@ def _rows_of(path: Path, limit: int) -> Iterator[Row]:
             offset += len(line)
 
 
-@files.patient
+@files.retrying
 def last_step(run: RunDir, generation: int) -> int | None:
     """Where a generation's rows end. None if it has no file.
 
@@ -106,7 +106,7 @@ def last_step(run: RunDir, generation: int) -> int | None:
     return None
 
 
-@files.patient
+@files.retrying
 def recent_rows(run: RunDir, count: int) -> list[Row]:
     """The last rows of the surviving history, at a cost that does not grow with the run."""
     rows: list[Row] = []

@@ -66,7 +66,7 @@ class JournalWriter:
         # synced with the next entry, and so before any checkpoint is deleted on their word.
         self._must_sync |= not all(isinstance(entry, Audited) for entry in entries)
 
-    @files.patient
+    @files.retrying
     def flush(self) -> int:
         """Returns the offset at which the journal ends."""
         if self._file.has_lost_bytes():
@@ -91,7 +91,7 @@ def encode_line(entry: AnyEntry, offset: int) -> bytes:
     return _sealed(msgspec.json.encode(entry)[:-1], offset) + b"\n"
 
 
-@files.patient
+@files.retrying
 def read_record(run: RunDir) -> RunRecord:
     """Raises CorruptError rather than leave out anything but a line that a kill cut short."""
     summary = _read_summary(run)

@@ -88,7 +88,7 @@ def holder(run: RunDir) -> Holder | None:
         raise InputError(f"cannot read {run.lease_file}: {error}") from None
 
 
-@files.patient
+@files.retrying
 def is_held(run: RunDir, epoch: int, token: str) -> bool:
     """Returns False after a takeover, and raises if this is not the holder's directory.
 
@@ -106,7 +106,7 @@ def is_held(run: RunDir, epoch: int, token: str) -> bool:
 
 def is_replaced(run: RunDir, epoch: int) -> bool:
     """Never waits. A file system that fails is no proof that the epoch is over."""
-    with suppress(OSError), files.impatient():
+    with suppress(OSError), files.no_retry():
         return max(run.epochs(), default=0) > epoch
     return False
 
@@ -146,7 +146,7 @@ class Lease:
             self._wait_for_vacancy(self.epoch)
         self.epoch = self._claim(self.epoch + 1)
         self.token = f".{secrets.token_hex(8)}{TOKEN_SUFFIX}"
-        files.patient((run.journal / self.token).touch)()
+        files.retrying((run.journal / self.token).touch)()
         self.url, self._released = "", False
         self.controller_pid: int | None = None
         self.renew()
@@ -202,7 +202,7 @@ class Lease:
             if files.exists(self._run.journal):  # Nobody waits for a directory that has gone.
                 self.renew()
 
-    @files.patient
+    @files.retrying
     def renew(self) -> None:
         with self._writing:
             state = Holder(

@@ -156,7 +156,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 def tail(path: Path, lines: int = 20) -> str:
     """The end of a log, for an incident's evidence."""
     try:
-        with files.impatient(), files.open_file(path) as file:
+        with files.no_retry(), files.open_file(path) as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_LINE_BYTES * lines))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
     except OSError:

@@ -30,7 +30,7 @@ class _Observer(Console):
 
     def on_step(self, values: dict[str, Any], record: RunRecord) -> None:
         super().on_step(values, record)
-        with files.impatient():
+        with files.no_retry():
             self._outline.add(values)
 
 

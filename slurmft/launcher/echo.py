@@ -49,7 +49,7 @@ def _lines(log: Path, offset: int, over: threading.Event) -> Iterator[bytes]:
     last = False
     while not last:
         last = over.wait(POLL_SECONDS)
-        with suppress(OSError), files.impatient(), files.open_file(log) as file:
+        with suppress(OSError), files.no_retry(), files.open_file(log) as file:
             if os.fstat(file.fileno()).st_size < offset:  # The log has been rotated.
                 rest, offset = offset, 0
                 with files.open_file(older_part(log)) as older:

@@ -77,7 +77,7 @@ class LocalAgents:
 def _open_log(path: Path) -> BinaryIO:
     """Opens an agent's log, or else the null device, so that the agent starts in any case."""
     with suppress(OSError):
-        return files.patient(lambda: path.open("ab"))()
+        return files.retrying(lambda: path.open("ab"))()
     return open(os.devnull, "ab")
 
 

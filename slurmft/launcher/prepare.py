@@ -26,7 +26,13 @@ from slurmft.launcher import ownership
 from slurmft.launcher import warm_start as origins
 from slurmft.launcher.resume import Lines, next_settings
 from slurmft.report import export
-from slurmft.system.files import list_folder, patient, raise_if_transient, remove_file, replace_file
+from slurmft.system.files import (
+    list_folder,
+    raise_if_transient,
+    remove_file,
+    replace_file,
+    retrying,
+)
 from slurmft.train import layout
 
 log = logging.getLogger(__name__)
@@ -51,7 +57,7 @@ class Plan:
     def run(self) -> RunDir:
         return RunDir(self.config.run.dir)
 
-    @patient
+    @retrying
     def write(self, fitted: Config, allocation: Allocation, controller_ip: str) -> None:
         """Only the holder of the lease may call this. `fitted` is the config after any shrink."""
         run, encode = self.run, msgspec.json.encode
@@ -113,7 +119,7 @@ def check(config: Config, script: Sequence[str]) -> None:
         raise InputError("model.pretrained is for the built-in trainer: a script loads its own")
 
 
-@patient
+@retrying
 def prepare(config: Config, script: Sequence[str]) -> Plan:
     check(config, script)
     run = RunDir(config.run.dir)

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 Lines = dict[str, str]  # what a config file says of each key that it names
 
 
-@files.patient
+@files.retrying
 def carry_over(config: Config, script: Sequence[str]) -> tuple[Config, Lines | None]:
     """The config that this launch is to run with, and the lines of the user's file behind it.
 

@@ -250,7 +250,7 @@ class Supervisor:
             except Missing:
                 missing_seconds += RENEW_SECONDS
                 unmounted = device != await in_thread(_device_of, self._run.path)
-                if missing_seconds > (files.PATIENCE_SECONDS if unmounted else MOVED_SECONDS):
+                if missing_seconds > (files.MAX_OUTAGE_SECONDS if unmounted else MOVED_SECONDS):
                     raise DisplacedError(
                         f"{self._run.path} was moved, deleted or unmounted while the run was live, "
                         "so this launch has ended: resume with run.dir set to where it is now"
@@ -264,7 +264,7 @@ class Supervisor:
                 missing_seconds = 0.0
 
     def _renew_once(self) -> None:
-        with files.impatient():
+        with files.no_retry():
             if not self._cut_off:
                 self._lease.renew()
 
@@ -287,7 +287,7 @@ async def _first_of(*jobs: Coroutine[None, None, None]) -> None:
     next(task for task in tasks if task in done).result()
 
 
-@files.patient
+@files.retrying
 def _device_of(path: Path) -> int:
     """The file system that has this path, or would have it."""
     return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev

@@ -82,7 +82,7 @@ class Curves:
             for name, of in list(parts.items())[:MAX_SCALARS]
         }
 
-    @files.patient
+    @files.retrying
     def _read_block(self, block: Block) -> np.ndarray:
         with files.open_file(self._run.metrics / block.file) as file:
             file.seek(block.start)

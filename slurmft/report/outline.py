@@ -99,7 +99,7 @@ class Outline:
                     continue
                 self._known[block.file, block.start] = block
 
-    @files.patient
+    @files.retrying
     def read(self) -> list[tuple[Branch, list[Block]]]:
         """Every row on disk is in one of these blocks."""
         found: dict[Branch, list[Block]] = {}

@@ -40,7 +40,7 @@ class Timeline:
         self._generation = 0
         self.generations: dict[int, int] = {}  # the one that each incident happened in
 
-    @files.patient
+    @files.retrying
     def follow(self) -> None:
         decode = msgspec.json.Decoder(_Entry).decode
         for epoch in self._run.epochs():

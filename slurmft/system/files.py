@@ -7,7 +7,7 @@ A shared file system differs from a disk in four ways, and this module deals wit
 - A host caches sizes and times, and refreshes them when the file is opened. So readers open a file
   and never ask `stat` about it.
 - Any call may fail for a while: with EIO until an evicted client has reconnected, and with ESTALE
-  when another host replaces the file. So calls are repeated, for up to PATIENCE_SECONDS.
+  when another host replaces the file. So calls are repeated, for up to MAX_OUTAGE_SECONDS.
 - A file's time comes from another machine's clock. Compare it only with another file's time.
 """
 
@@ -27,7 +27,7 @@ from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 from slurmft.errors import StoreError
 
-PATIENCE_SECONDS = 300.0
+MAX_OUTAGE_SECONDS = 300.0
 MAX_UNSYNCED_BYTES = 1 << 20
 TRANSIENT = (errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ENOTCONN, errno.ETIMEDOUT)
 REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # Somebody must mend these.
@@ -41,17 +41,17 @@ class Unavailable(StoreError, OSError):
     """The file system is in an outage, and the caller could not wait for it any longer."""
 
 
-def patient(call: Callable[P, T]) -> Callable[P, T]:
+def retrying(call: Callable[P, T]) -> Callable[P, T]:
     """Repeats a call until an outage of the file system is over. It must be safe to repeat."""
 
     @functools.wraps(call)
     def repeat(*args: P.args, **kwargs: P.kwargs) -> T:
         if not _may_wait.get():
             return call(*args, **kwargs)
-        deadline, pause_seconds = time.monotonic() + PATIENCE_SECONDS, 1 / 128
+        deadline, pause_seconds = time.monotonic() + MAX_OUTAGE_SECONDS, 1 / 128
         while True:
             try:
-                with impatient():  # The outermost patient call does all of the waiting.
+                with no_retry():  # The outermost retrying call does all of the waiting.
                     return call(*args, **kwargs)
             except OSError as error:
                 if error.errno not in TRANSIENT:
@@ -73,23 +73,23 @@ def raise_if_transient(error: Exception) -> None:
 
 
 def when_writable(call: Callable[[], T]) -> T:
-    """Like `patient`, and also waits while the file system is full or read-only."""
-    deadline, warned = time.monotonic() + PATIENCE_SECONDS, False
+    """Like `retrying`, and also waits while the file system is full or read-only."""
+    deadline, warned = time.monotonic() + MAX_OUTAGE_SECONDS, False
     while True:
         try:
-            return patient(call)()
+            return retrying(call)()
         except OSError as error:
             if error.errno not in REFUSALS or time.monotonic() > deadline:
                 raise
             if not warned:
-                log.warning("waiting up to %g s to write: %s", PATIENCE_SECONDS, error)
+                log.warning("waiting up to %g s to write: %s", MAX_OUTAGE_SECONDS, error)
             warned = True
         time.sleep(0.5)
 
 
 @contextmanager
-def impatient() -> Iterator[None]:
-    """Makes patient calls fail at once, for a caller that must not block and will try again."""
+def no_retry() -> Iterator[None]:
+    """Makes retrying calls fail at once, for a caller that must not block and will try again."""
     token = _may_wait.set(False)
     try:
         yield
@@ -97,7 +97,7 @@ def impatient() -> Iterator[None]:
         _may_wait.reset(token)
 
 
-@patient
+@retrying
 def exists(path: Path) -> bool:
     """Sees a file that another host has just made, and leaves it ready to be opened."""
     if path.exists():
@@ -127,11 +127,11 @@ def afresh(call: Callable[[Path], T], path: Path) -> T:
 
 
 def open_file(path: Path) -> BinaryIO:
-    """Opens a file for reading. Reads may fail too, so the whole caller should be `patient`."""
+    """Opens a file for reading. Reads may fail too, so the whole caller should be `retrying`."""
     return afresh(lambda found: found.open("rb"), path)
 
 
-@patient
+@retrying
 def read_file(path: Path, max_bytes: int = 256 << 20) -> bytes:
     with open_file(path) as file:
         if os.fstat(file.fileno()).st_size > max_bytes:
@@ -139,13 +139,13 @@ def read_file(path: Path, max_bytes: int = 256 << 20) -> bytes:
         return file.read()
 
 
-@patient
+@retrying
 def status_of(path: Path) -> os.stat_result:
     with open_file(path) as file:
         return os.fstat(file.fileno())
 
 
-@patient
+@retrying
 def list_folder(folder: Path, suffix: str = "") -> list[Path]:
     """Lists the entries with that suffix, in order. A missing folder has none."""
     try:
@@ -155,7 +155,7 @@ def list_folder(folder: Path, suffix: str = "") -> list[Path]:
     return [folder / name for name in sorted(names) if name.endswith(suffix)]
 
 
-@patient
+@retrying
 def make_folder(folder: Path, mode: int = 0o777, *, parents: bool = False) -> None:
     """Unlike `Path.mkdir`, this is not upset by a folder that another host has just made.
 
@@ -168,13 +168,13 @@ def make_folder(folder: Path, mode: int = 0o777, *, parents: bool = False) -> No
             folder.mkdir(mode)
 
 
-@patient
+@retrying
 def remove_file(path: Path) -> None:
     with suppress(FileNotFoundError):
         afresh(os.unlink, path)
 
 
-@patient
+@retrying
 def replace_file(
     path: Path,
     data: bytes,

@@ -42,7 +42,7 @@ def matches(folder: str, parts: Sequence[str]) -> Iterator[str]:
             yield from matches(path, rest)
 
 
-@files.patient
+@files.retrying
 def _mode(path: str | os.PathLike[str], follow_links: bool = True) -> int:
     try:
         return os.stat(path, follow_symlinks=follow_links).st_mode
@@ -51,7 +51,7 @@ def _mode(path: str | os.PathLike[str], follow_links: bool = True) -> int:
         return 0
 
 
-@files.patient
+@files.retrying
 def _names(folder: str) -> list[str]:
     try:
         return os.listdir(folder)

@@ -46,8 +46,8 @@ def test_no_writer_makes_a_moved_directory_again_and_all_go_on_once_it_is_back(r
     )
     run.path.rename(tmp_path / "moved")
     for write in writers:
-        with files.impatient(), pytest.MonkeyPatch.context() as patch, pytest.raises(OSError):
-            patch.setattr(files, "PATIENCE_SECONDS", 0)
+        with files.no_retry(), pytest.MonkeyPatch.context() as patch, pytest.raises(OSError):
+            patch.setattr(files, "MAX_OUTAGE_SECONDS", 0)
             write()
     assert not run.path.exists()
     (tmp_path / "moved").rename(run.path)

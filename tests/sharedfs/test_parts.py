@@ -49,7 +49,7 @@ def in_outage(host, caplog, *calls):
 
 
 def test_a_takeover_is_seen_at_once_by_hosts_that_remember_missing_names(mount, monkeypatch):
-    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)  # Nobody may wait for a cache to expire.
+    monkeypatch.setattr(files, "MAX_OUTAGE_SECONDS", 0)  # Nobody may wait for a cache to expire.
     batch, other, agent = (RunDir(mount(bindfs=True).path / "run") for _ in range(3))
     assert lease.holder(agent) is None and not other.epochs()
     batch.path.mkdir()
@@ -70,7 +70,7 @@ def test_a_takeover_is_seen_at_once_by_hosts_that_remember_missing_names(mount, 
 
 
 def test_a_store_shows_what_another_host_has_just_written(mount, monkeypatch):
-    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(files, "MAX_OUTAGE_SECONDS", 0)
     reader, writer = (open_store(str(mount(bindfs=True).path / "store")) for _ in range(2))
     for key in ("a/b/first", "a/b/second", "a/c/third"):  # The name that is cached differs.
         with pytest.raises(CorruptError, match="missing"):
@@ -158,7 +158,7 @@ def test_rows_that_an_eviction_dropped_are_written_again(mount, server):
     writer = MetricsWriter(RunDir(host.path))
     writer.begin(1, 0)
     writer.append({"step": 1})
-    with host.evicted(), files.impatient():
+    with host.evicted(), files.no_retry():
         with pytest.raises(OSError):
             writer.append({"step": 2})
         assert not list(surviving_rows(RunDir(server))), "the eviction has dropped the first row"
@@ -191,7 +191,7 @@ def test_readers_and_writers_wait_out_an_outage_or_say_that_it_lasts(
             assert results[:3] == [6, True, [900_000, 900_001]]
     assert same(read(store, "new"), data)
 
-    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(files, "MAX_OUTAGE_SECONDS", 0)
     with host.evicted():
         status, _, error = cli("status", run.path)
     assert status == 1 and "Input/output error" in error and "damaged" not in error

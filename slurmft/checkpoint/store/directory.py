@@ -90,7 +90,7 @@ class _FileBlob(Blob):
         with _errors("read", path):
             super().__init__(str(path), self._open())
 
-    @files.patient
+    @files.retrying
     def _open(self) -> int:
         self._files.append(file := files.open_file(self._path))
         self._is_broken = False
@@ -105,7 +105,7 @@ class _FileBlob(Blob):
                     raise CorruptError(f"{self.uri} was cut short while it was being read")
                 offset, out = offset + count, out[count:]
 
-    @files.patient
+    @files.retrying
     def _read_some(self, offset: int, out: memoryview) -> int:
         if self._is_broken:  # An eviction breaks a descriptor for good.
             self._open()
@@ -145,7 +145,7 @@ class DirectoryStore(Store):
         with _errors("write", self._root / key):
             return self._put(self._root / key, data, exclusive)
 
-    @files.patient
+    @files.retrying
     def _put(self, path: Path, data: bytes, exclusive: bool) -> bool:
         with self._new_file(path) as (fd, temporary):
             _write_all(fd, memoryview(data))
@@ -167,7 +167,7 @@ class DirectoryStore(Store):
         with _errors("write", self._root / key):
             return self._write_file(self._root / key, source, compress, cancel)
 
-    @files.patient
+    @files.retrying
     def _write_file(
         self, path: Path, source: Source, compress: bool, cancel: threading.Event
     ) -> int:
@@ -191,7 +191,7 @@ class DirectoryStore(Store):
 
     def list(self, prefix: str = "") -> builtins.list[Entry]:
         with _errors("list", self._root / prefix):
-            return files.patient(lambda: sorted(self._walk(self._root / prefix)))()
+            return files.retrying(lambda: sorted(self._walk(self._root / prefix)))()
 
     def delete(self, keys: Iterable[str]) -> None:
         folders: set[Path] = set()
@@ -237,7 +237,7 @@ class DirectoryStore(Store):
         for folder in path.relative_to(self._root).parents:
             _sync_folder(self._root / folder)
 
-    @files.patient
+    @files.retrying
     def _make_root(self) -> None:
         new = [folder for folder in (self._root, *self._root.parents) if not files.exists(folder)]
         files.make_folder(self._root, parents=True)

@@ -236,10 +236,10 @@ class Controller:
                 case ev.Answer():
                     self._answers.append(action)
         if stored:
-            with self._disk(), nullcontext() if must_wait else files.impatient():
+            with self._disk(), nullcontext() if must_wait else files.no_retry():
                 self._flush()
 
-    @files.patient
+    @files.retrying
     def _flush(self, sync: bool = False) -> None:
         self._check_lease()
         self._journal.flush()
@@ -255,7 +255,7 @@ class Controller:
         with self._disk():
             files.when_writable(lambda: self._flush(sync=True))
         try:
-            with files.impatient():
+            with files.no_retry():
                 self._check_lease()
                 summary = self._journal.summary(record)
         except OSError as error:
@@ -269,10 +269,10 @@ class Controller:
     async def _until_lease_is_confirmed(self) -> None:
         """Flushes the journal and confirms the lease. Every change to the store waits for this."""
         while True:
-            with self._disk(), files.impatient():
+            with self._disk(), files.no_retry():
                 self._flush(sync=True)
             # A full run directory must not delay a checkpoint.
-            with self._disk(), files.impatient():
+            with self._disk(), files.no_retry():
                 return self._check_lease()
             await asyncio.sleep(PULSE_SECONDS)
 
@@ -367,14 +367,14 @@ class Controller:
         record = self._machine.record
         while not self._finished:
             with self._disk():
-                with files.impatient():
+                with files.no_retry():
                     self._flush()
                     summary = self._journal.summary(record)
                 await in_thread(self._write_summary, summary)
             await asyncio.sleep(max(TICK_SECONDS, SUMMARY_SECONDS_PER_HOST * len(record.hosts)))
 
     def _write_summary(self, summary: bytes) -> None:
-        with files.impatient():  # After a wait, the summary would be out of date.
+        with files.no_retry():  # After a wait, the summary would be out of date.
             files.replace_file(self._run.summary_file, summary, sync=False, only_if=self._is_held)
 
     @contextmanager

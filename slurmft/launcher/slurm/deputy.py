@@ -40,7 +40,7 @@ def wait_for_lease(run: RunDir, job: Job) -> Lease | None:
     while True:
         time.sleep(POLL_SECONDS)
         try:
-            with files.impatient():
+            with files.no_retry():
                 current, epoch = holder(run), max(run.epochs(), default=0)
                 if run.launch().secret != secret:
                     return None
@@ -75,7 +75,7 @@ def _is_lost(controller: Holder, silent_seconds: float) -> bool:
             connection.request("GET", "/")
             connection.getresponse()
         except OSError:  # The host is up, and its controller may be waiting for the file system.
-            return silent_seconds > files.PATIENCE_SECONDS
+            return silent_seconds > files.MAX_OUTAGE_SECONDS
     return False
 
 

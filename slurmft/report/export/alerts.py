@@ -68,7 +68,7 @@ class Outbox:
             self._save()
 
     def _save(self) -> None:
-        with suppress(OSError), files.impatient():  # A failing disk is when alerts matter most.
+        with suppress(OSError), files.no_retry():  # A failing disk is when alerts matter most.
             state.save(self._file, self._saved)
 
 

@@ -110,7 +110,7 @@ class Drills:
         )
         return [fault for fault in mine if self._is_first(fault)]
 
-    @files.patient
+    @files.retrying
     def _is_first(self, fault: Fault) -> bool:
         self._folder.mkdir(exist_ok=True)
         try:
