@@ -41,7 +41,7 @@ def begin(
         context.open_incident(Verdict("run_killed", "the whole run was killed"), outage=True)
         cause = "downtime"
     else:
-        cause, by_hand = "downtime" if record.state == "failed" else None, True
+        cause, by_hand = "downtime" if ended_as == "failed" else None, True
 
     behind, before = is_behind(record, stored), record.before_rollback
     forgetful = behind and stored[-1].id.generation > record.generation

@@ -23,11 +23,12 @@ from slurmft.simulation.search import Trial
 from slurmft.simulation.training import Worker
 
 SEEDS = 300
+ONCE_FAILED = [3845]
 
 
 def test_no_schedule_of_faults_breaks_an_invariant_or_stops_progress():
     kinds, tiers = set(), set()
-    for seed in range(SEEDS):
+    for seed in (*range(SEEDS), *ONCE_FAILED):
         try:
             record = Trial(seed).run()
         except Exception as error:
