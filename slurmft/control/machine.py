@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config import Config
 from slurmft.control import events as ev
-from slurmft.control import launch
+from slurmft.control import launch_journal
 from slurmft.control.context import Context
 from slurmft.control.decisions import StopRun, Verdict
 from slurmft.control.generation import Generation
@@ -26,7 +26,7 @@ from slurmft.control.policies.replicas import ReplicaPolicy
 from slurmft.control.policies.spikes import Point, SpikePolicy
 from slurmft.control.policies.stragglers import StragglerPolicy
 from slurmft.control.recovery import Adopting, Done, Phase, Recovery, Running, Saving, Training
-from slurmft.control.state import ControllerState
+from slurmft.control.shared_state import ControllerState
 from slurmft.errors import InputError
 from slurmft.history.entries import Change, CheckpointRecord, CheckpointsDeleted
 from slurmft.history.record import RunRecord
@@ -70,17 +70,19 @@ class Machine:
         context, allocation = self._context, self._allocation
         total = context.config.train.steps if self._builtin else None
         known, found = {c.id for c in self.record.checkpoints}, {c.id for c in stored}
-        gap = launch.begin(context, allocation, stored, stored_generation, stored_overrides, total)
+        gap = launch_journal.begin(
+            context, allocation, stored, stored_generation, stored_overrides, total
+        )
         self._assemble()
         self.goodput.on_launch(gap)
         if found <= known:  # Otherwise the journal is behind, and has missed some pruning too.
             self.state.reconciler.report_missing(known.difference(found, deleted))
-        self._recovery.launch(launch.reason_not_to_start(context, allocation))
-        return self._settle()
+        self._recovery.launch(launch_journal.reason_not_to_start(context, allocation))
+        return self._finish_event()
 
     def note_changes(self, changes: list[Change]) -> list[ev.Action]:
         """Journals how the settings of a launch that has just begun differ from the last one's."""
-        launch.journal_changes(self._context, changes)
+        launch_journal.journal_changes(self._context, changes)
         return self._context.take_actions()
 
     def adopt(self, measured_step: int) -> list[ev.Action]:
@@ -89,13 +91,13 @@ class Machine:
         summary = "the controller ended, and was started again"
         self._context.note_incident(Verdict("controller", summary))
         self._recovery.adopt()
-        return self._settle()
+        return self._finish_event()
 
     def rescue(self, measured_step: int, batch_host: str) -> list[ev.Action]:
         """Saves and requeues a run whose controller went down with the batch host."""
         self._take_over(measured_step)
         self._recovery.rescue(batch_host)
-        return self._settle()
+        return self._finish_event()
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
         state, recovery, monitor = self.state, self._recovery, self.state.monitor
@@ -122,7 +124,7 @@ class Machine:
                 monitor.on_network_checked(event.interrupted)
             case ev.HostsAllocated():
                 state.hosts.add(event.domains)
-                recovery.await_hosts()
+                recovery.assign_spares_and_await_hosts()
             case ev.StopRequested():
                 recovery.carry_out(StopRun(event.state, event.reason))
             case ev.Asked():
@@ -143,7 +145,7 @@ class Machine:
                 state.uploads.discarding.discard(event.id)
             case ev.Pruned():
                 self._context.journal(CheckpointsDeleted(now, event.ids))
-        return self._settle()
+        return self._finish_event()
 
     def _assemble(self) -> None:
         self.goodput = GoodputTracker(self._context)
@@ -170,7 +172,7 @@ class Machine:
             self._context.write_progress(measured_step)
             state.generation = Generation(self._context, state.hosts, state.uploads)
 
-    def _settle(self) -> list[ev.Action]:
+    def _finish_event(self) -> list[ev.Action]:
         if not isinstance(self._recovery.phase, Running):
             generation = self.record.generation
             self._recovery.advance()
@@ -331,7 +333,7 @@ class Machine:
                 recovery.end_if_finished(self.audits.are_open)
             case msg.Paused():
                 if not phase.pausing:  # The last controller may have told only some hosts to pause.
-                    recovery.pause()
+                    recovery.halt_after_step()
                 if steps := generation.paused.add(host, message.step, count=count):
                     self._context.act(ev.Broadcast(msg.StopAt(max(steps.values()))))
             case msg.Rewind():

@@ -22,10 +22,10 @@ from slurmft.control.decisions import Decision, LoseHost, Verdict
 from slurmft.control.events import Broadcast, Exit, StartAgents
 from slurmft.control.generation import Generation
 from slurmft.control.goodput import GoodputTracker
-from slurmft.control.hosts.crash_loops import CrashLoopPolicy
+from slurmft.control.policies.crash_loops import CrashLoopPolicy
 from slurmft.control.policies.hangs import HangPolicy
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.control.snapshots.inventory import Inventory
-from slurmft.control.state import Component, ControllerState
 from slurmft.health.blame import Failure, culprits
 from slurmft.health.hangs import RankState
 from slurmft.history import entries
@@ -132,14 +132,14 @@ class Recovery(Component):
     # The three ways in which a controller begins.
 
     def launch(self, plan: tuple[State, str] | None) -> None:
-        self._set_state("starting", "waiting for the hosts")
+        self._journal_state("starting", "waiting for the hosts")
         if plan:
             self._plan_exit(*plan)
         self.become_halting()
 
     def adopt(self) -> None:
         if self._record.resumed and not self._record.exit_plan and self._hosts.is_full():
-            self.phase = Adopting(self._in(self._health.stop_seconds), self._hosts.needed())
+            self.phase = Adopting(self._from_now(self._health.stop_seconds), self._hosts.needed())
         else:
             self.become_halting()
 
@@ -147,10 +147,10 @@ class Recovery(Component):
         state: State = "requeued" if self._hosts.allocation.can_requeue else "failed"
         self._plan_exit(state, f"the batch host {batch_host} was lost")
         reason = "went down, and the controller with it"
-        self._lose(LoseHost(batch_host, reason), outage=True)
+        self._lose_host(LoseHost(batch_host, reason), outage=True)
         if self._evidence.incident is None:  # The batch host had been cordoned already.
             self._evidence.lost.append(Verdict("host_lost", f"{batch_host} {reason}", [batch_host]))
-            self._interrupt()
+            self._halt_now()
         self.become_halting()
 
     # Decisions.
@@ -164,19 +164,19 @@ class Recovery(Component):
                 self._plan_exit("failed", decision.fail)
             match decision:
                 case LoseHost():
-                    self._lose(decision)
+                    self._lose_host(decision)
                 case decisions.RestartNow(verdict=verdict):
                     if verdict and verdict.kind == "operator":
                         self._evidence.planned, self._state.trace_step = verdict, None
                     elif verdict:
                         self._evidence.detected = verdict
-                    self._interrupt(decision.fault_at)
+                    self._halt_now(decision.fault_at)
                 case decisions.RestartAfterStep():
-                    self.pause(decision.verdict)
+                    self.halt_after_step(decision.verdict)
                 case decisions.EndReplay():
                     self._goodput.on_replay_ended()
                     if decision.summary:
-                        self._set_state("recovering", decision.summary)
+                        self._journal_state("recovering", decision.summary)
                     self.become_halting()
                 case decisions.StopRun():
                     self._stop(decision.state, decision.reason)
@@ -184,7 +184,7 @@ class Recovery(Component):
                     self._drain(decision.verdict, decision.lasting)
                 case decisions.EvictHost(verdict=verdict):
                     outage = bool(decision.rollback or self._record.exit_plan)
-                    self._remove(verdict, verdict.summary, outage=outage, lasting=True)
+                    self._remove_host(verdict, verdict.summary, outage=outage, lasting=True)
                 case decisions.ReadmitHosts():
                     self._readmit(decision)
 
@@ -201,15 +201,15 @@ class Recovery(Component):
         self._plan_exit(state, reason)
         if first and isinstance(self.phase, Training):
             self._state.uploads.want_now()  # SIGKILL may come before the step has ended.
-            self._set_state(self._record.state, f"stopping at the end of a step: {reason}")
+            self._journal_state(self._record.state, f"stopping at the end of a step: {reason}")
         if first:
-            self.pause(Verdict("preemption", reason) if state == "requeued" else None)
+            self.halt_after_step(Verdict("preemption", reason) if state == "requeued" else None)
 
-    def _lose(self, lost: LoseHost, outage: bool = False) -> None:
+    def _lose_host(self, lost: LoseHost, outage: bool = False) -> None:
         if self._hosts.is_member(host := lost.host):
             ranks = self._hosts.ranks(host)
             verdict = Verdict("host_lost", f"{host} {lost.reason}", [host], ranks, lost.evidence)
-            self._remove(verdict, lost.reason, lost.fault_at, outage)
+            self._remove_host(verdict, lost.reason, lost.fault_at, outage)
 
     def _drain(self, verdict: Verdict, lasting: bool) -> None:
         phase, (host,) = self.phase, verdict.hosts
@@ -217,14 +217,14 @@ class Recovery(Component):
             return
         if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
             if isinstance(phase, Training) and not self._record.exit_plan:
-                self._set_state(self._record.state, f"draining a host: {verdict.summary}")
+                self._journal_state(self._record.state, f"draining a host: {verdict.summary}")
             self._evidence.drains.append(verdict)
             self._hosts.draining[host] = (verdict.summary, lasting)
-            self.pause(verdict)
+            self.halt_after_step(verdict)
         else:
-            self._remove(verdict, verdict.summary, lasting=lasting)
+            self._remove_host(verdict, verdict.summary, lasting=lasting)
 
-    def _remove(
+    def _remove_host(
         self,
         verdict: Verdict,
         reason: str,
@@ -244,11 +244,11 @@ class Recovery(Component):
         else:
             self._context.note_incident(verdict)
         if halts:
-            self._interrupt(fault_at)
+            self._halt_now(fault_at)
         elif isinstance(phase, Running):
             phase.generation.snapshots.on_spare_lost(host)
         else:
-            self.await_hosts()
+            self.assign_spares_and_await_hosts()
 
     def _readmit(self, decision: decisions.ReadmitHosts) -> None:
         hosts, evidence = set(decision.hosts), self._evidence
@@ -265,26 +265,26 @@ class Recovery(Component):
                 self._hosts.readmit(host, decision.reason)
         if hosts and not self._record.exit_plan:
             self._context.act(StartAgents(decision.hosts))
-            self.await_hosts()
+            self.assign_spares_and_await_hosts()
 
     # Ending a generation.
 
-    def pause(self, why: Verdict | None = None) -> None:
+    def halt_after_step(self, why: Verdict | None = None) -> None:
         """Ends the generation at a step boundary, so that no work is lost."""
         phase, evidence = self.phase, self._evidence
         evidence.planned = evidence.planned or why
         if not isinstance(phase, Training):
-            self._interrupt()
+            self._halt_now()
         elif not self._state.uses_worker:  # A plain script has no steps, but may save on SIGTERM.
-            self._interrupt(grace_seconds=0.0 if evidence.failures else self._health.stop_seconds)
+            self._halt_now(grace_seconds=0.0 if evidence.failures else self._health.stop_seconds)
         else:
             if not phase.pausing:
                 phase.pausing = True
                 self._context.act(Broadcast(msg.Pause(self._config.numerics.audit)))
             if self._record.exit_plan and not evidence.failures:
-                phase.deadline = self._in(self._health.stop_seconds)
+                phase.deadline = self._from_now(self._health.stop_seconds)
 
-    def _interrupt(self, fault_at: float | None = None, grace_seconds: float = 0.0) -> None:
+    def _halt_now(self, fault_at: float | None = None, grace_seconds: float = 0.0) -> None:
         """Ends the generation now, and opens an incident if the evidence has a verdict."""
         phase, evidence, state = self.phase, self._evidence, self._state
         if isinstance(phase, Saving):
@@ -294,9 +294,9 @@ class Recovery(Component):
             was_training = isinstance(phase, Training | Adopting)
             self._goodput.on_outage(evidence.incident, fault_at, was_training, state.uses_worker)
             if state.generation:
-                self._set_state("recovering", verdict.summary)
+                self._journal_state("recovering", verdict.summary)
         if isinstance(phase, Halting) and phase.rewind_step is None:
-            self.await_hosts()
+            self.assign_spares_and_await_hosts()
         else:
             self.become_halting(grace_seconds=grace_seconds)
 
@@ -304,7 +304,7 @@ class Recovery(Component):
         record, kill = self._record, rewind_step is None
         self.phase = Halting(math.inf, self._new_inventory(), set(), grace_seconds, rewind_step)
         self._context.act(Broadcast(msg.Halt(record.generation, kill, record.step, grace_seconds)))
-        self.await_hosts()
+        self.assign_spares_and_await_hosts()
 
     # Time, in any phase.
 
@@ -323,11 +323,13 @@ class Recovery(Component):
                 self._goodput.charge("useful")
                 if now - self._state.started_at > self._health.start_seconds:
                     self._crash_loops.on_progress(math.inf)
-                self._allow(phase, self._health.start_seconds)
+                self._move_deadline(phase, self._health.start_seconds)
             waits = self._state.uploads.saves.may_hold_workers_up
             if (waits or phase.generation.rewind_to is not None) and not self._record.exit_plan:
                 # Ranks that wait for the store to take their saves are not hung.
-                self._allow(phase, max(phase.deadline - now, self._hangs.step_deadline.seconds()))
+                self._move_deadline(
+                    phase, max(phase.deadline - now, self._hangs.step_deadline.seconds())
+                )
             if now >= phase.deadline:
                 self._on_overdue(phase)
             self.rewind_when_saved()
@@ -369,13 +371,13 @@ class Recovery(Component):
         state.generation = generation = Generation(self._context, hosts, state.uploads)
         generation.snapshots.mirrors = {host for host, s in standings.items() if s.mirrors}
         self.phase = Training(
-            self._in(self._health.start_seconds), generation, self._new_inventory()
+            self._from_now(self._health.start_seconds), generation, self._new_inventory()
         )
         self._context.act(Broadcast(msg.Replay(record.step, retain.floor)))
 
     # Halting.
 
-    def await_hosts(self) -> None:
+    def assign_spares_and_await_hosts(self) -> None:
         """Fills the empty node ranks, and waits for the hosts that will run or hold something.
 
         Idle spares are not awaited, so they cannot hold the run up.
@@ -384,11 +386,11 @@ class Recovery(Component):
         if not isinstance(phase, Halting):
             return
         if not self._record.exit_plan and phase.rewind_step is None:
-            hosts.fill_node_ranks()
+            hosts.assign_spares()
         needed = hosts.warm if self._record.exit_plan else hosts.needed()
         phase.awaited = needed - phase.inventory.answers.keys()
         seconds = health.stop_seconds if phase.awaited <= hosts.warm else health.start_seconds
-        phase.deadline = self._in(phase.grace_seconds + seconds)
+        phase.deadline = self._from_now(phase.grace_seconds + seconds)
 
     def on_halted(self, host: str, message: msg.Halted) -> None:
         if isinstance(self.phase, Halting) and message.generation == self._record.generation:
@@ -399,11 +401,11 @@ class Recovery(Component):
         hosts = self._hosts
         # Hosts that are still starting get only so long, once warm spares could replace them.
         if phase.awaited and len(phase.awaited) <= len(hosts.warm_spares()):
-            phase.deadline = min(phase.deadline, self._in(self._health.stop_seconds))
+            phase.deadline = min(phase.deadline, self._from_now(self._health.stop_seconds))
         for host in sorted(phase.awaited) if self._context.now >= phase.deadline else ():
             task = "pass its preflight in time" if host in hosts.addresses else "join"
             reason = "could not end its workers" if host in hosts.warm else f"did not {task}"
-            self._lose(LoseHost(host, reason))
+            self._lose_host(LoseHost(host, reason))
 
     def _advance_halting(self, phase: Halting) -> None:
         record, evidence, generation = self._record, self._evidence, self._state.generation
@@ -412,20 +414,22 @@ class Recovery(Component):
         if generation and phase.rewind_step is not None and self._choose_restore(phase) is None:
             reason = f"step {phase.rewind_step} is neither in memory nor a checkpoint"
             self._context.act(Broadcast(msg.RewindRefused(reason)))
-            self.phase = Training(self._in(self._health.start_seconds), generation, phase.inventory)
+            self.phase = Training(
+                self._from_now(self._health.start_seconds), generation, phase.inventory
+            )
             return
         verdict = None
         if evidence.incident is not None and (verdict := evidence.verdict(self._crash_loops)):
             self._context.amend_incident(evidence.incident, **asdict(verdict))
             if not evidence.judged:
                 evidence.judged = True
-                self.carry_out(None if record.exit_plan else self._judge(verdict))
-                self.await_hosts()
+                self.carry_out(None if record.exit_plan else self._judge_crash(verdict))
+                self.assign_spares_and_await_hosts()
         if not record.exit_plan and not self._hosts.is_full():
             if self._context.now < self._state.monitor.returning_until:
                 return
             self._plan_exit(*self._exit_without_spares(verdict))
-            self.await_hosts()
+            self.assign_spares_and_await_hosts()
         if phase.awaited:
             return
         for drain in evidence.drains:
@@ -434,12 +438,12 @@ class Recovery(Component):
         self._evidence = FailureEvidence()
         self._goodput.on_milestone("stop")
         if not record.exit_plan:
-            self._restart(phase, verdict)
+            self._start_generation(phase, verdict)
         if record.exit_plan:
             self.phase = Saving(math.inf, phase.inventory)
             self._state.uploads.hurry()
 
-    def _judge(self, verdict: Verdict) -> Decision | None:
+    def _judge_crash(self, verdict: Verdict) -> Decision | None:
         failures = list(self._evidence.failures)
         if any(failure.fatal for failure in failures):
             return Decision(fail=f"{verdict.summary}; a restart cannot mend that")
@@ -479,7 +483,7 @@ class Recovery(Component):
         may_restart = phase.rewind_step is None and self._record.may_start_afresh()
         return earlier if earlier or may_restart else best
 
-    def _restart(self, phase: Halting, verdict: Verdict | None) -> None:
+    def _start_generation(self, phase: Halting, verdict: Verdict | None) -> None:
         """Starts the next generation, or else says why the run must end."""
         state, record, now = self._state, self._record, self._context.now
         restore = self._go_back_for_saves(phase, self._choose_restore(phase))
@@ -516,7 +520,9 @@ class Recovery(Component):
             phase.inventory, fork, state.trace_step, state.intervals.snapshot_every_steps
         )
         state.generation, state.started_at = generation, now
-        self.phase = Restoring(self._in(self._health.start_seconds), generation, phase.inventory)
+        self.phase = Restoring(
+            self._from_now(self._health.start_seconds), generation, phase.inventory
+        )
 
     # Restoring.
 
@@ -549,8 +555,8 @@ class Recovery(Component):
             self._goodput.on_recovered(step, restored_from=tiers)
         self._hosts.cordon_drained()
         self.phase = phase = Training(**asdict(phase))
-        self._set_state("running", f"from step {step}")
-        self._allow(phase, self._health.start_seconds)  # The first step may compile.
+        self._journal_state("running", f"from step {step}")
+        self._move_deadline(phase, self._health.start_seconds)  # The first step may compile.
 
     # Training.
 
@@ -558,23 +564,23 @@ class Recovery(Component):
         if self._hangs.on_step(step):
             self._crash_loops.acquit()
         if step.step <= phase.generation.loop_ended_at:
-            self._allow(phase, self._health.start_seconds)
+            self._move_deadline(phase, self._health.start_seconds)
         elif phase.pausing:
-            self._allow(phase, self._health.stop_seconds)
+            self._move_deadline(phase, self._health.stop_seconds)
         else:
-            self._allow(phase, self._hangs.step_deadline.seconds())
+            self._move_deadline(phase, self._hangs.step_deadline.seconds())
         self._crash_loops.on_progress(step.step)
 
     def on_section(self, phase: Running, section: msg.Section) -> None:
         if section.step > self._record.step:
             self._hangs.on_section(section)
-            self._allow(phase, phase.deadline - self._context.now)
+            self._move_deadline(phase, phase.deadline - self._context.now)
 
     def on_loop_ended(self, phase: Running, step: int) -> None:
         """What the script does after its loop may take as long as its start."""
         if not phase.pausing:
             phase.generation.loop_ended_at = step
-            self._allow(phase, self._health.start_seconds)
+            self._move_deadline(phase, self._health.start_seconds)
 
     def on_failed(self, host: str, failure: Failure) -> None:
         phase, failures = self.phase, self._evidence.failures
@@ -586,11 +592,11 @@ class Recovery(Component):
         if isinstance(phase, Running) and self._may_wait(phase):
             seconds = CULPRIT_SECONDS if failure.communication else ALIKE_SECONDS
             if not examining:
-                phase.deadline = min(phase.deadline, self._in(seconds))
+                phase.deadline = min(phase.deadline, self._from_now(seconds))
         elif isinstance(phase, Running) or (
             isinstance(phase, Halting) and phase.rewind_step is not None
         ):
-            self._interrupt()
+            self._halt_now()
 
     def _may_wait(self, phase: Running) -> bool:
         """Whether the reports that are still to come could change who is blamed."""
@@ -612,7 +618,9 @@ class Recovery(Component):
         if self._record.exit_plan:
             self._state.uploads.want_now()  # SIGKILL may come before the audits are over.
         hurried = stopped or self._record.exit_plan
-        self._allow(phase, self._health.stop_seconds if hurried else self._health.start_seconds)
+        self._move_deadline(
+            phase, self._health.stop_seconds if hurried else self._health.start_seconds
+        )
 
     def end_if_finished(self, audits_open: bool) -> None:
         """The workers have exited, and the hosts that leave have had their last step audited."""
@@ -626,9 +634,9 @@ class Recovery(Component):
         if finished_as == "completed":
             self._plan_exit("completed", "every worker has finished")
             self._evidence.planned = None
-        self._interrupt()
+        self._halt_now()
 
-    def _allow(self, phase: Running, seconds: float) -> None:
+    def _move_deadline(self, phase: Running, seconds: float) -> None:
         """Moves the deadline after progress, unless a rank has failed.
 
         A section that the script has declared may move it further, but not while the launch is
@@ -636,14 +644,14 @@ class Recovery(Component):
         """
         if not self._evidence.failures:
             sections = () if self._record.exit_plan else self._hangs.sections.values()
-            phase.deadline, phase.examined = max([self._in(seconds), *sections]), None
+            phase.deadline, phase.examined = max([self._from_now(seconds), *sections]), None
 
     def _on_overdue(self, phase: Running) -> None:
         failures = {} if self._evidence.late_failures else self._evidence.failures
         if any(not failure.communication or not self._state.uses_worker for failure in failures):
-            self._interrupt(self._record.accounted_until)
+            self._halt_now(self._record.accounted_until)
         elif phase.examined is None:
-            phase.deadline, phase.examined = self._in(EXAMINE_SECONDS), {}
+            phase.deadline, phase.examined = self._from_now(EXAMINE_SECONDS), {}
             self._context.act(Broadcast(msg.Examine(self._record.generation)))
         else:
             self._diagnose(phase.examined)
@@ -699,7 +707,7 @@ class Recovery(Component):
             return
         elif best and (save or not stored or best.step > stored[0].step):
             if phase.deadline == math.inf or (uploads.may_start() and now < phase.deadline):
-                phase.deadline = min(phase.deadline, self._in(self._health.stop_seconds))
+                phase.deadline = min(phase.deadline, self._from_now(self._health.stop_seconds))
                 uploads.start(best, phase.inventory.writers(best, self._hosts.host_of))
             if now < phase.deadline:
                 return
@@ -718,7 +726,7 @@ class Recovery(Component):
             uploads.prune()  # What was kept for a rollback is no longer needed.
         self._hosts.cordon_drained(all_of_them=True)
         self._goodput.on_exit(state)
-        self._set_state(state, reason)
+        self._journal_state(state, reason)
         self._context.act(Broadcast(msg.Dismiss(f"the run is {state}")), Exit())
         self.phase = Done(math.inf)
 
@@ -728,10 +736,10 @@ class Recovery(Component):
         if plan is None or EXIT_PRECEDENCE.index(state) > EXIT_PRECEDENCE.index(plan[0]):
             self._context.journal(entries.ExitPlanned(self._context.now, state, reason))
 
-    def _set_state(self, state: State, reason: str) -> None:
+    def _journal_state(self, state: State, reason: str) -> None:
         self._context.journal(entries.StateChanged(self._context.now, state, reason))
 
-    def _in(self, seconds: float) -> float:
+    def _from_now(self, seconds: float) -> float:
         return self._context.now + seconds
 
     def _new_inventory(self) -> Inventory:

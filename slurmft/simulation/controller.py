@@ -10,7 +10,7 @@ import msgspec
 from slurmft.control import events as ev
 from slurmft.control import recovery
 from slurmft.control.hosts.placement import Allocation
-from slurmft.control.launch import is_behind
+from slurmft.control.launch_journal import is_behind
 from slurmft.control.machine import Machine
 from slurmft.control.policies.spikes import Point, point
 from slurmft.health.spikes import HISTORY_STEPS

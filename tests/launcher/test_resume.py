@@ -8,7 +8,7 @@ import pytest
 from slurmft import Config
 from slurmft.control.context import Context
 from slurmft.control.hosts.placement import Allocation
-from slurmft.control.launch import journal_changes
+from slurmft.control.launch_journal import journal_changes
 from slurmft.errors import InputError
 from slurmft.history.entries import Progress, Resumed
 from slurmft.history.journal import JournalWriter, read_record

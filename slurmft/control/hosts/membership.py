@@ -177,7 +177,7 @@ class Membership:
                 self._change(mover, node_rank=node_rank)
         return bool(other) or self[host].node_rank is None
 
-    def fill_node_ranks(self) -> None:
+    def assign_spares(self) -> None:
         """Gives lost and draining hosts' node ranks to spares, if there are enough for all."""
         for host, (reason, _) in self.draining.items():
             if self[host].node_rank is not None:

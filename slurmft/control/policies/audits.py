@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from slurmft.control.decisions import EvictHost, Rollback, Verdict
 from slurmft.control.events import Send
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.history.entries import Audited
 from slurmft.protocol import messages as msg
 

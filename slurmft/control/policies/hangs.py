@@ -1,7 +1,7 @@
 """Says how long a step may take and, when none is completed in time, which rank is stuck."""
 
 from slurmft.control.decisions import RestartNow, Verdict
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.deadline import StepDeadline
 from slurmft.health.hangs import RankState, blame
 from slurmft.protocol.messages import Section, StepDone

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from slurmft.control.decisions import Decision, DrainHost, RestartNow, Verdict
 from slurmft.control.events import Send
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.findings import Finding
 from slurmft.protocol.messages import Preflight
 

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from slurmft.control.decisions import EndReplay, RestartNow, Rollback, Verdict
 from slurmft.control.policies import rollback
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.protocol.messages import NotFinite, Traced
 
 

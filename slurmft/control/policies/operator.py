@@ -4,7 +4,7 @@ from slurmft.config.faults import parse_fault
 from slurmft.control import decisions
 from slurmft.control.decisions import Decision, Verdict
 from slurmft.control.events import Send
-from slurmft.control.state import Component
+from slurmft.control.shared_state import Component
 from slurmft.errors import InputError
 from slurmft.history.record import check_rollback
 from slurmft.history.requests import Cordon, Inject, Request, Restart, Stop, Uncordon

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from slurmft.control.decisions import RestartNow, Rollback, Verdict
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.protocol.messages import CONTENT_BITS, StepDone
 
 KEPT_STEPS = 20_000

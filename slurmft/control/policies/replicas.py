@@ -2,7 +2,7 @@
 
 from slurmft.control.decisions import Decision, RestartNow, Rollback, Verdict
 from slurmft.control.policies.audits import AuditPolicy
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.corruption import NormOutliers, dissenters
 from slurmft.history.entries import Compared
 from slurmft.protocol.messages import StepDone

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from slurmft.control.decisions import RestartNow, Verdict
 from slurmft.control.policies import rollback
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.spikes import HISTORY_STEPS, Spikes
 from slurmft.history.entries import Noted
 from slurmft.protocol.messages import StepDone

@@ -1,7 +1,7 @@
 """Decides whether a host that computes more slowly than the others is worth replacing."""
 
 from slurmft.control.decisions import DrainHost, Verdict
-from slurmft.control.state import Component, ControllerState
+from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.stragglers import Straggler, Stragglers, SustainedSlowdowns
 from slurmft.protocol.messages import StepDone
 

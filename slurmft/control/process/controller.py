@@ -16,7 +16,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config
 from slurmft.control import events as ev
 from slurmft.control.hosts.placement import Allocation
-from slurmft.control.launch import is_behind
+from slurmft.control.launch_journal import is_behind
 from slurmft.control.machine import Machine
 from slurmft.control.policies.repeats import Seen
 from slurmft.control.policies.spikes import point
