@@ -39,6 +39,7 @@ class RestartNow(Decision, frozen=True):
 
     verdict: Verdict | None
     fault_at: float | None = None  # when the fault began, if that was before it was detected
+    trace_step: int | None = None  # after a NaN: replay this step, and report where the NaN arose
 
 
 class RestartAfterStep(Decision, frozen=True):
@@ -51,6 +52,11 @@ class EndReplay(Decision, frozen=True):
     """End a generation that only traced a step. It belongs to an incident that is open already."""
 
     summary: str
+    verdict: Verdict | None = None  # Its hosts are drained. With none, the step is traced again.
+
+
+class AbortLaunch(Decision, frozen=True):
+    """All hosts share a fault. The launch fails, and the drains for that fault are called off."""
 
 
 class StopRun(Decision, frozen=True):
@@ -82,8 +88,15 @@ class EvictHost(Decision, frozen=True):
     verdict: Verdict
 
 
+class CordonHost(Decision, frozen=True):
+    """Cordon a host that runs no ranks. Its fault has an incident already, and no worker halts."""
+
+    host: str
+    lasting: bool = False
+
+
 class ReadmitHosts(Decision, frozen=True):
-    """Start these hosts' agents again."""
+    """Start these hosts' agents again. One outside this allocation is free for later launches."""
 
     hosts: list[str]
     reason: str

@@ -125,7 +125,7 @@ Event = (
 
 
 class Journal(Struct, frozen=True):
-    """The shell makes a batch's entries durable before it acts, unless they are only audits."""
+    """The shell makes a batch's entries durable before it acts, except for audits and joins."""
 
     entry: AnyEntry
 

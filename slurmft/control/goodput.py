@@ -119,7 +119,7 @@ class GoodputTracker:
             for incident in reversed(self._record.incidents) if self._drag else ():
                 if incident.kind == "straggler" and (drag := self._drag.pop(incident.hosts[0], 0)):
                     self._add_loss(incident.number, drag)
-        self.reach(step.step)
+        self.mark_step(step.step)
 
     def on_straggler(self, host: str, straggler: Straggler) -> None:
         """The host has made the last few steps longer, so part of them was not useful."""
@@ -143,8 +143,8 @@ class GoodputTracker:
             self._add(cause, until - since if since is not None else 0.0)
             self._record.accounted_until = until
 
-    def reach(self, step: int) -> None:
-        self._record.step = step
+    def mark_step(self, step: int) -> None:
+        """Remembers the useful seconds at this step, for a rollback to it."""
         self._useful_at[step] = self._record.seconds["useful"]
         if len(self._useful_at) > REMEMBERED_STEPS:
             self._useful_at.popitem(last=False)

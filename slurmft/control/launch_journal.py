@@ -1,4 +1,4 @@
-"""What a new launch journals about itself, given how the last one ended and what the store has."""
+"""Writes a launch's first journal entries, from how the last ended and what the store has."""
 
 from msgspec.structs import replace
 

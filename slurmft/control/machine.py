@@ -74,9 +74,9 @@ class Machine:
             context, allocation, stored, stored_generation, stored_overrides, total
         )
         self._assemble()
-        self.goodput.on_launch(gap)
+        self._goodput.on_launch(gap)
         if found <= known:  # Otherwise the journal is behind, and has missed some pruning too.
-            self.state.reconciler.report_missing(known.difference(found, deleted))
+            self._state.reconciler.report_missing(known.difference(found, deleted))
         self._recovery.launch(launch_journal.reason_not_to_start(context, allocation))
         return self._finish_event()
 
@@ -100,7 +100,8 @@ class Machine:
         return self._finish_event()
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
-        state, recovery, monitor = self.state, self._recovery, self.state.monitor
+        """Routes one event, and returns what the shell must journal, send and do because of it."""
+        state, recovery, monitor = self._state, self._recovery, self._state.monitor
         if isinstance(recovery.phase, Done) and not isinstance(event, ev.Pruned | ev.Located):
             return []
         if (gap := now - self._context.now) > STALL_SECONDS or monitor.checking_network:
@@ -108,8 +109,6 @@ class Machine:
             recovery.on_stall(gap)
         self._context.now = now
         match event:
-            case ev.Received(message=msg.Heartbeat()) if event.hosts:
-                state.hosts.hear_all(event.hosts)
             case ev.Received():
                 self._on_message(event.host, event.message, event.hosts or (event.host,))
             case ev.Tick():
@@ -148,14 +147,15 @@ class Machine:
         return self._finish_event()
 
     def _assemble(self) -> None:
-        self.goodput = GoodputTracker(self._context)
-        self.state = state = ControllerState(
-            self._context, self._allocation, self.goodput.useful_at
+        """Builds the parts, which read the record as a launch or an earlier controller left it."""
+        self._goodput = GoodputTracker(self._context)
+        self._state = state = ControllerState(
+            self._context, self._allocation, self._goodput.useful_at
         )
         state.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
-        self._recovery = Recovery(state, self.goodput)
-        self.audits = AuditPolicy(state)
-        self._replicas = ReplicaPolicy(state, self.audits)
+        self._recovery = Recovery(state, self._goodput)
+        self._audits = AuditPolicy(state)
+        self._replicas = ReplicaPolicy(state, self._audits)
         self._repeats = RepeatPolicy(state, self._seen)
         self._spikes = SpikePolicy(state, self._history)
         self._nans = NanPolicy(state)
@@ -166,35 +166,39 @@ class Machine:
     def _take_over(self, measured_step: int) -> None:
         """Whether or not the workers go on, the steps that they have done must be measured."""
         self._assemble()
-        state = self.state
+        state = self._state
         state.hosts.expect_back()
         if self.record.generation:
             self._context.write_progress(measured_step)
             state.generation = Generation(self._context, state.hosts, state.uploads)
 
     def _finish_event(self) -> list[ev.Action]:
+        """Lets the recovery leave a phase that has all it waits for, and returns the actions.
+
+        This is where a halt that every host has answered becomes the next generation.
+        """
         if not isinstance(self._recovery.phase, Running):
             generation = self.record.generation
             self._recovery.advance()
             if self.record.generation != generation:
-                self.audits.on_generation()
+                self._audits.on_generation()
         if actions := self._context.take_actions():
-            self.state.reconciler.on_actions(actions)
+            self._state.reconciler.on_actions(actions)
         return actions + self._context.take_actions()
 
     def _on_tick(self) -> None:
         recovery, now = self._recovery, self._context.now
-        recovery.carry_out(*self.state.monitor.on_tick())
-        self.state.uploads.on_tick()
-        self.state.reconciler.on_tick()
+        recovery.carry_out(*self._state.monitor.on_tick())
+        self._state.uploads.on_tick()
+        self._state.reconciler.on_tick()
         if now - self._progress_at > PROGRESS_SECONDS:
             self._progress_at = now
             self._context.write_progress()
         if isinstance(recovery.phase, Training):
             self._hardware.check_spares()
             recovery.phase.generation.snapshots.advance()
-            self.audits.on_tick()
-            recovery.end_if_finished(self.audits.are_open)
+            self._audits.on_tick()
+            recovery.end_if_finished(self._audits.are_open)
         recovery.on_tick()
 
     def _on_request(self, event: ev.Asked) -> None:
@@ -208,8 +212,8 @@ class Machine:
             self._context.act(ev.Answer(event.name, True, answer))
 
     def _on_message(self, host: str, message: msg.AgentMessage, hosts: Collection[str]) -> None:
-        """`hosts` are all those that the message speaks for."""
-        state, recovery, record = self.state, self._recovery, self.record
+        """Routes an agent's message. `hosts` are all those that it speaks for."""
+        state, recovery, record = self._state, self._recovery, self.record
         members, phase, generation = state.hosts, recovery.phase, state.generation
         if host not in members.addresses:
             if not members.is_member(host):
@@ -262,13 +266,13 @@ class Machine:
             case msg.Failed():
                 recovery.on_failed(host, message.failure)
             case msg.Miscomputed():
-                recovery.carry_out(self.audits.on_miscomputed(host, message))
+                recovery.carry_out(self._audits.on_miscomputed(host, message))
             case _ if isinstance(phase, Running):
                 self._on_report(phase, host, message, hosts)
 
     def _on_save(self, message: msg.CheckpointWanted) -> None:
-        """It counts during a halt too, since the run may resume after its step."""
-        uploads, restored = self.state.uploads, self.state.pins.restore_point
+        """Records a script's save. It counts during a halt too, as the run may resume after it."""
+        uploads, restored = self._state.uploads, self._state.pins.restore_point
         if message.step > self.record.resume_step:
             uploads.saves.request(SnapshotId(message.generation, message.step))
         elif restored:  # The state is still the one that was restored.
@@ -282,12 +286,9 @@ class Machine:
     def _on_report(
         self, phase: Running, host: str, message: msg.AgentMessage, hosts: Collection[str]
     ) -> None:
-        state, recovery, generation, count = (
-            self.state,
-            self._recovery,
-            phase.generation,
-            len(hosts),
-        )
+        """Routes news of the running generation. Most of it waits at a barrier for all hosts."""
+        state, recovery = self._state, self._recovery
+        generation, count = phase.generation, len(hosts)
         match message:
             case msg.Snapshotted():
                 if generation.snapshots.on_snapshotted(host, message, count):
@@ -297,15 +298,15 @@ class Machine:
             case msg.Spawned():
                 state.hosts[host].workers = message.pids
                 if generation.reached["fork"].add(host, None, count=count):
-                    self.goodput.on_milestone("fork")
+                    self._goodput.on_milestone("fork")
                     if not state.uses_worker:
                         recovery.become_training(phase, [])
             case msg.Reached():
                 if message.milestone == "build" and not state.uses_worker:
                     state.uses_worker = True
-                    self.goodput.on_worker_built()
+                    self._goodput.on_worker_built()
                 if generation.reached[message.milestone].add(host, None, count=count):
-                    self.goodput.on_milestone(message.milestone)
+                    self._goodput.on_milestone(message.milestone)
             case msg.Restored():
                 if found := generation.restored.add(host, message, count=count):
                     recovery.on_restored(phase, list(found.values()))
@@ -323,14 +324,14 @@ class Machine:
                 if traces := generation.traced.add(host, message, count=count):
                     recovery.carry_out(self._nans.on_traced(traces))
             case msg.Recorded():
-                self.audits.on_recorded(host, message, phase.pausing)
+                self._audits.on_recorded(host, message, phase.pausing)
                 if isinstance(phase, Training):
-                    self.audits.assign()
+                    self._audits.assign()
             case msg.Repeated():
-                recovery.carry_out(self.audits.on_repeated(host, message))
+                recovery.carry_out(self._audits.on_repeated(host, message))
                 if isinstance(recovery.phase, Training):
-                    self.audits.assign()
-                recovery.end_if_finished(self.audits.are_open)
+                    self._audits.assign()
+                recovery.end_if_finished(self._audits.are_open)
             case msg.Paused():
                 if not phase.pausing:  # The last controller may have told only some hosts to pause.
                     recovery.halt_after_step()
@@ -343,26 +344,28 @@ class Machine:
             case msg.Finished():
                 if stopped := generation.finished.add(host, message.stopped, count=count):
                     recovery.on_finished(phase, any(stopped.values()))
-                    recovery.end_if_finished(self.audits.are_open)
+                    recovery.end_if_finished(self._audits.are_open)
 
     def _on_step(self, step: msg.StepDone) -> None:
+        """Takes a step that every rank has completed to the accounts, recovery and policies."""
         recovery, phase = self._recovery, self._recovery.phase
-        self.state.uses_worker = True
-        self.goodput.on_step(step, training=isinstance(phase, Training))
+        self._state.uses_worker = True
+        self._goodput.on_step(step, training=isinstance(phase, Training))
+        self.record.step = step.step
         if step.total_steps and step.total_steps != self.record.total_steps:
             self._context.write_progress(total_steps=step.total_steps)
-        self.state.intervals.on_step(step)
+        self._state.intervals.on_step(step)
         self._context.act(ev.Measure(step))
         if not isinstance(phase, Training):
             return
         recovery.on_step(phase, step)
         if self._nans.on_step(step.step):
-            self.goodput.on_recovered(step.step - 1)
+            recovery.on_replay_passed(step.step)
         policies = (self._repeats, self._replicas, self._spikes)
         if decision := next(filter(None, (policy.on_step(step) for policy in policies)), None):
             recovery.carry_out(decision)
             return
         for host, straggler in self._stragglers.on_step(step):
-            self.goodput.on_straggler(host, straggler)
+            self._goodput.on_straggler(host, straggler)
             recovery.carry_out(self._stragglers.judge(host, straggler, step.seconds))
-        self.audits.on_step(step, phase.pausing)
+        self._audits.on_step(step, phase.pausing)

@@ -9,6 +9,15 @@
 
 Every way into a generation, and every way out of the run, passes through Halting: the agents end
 their workers and list the snapshots that they hold. No other file sets the phase or its deadline.
+
+A lost host takes this path, from the monitor's `LoseHost` to the next step:
+
+    carry_out -> _lose_host -> _remove_host   cordon the host
+    _halt_now -> become_halting               open an incident, and order every agent to halt
+    assign_spares_and_await_hosts             give its node rank to a spare (hosts/membership.py)
+    on_halted -> _advance_halting             collect their snapshot lists (snapshots/inventory.py)
+    _start_generation                         choose a snapshot, and start workers (generation.py)
+    on_restored -> become_training            close the incident
 """
 
 import math
@@ -119,7 +128,11 @@ class FailureEvidence(Struct):
 
 
 class Recovery(Component):
-    """Owns the phase and the failure evidence, and carries out the policies' decisions."""
+    """Owns the phase, the failure evidence and the step to trace, and carries out decisions.
+
+    It works on the hosts (`_hosts`), reads the run's tables (`_record`), and journals entries and
+    sends orders through `_context`. Calls to `_goodput` only account for time, and decide nothing.
+    """
 
     def __init__(self, state: ControllerState, goodput: GoodputTracker) -> None:
         super().__init__(state)
@@ -127,6 +140,7 @@ class Recovery(Component):
         self._crash_loops = CrashLoopPolicy(self._context, self._hosts)
         self._hangs = HangPolicy(state)
         self._evidence = FailureEvidence()
+        self._trace_step: int | None = None  # Workers are to replay it, and say where a NaN arose.
         self.phase: Phase = Halting(self._context.now, self._new_inventory())
 
     # The three ways in which a controller begins.
@@ -156,7 +170,10 @@ class Recovery(Component):
     # Decisions.
 
     def carry_out(self, *made: Decision | None) -> None:
-        """A rollback is journaled first, so that a run that is killed on the way still makes it."""
+        """Carries out each decision, in order.
+
+        A rollback is journaled first, so that a run that is killed on the way still makes it.
+        """
         for decision in filter(None, made):
             if decision.rollback:
                 self._roll_back(decision.rollback)
@@ -166,18 +183,20 @@ class Recovery(Component):
                 case LoseHost():
                     self._lose_host(decision)
                 case decisions.RestartNow(verdict=verdict):
+                    if verdict and verdict.kind in ("operator", "nan"):  # These end any trace.
+                        self._trace_step = decision.trace_step
                     if verdict and verdict.kind == "operator":
-                        self._evidence.planned, self._state.trace_step = verdict, None
+                        self._evidence.planned = verdict
                     elif verdict:
                         self._evidence.detected = verdict
                     self._halt_now(decision.fault_at)
                 case decisions.RestartAfterStep():
                     self.halt_after_step(decision.verdict)
                 case decisions.EndReplay():
-                    self._goodput.on_replay_ended()
-                    if decision.summary:
-                        self._journal_state("recovering", decision.summary)
-                    self.become_halting()
+                    self._end_replay(decision.summary, decision.verdict)
+                case decisions.AbortLaunch():
+                    self._hosts.draining.clear()
+                    self._halt_now()
                 case decisions.StopRun():
                     self._stop(decision.state, decision.reason)
                 case decisions.DrainHost():
@@ -185,6 +204,8 @@ class Recovery(Component):
                 case decisions.EvictHost(verdict=verdict):
                     outage = bool(decision.rollback or self._record.exit_plan)
                     self._remove_host(verdict, verdict.summary, outage=outage, lasting=True)
+                case decisions.CordonHost(host=host):
+                    self._hosts.cordon(host, self._hosts[host].reason, decision.lasting)
                 case decisions.ReadmitHosts():
                     self._readmit(decision)
 
@@ -196,6 +217,16 @@ class Recovery(Component):
         chosen = entries.RollbackChosen(now, step, rollback.exact, overrides, rollback.bad_step)
         self._context.journal(chosen)
 
+    def _end_replay(self, summary: str, verdict: Verdict | None) -> None:
+        if verdict:
+            self._trace_step = None
+            for host in filter(self._hosts.is_member, verdict.hosts):
+                self._hosts.draining[host] = (verdict.summary, False)
+        self._goodput.on_replay_ended()
+        if summary:
+            self._journal_state("recovering", summary)
+        self.become_halting()
+
     def _stop(self, state: State, reason: str) -> None:
         first, self._hosts.job_is_ending = self._record.exit_plan is None, True
         self._plan_exit(state, reason)
@@ -206,6 +237,7 @@ class Recovery(Component):
             self.halt_after_step(Verdict("preemption", reason) if state == "requeued" else None)
 
     def _lose_host(self, lost: LoseHost, outage: bool = False) -> None:
+        """Removes a host that is gone, unless it has been cordoned already."""
         if self._hosts.is_member(host := lost.host):
             ranks = self._hosts.ranks(host)
             verdict = Verdict("host_lost", f"{host} {lost.reason}", [host], ranks, lost.evidence)
@@ -232,7 +264,7 @@ class Recovery(Component):
         outage: bool = False,
         lasting: bool = False,
     ) -> None:
-        """Cordons the verdict's host. The workers halt if it had ranks, or for an `outage`."""
+        """Cordons the verdict's host, and halts the workers if it had ranks or for an `outage`."""
         phase, lost, (host,) = self.phase, self._evidence.lost, verdict.hosts
         self._hosts.cordon(host, reason, lasting)
         self._state.uploads.on_host_lost(host)
@@ -260,11 +292,12 @@ class Recovery(Component):
                     break
                 if incident.kind == "host_lost" and incident.hosts and hosts >= {*incident.hosts}:
                     self._context.amend_incident(incident.number, **asdict(acquittal))
+        here = [host for host in decision.hosts if host in self._hosts.allocation.domains]
         for host in decision.hosts:
             if not self._hosts.is_member(host):
                 self._hosts.readmit(host, decision.reason)
-        if hosts and not self._record.exit_plan:
-            self._context.act(StartAgents(decision.hosts))
+        if here and not self._record.exit_plan:
+            self._context.act(StartAgents(here))
             self.assign_spares_and_await_hosts()
 
     # Ending a generation.
@@ -301,6 +334,7 @@ class Recovery(Component):
             self.become_halting(grace_seconds=grace_seconds)
 
     def become_halting(self, rewind_step: int | None = None, grace_seconds: float = 0.0) -> None:
+        """Orders every agent to list its snapshots and, except for a rewind, to end its workers."""
         record, kill = self._record, rewind_step is None
         self.phase = Halting(math.inf, self._new_inventory(), set(), grace_seconds, rewind_step)
         self._context.act(Broadcast(msg.Halt(record.generation, kill, record.step, grace_seconds)))
@@ -322,7 +356,7 @@ class Recovery(Component):
             if plain and not self._evidence.failures:
                 self._goodput.charge("useful")
                 if now - self._state.started_at > self._health.start_seconds:
-                    self._crash_loops.on_progress(math.inf)
+                    self.carry_out(*self._crash_loops.on_progress(math.inf))
                 self._move_deadline(phase, self._health.start_seconds)
             waits = self._state.uploads.saves.may_hold_workers_up
             if (waits or phase.generation.rewind_to is not None) and not self._record.exit_plan:
@@ -378,9 +412,10 @@ class Recovery(Component):
     # Halting.
 
     def assign_spares_and_await_hosts(self) -> None:
-        """Fills the empty node ranks, and waits for the hosts that will run or hold something.
+        """Gives the empty node ranks to spares, then sets whose answers the halt waits for.
 
-        Idle spares are not awaited, so they cannot hold the run up.
+        It is called whenever the hosts change, and does nothing outside Halting. The halt waits for
+        the hosts that will run ranks or may hold shards, so an idle spare cannot delay the run.
         """
         phase, hosts, health = self.phase, self._hosts, self._health
         if not isinstance(phase, Halting):
@@ -393,11 +428,13 @@ class Recovery(Component):
         phase.deadline = self._from_now(phase.grace_seconds + seconds)
 
     def on_halted(self, host: str, message: msg.Halted) -> None:
+        """Adds a host's list of snapshots to the inventory."""
         if isinstance(self.phase, Halting) and message.generation == self._record.generation:
             self.phase.inventory.add(host, message)
             self.phase.awaited.discard(host)
 
     def _lose_latecomers(self, phase: Halting) -> None:
+        """Counts the hosts that have not answered the halt by its deadline as lost."""
         hosts = self._hosts
         # Hosts that are still starting get only so long, once warm spares could replace them.
         if phase.awaited and len(phase.awaited) <= len(hosts.warm_spares()):
@@ -408,6 +445,7 @@ class Recovery(Component):
             self._lose_host(LoseHost(host, reason))
 
     def _advance_halting(self, phase: Halting) -> None:
+        """Once all have answered, judges the failure, and starts a generation or goes to Saving."""
         record, evidence, generation = self._record, self._evidence, self._state.generation
         if phase.awaited:
             return
@@ -464,6 +502,8 @@ class Recovery(Component):
         return "requeued" if allocation.can_requeue else "failed", reason
 
     def _choose_restore(self, phase: Halting, up_to_step: float = math.inf) -> SnapshotId | None:
+        """Returns the newest complete snapshot or checkpoint that the run may resume from."""
+
         def is_allowed(id: SnapshotId) -> bool:
             wanted = phase.rewind_step in (None, id.step) and self._record.allows(id.step)
             return wanted and id.step <= up_to_step and id not in self._state.uploads.rejected
@@ -484,7 +524,7 @@ class Recovery(Component):
         return earlier if earlier or may_restart else best
 
     def _start_generation(self, phase: Halting, verdict: Verdict | None) -> None:
-        """Starts the next generation, or else says why the run must end."""
+        """Chooses the restore point and starts the workers, or else plans a failed exit."""
         state, record, now = self._state, self._record, self._context.now
         restore = self._go_back_for_saves(phase, self._choose_restore(phase))
         if restore is None and not record.may_start_afresh():
@@ -505,7 +545,7 @@ class Recovery(Component):
                 return
         # Stop tracing NaNs after a second crash: the tracer itself may be the cause.
         if verdict and verdict.kind == "worker_exit" and restarts > 1:
-            state.trace_step = None
+            self._trace_step = None
         fork = phase.rewind_step is None
         why = verdict.summary if verdict else "a start" if fork else "a rewind"
         self._context.journal(
@@ -517,7 +557,7 @@ class Recovery(Component):
         self._hangs.on_generation()
         generation = Generation(self._context, self._hosts, state.uploads)
         generation.start(
-            phase.inventory, fork, state.trace_step, state.intervals.snapshot_every_steps
+            phase.inventory, fork, self._trace_step, state.intervals.snapshot_every_steps
         )
         state.generation, state.started_at = generation, now
         self.phase = Restoring(
@@ -527,6 +567,7 @@ class Recovery(Component):
     # Restoring.
 
     def on_restored(self, phase: Running, reports: list[msg.Restored]) -> None:
+        """Every host has restored. Training begins, unless some saved tensor went to no rank."""
         if extra := sorted(unclaimed.common(report.unclaimed for report in reports)):
             more = f" and {len(extra) - 8} more" if len(extra) > 8 else ""
             reason = f"the checkpoint has tensors that no rank has: {', '.join(extra[:8])}{more}"
@@ -546,12 +587,13 @@ class Recovery(Component):
             self.carry_out(decisions.RestartNow(Verdict("storage", summary, ranks=[message.rank])))
 
     def become_training(self, phase: Running, tiers: list[str]) -> None:
+        """Journals the step that the run has resumed from, and closes the incident."""
         step = self._record.resume_step
         self._goodput.on_restored(step, self._state.uses_worker)
         named = self._record.rollback_is_exact and self._record.rollback_step is not None
         by_choice = named or phase.generation.is_rewind
         self._context.journal(entries.Resumed(self._context.now, step, tiers, by_choice))
-        if self._state.trace_step is None:  # A traced replay does not end the outage.
+        if self._trace_step is None:  # A traced replay does not end the outage.
             self._goodput.on_recovered(step, restored_from=tiers)
         self._hosts.cordon_drained()
         self.phase = phase = Training(**asdict(phase))
@@ -569,7 +611,12 @@ class Recovery(Component):
             self._move_deadline(phase, self._health.stop_seconds)
         else:
             self._move_deadline(phase, self._hangs.step_deadline.seconds())
-        self._crash_loops.on_progress(step.step)
+        self.carry_out(*self._crash_loops.on_progress(step.step))
+
+    def on_replay_passed(self, step: int) -> None:
+        """The step that had a NaN was finite in a plain replay, which ends the outage."""
+        self._trace_step = None
+        self._goodput.on_recovered(step - 1)
 
     def on_section(self, phase: Running, section: msg.Section) -> None:
         if section.step > self._record.step:
@@ -696,11 +743,8 @@ class Recovery(Component):
         best = phase.inventory.newest(
             lambda id: id not in uploads.rejected and record.allows(id.step)
         )
-        save, reconciler = (
-            uploads.saves.next_before_exit(phase.inventory, best),
-            self._state.reconciler,
-        )
-        best = save or best
+        save = uploads.saves.next_before_exit(phase.inventory, best)
+        best, reconciler = save or best, self._state.reconciler
         if reconciler.taken_over:
             state, reason = "failed", reconciler.error
         elif uploads.current and (uploads.current.id == best or not uploads.current.waiting):
@@ -731,7 +775,7 @@ class Recovery(Component):
         self.phase = Done(math.inf)
 
     def _plan_exit(self, state: State, reason: str) -> None:
-        """Decides that the next halt is this launch's last."""
+        """Journals that the next halt is this launch's last, and the state that it ends in."""
         plan = self._record.exit_plan
         if plan is None or EXIT_PRECEDENCE.index(state) > EXIT_PRECEDENCE.index(plan[0]):
             self._context.journal(entries.ExitPlanned(self._context.now, state, reason))

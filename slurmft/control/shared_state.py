@@ -1,4 +1,4 @@
-"""The state that the recovery and the policies share."""
+"""The parts that the recovery and the policies both work on. The phase is not among them."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,6 @@ class ControllerState:
         self.reconciler = Reconciler(context, self.uploads)
         self.generation: Generation | None = None  # None until this launch has started workers
         self.started_at = context.now  # when the generation began, or else this controller
-        self.trace_step: int | None = None  # workers are to replay it, and say where a NaN arose
         self.uses_worker = False  # a plain script has no Worker, and reports no steps
 
 

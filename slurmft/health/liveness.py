@@ -1,7 +1,6 @@
 """Which hosts have gone silent, in constant time per heartbeat."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from itertools import islice, takewhile
 
 
@@ -16,12 +15,6 @@ class Liveness:
     def hear(self, host: str, now: float) -> None:
         self._heard[host] = now - self._deaf_seconds
         self._heard.move_to_end(host)
-
-    def hear_all(self, hosts: Iterable[str], now: float) -> None:
-        heard, at = self._heard, now - self._deaf_seconds
-        for host in hosts:
-            heard[host] = at
-            heard.move_to_end(host)
 
     def forget(self, host: str) -> None:
         self._heard.pop(host, None)

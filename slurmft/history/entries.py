@@ -21,9 +21,9 @@ class HostRecord(Struct, kw_only=True):
     reason: str = ""
     exclusion: Literal["none", "expiring", "lasting"] = "none"  # from later launches
     cordoned_at: float | None = None  # if it counts towards the cap on cordons
-    # These three change too often to journal; they reach readers in the summary.
+    pid: int | None = None  # its agent's, once that has joined
+    # These two change too often to journal; they reach readers in the summary.
     last_heartbeat: float | None = None
-    pid: int | None = None
     workers: dict[int, int] = {}
 
 
@@ -171,6 +171,13 @@ class HostChanged(Entry):
     host: HostRecord
 
 
+class AgentJoined(Entry):
+    """A host's agent has joined this launch, so a later controller expects to hear from it."""
+
+    host: str
+    pid: int
+
+
 class HostForgotten(Entry):
     host: str
 
@@ -237,6 +244,7 @@ AnyEntry = (
     | Compared
     | StateChanged
     | HostChanged
+    | AgentJoined
     | HostForgotten
     | GenerationStarted
     | Resumed

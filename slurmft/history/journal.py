@@ -17,6 +17,7 @@ import msgspec
 
 from slurmft.errors import CorruptError
 from slurmft.history.entries import (
+    AgentJoined,
     AnyEntry,
     Audited,
     Began,
@@ -62,9 +63,9 @@ class JournalWriter:
         for entry in entries:
             self._file.add(line := encode_line(entry, self._end))
             self._end += len(line)
-        # Audits come by the thousand, and losing one only makes a rollback go further. They are
-        # synced with the next entry, and so before any checkpoint is deleted on their word.
-        self._must_sync |= not all(isinstance(entry, Audited) for entry in entries)
+        # Audits and joins come by the thousand, so they are synced only with the next entry: before
+        # a generation starts, or a checkpoint is deleted on an audit's word.
+        self._must_sync |= not all(isinstance(entry, Audited | AgentJoined) for entry in entries)
 
     @files.retrying
     def flush(self) -> int:
@@ -165,7 +166,7 @@ def _check_entry(entry: AnyEntry, record: RunRecord) -> None:
             raise ValueError(f"{entry.job_id!r} is not a job id")
         case Progress() if not all(abs(value) < 1e100 for value in entry.seconds.values()):
             raise ValueError("a Progress entry has an impossible number of seconds")
-        case HostForgotten() if entry.host not in record.hosts:
+        case AgentJoined() | HostForgotten() if entry.host not in record.hosts:
             raise ValueError(f"host {entry.host} has not been named before")
         case IncidentChanged() if not 0 <= entry.incident.number <= len(record.incidents):
             raise ValueError(f"the incidents before number {entry.incident.number} are missing")

@@ -3,7 +3,7 @@
 The controller applies each entry as it writes it, so its tables and a reader's cannot differ.
 Only gauges, which change with every step or heartbeat, are set directly. `step`, `seconds` and
 `accounted_until` are journaled now and then, as Progress. `snapshots`, and each host's
-`last_heartbeat`, `pid` and `workers`, reach readers in the summary alone.
+`last_heartbeat` and `workers`, reach readers in the summary alone.
 
 The summary stores them: fields may be added with defaults, and none may change its meaning.
 """
@@ -17,6 +17,7 @@ from slurmft.checkpoint.catalog import lineage
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
 from slurmft.history.entries import (
+    AgentJoined,
     AnyEntry,
     Audited,
     Began,
@@ -207,6 +208,8 @@ class RunRecord(Struct, kw_only=True):
             case HostChanged():
                 self._note_move(entry.host)
                 self.hosts[entry.host.id] = entry.host
+            case AgentJoined():
+                self.hosts[entry.host].pid = entry.pid
             case HostForgotten():
                 del self.hosts[entry.host]
             case GenerationStarted():

@@ -11,12 +11,12 @@ from slurmft.control import events as ev
 from slurmft.control import recovery
 from slurmft.control.hosts.placement import Allocation
 from slurmft.control.launch_journal import is_behind
-from slurmft.control.machine import Machine
 from slurmft.control.policies.spikes import Point, point
 from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.entries import AnyEntry, Resumed
 from slurmft.history.record import RunRecord
 from slurmft.simulation.cluster import Cluster
+from slurmft.simulation.machine import SimulatedMachine
 from slurmft.simulation.store import Request
 
 Directory = Literal["sound", "full", "missing"]
@@ -30,7 +30,7 @@ class Controller:
         self._cluster = cluster
         self._clock = cluster.clock
         self.record = RunRecord()
-        self.machine: Machine | None = None
+        self.machine: SimulatedMachine | None = None
         self.builtin = True  # False for a script, which may have no Worker
         # Each listener gets the machine's actions, in runs of one kind.
         self.listeners: list[Callable[[list[ev.Action]], None]] = []
@@ -116,9 +116,9 @@ class Controller:
         machine = self.machine
         self._clock.after(seconds, lambda: call(*arguments) if machine is self.machine else None)
 
-    def _new_machine(self, allocation: Allocation) -> Machine:
+    def _new_machine(self, allocation: Allocation) -> SimulatedMachine:
         config, now, history = self._cluster.fitted, self._clock.now, list(self._history)
-        self.machine = Machine(config, self.record, allocation, self.builtin, now, history)
+        self.machine = SimulatedMachine(config, self.record, allocation, self.builtin, now, history)
         return self.machine
 
     def _carry_out(self, actions: list[ev.Action]) -> None:

@@ -3,20 +3,18 @@
 These are played in full: the first steps of a launch and of a generation, each that becomes a
 checkpoint, the last snapshots before a fault, a whole rotation of audits before a host turns
 wrong, and all steps while something is amiss. The rest are charged at the intervals that the
-controller has chosen. `_forecast` and `_account` are the simulator's only way inside its machine.
+controller has chosen.
 """
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
-from slurmft.control import recovery
-from slurmft.control.machine import Machine
 from slurmft.control.policies.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
 from slurmft.control.snapshots.intervals import SAMPLES
 from slurmft.health.deadline import COLD_STEPS
 from slurmft.health.spikes import LEVEL_REPORTS
 from slurmft.simulation.faults import Kind
+from slurmft.simulation.machine import Forecast, SimulatedMachine
 from slurmft.simulation.merged import MergedFleet
 from slurmft.simulation.training import Job, Worker
 from slurmft.simulation.world import World
@@ -24,31 +22,6 @@ from slurmft.simulation.world import World
 FIRST_STEPS = 3 * SAMPLES  # of a launch, in which the controller times snapshots and audits
 MAX_ROTATION_STEPS = 20_000
 SLOW_STEPS = 160  # well past the time that it takes to name a straggler, which may have to be kept
-
-
-class Forecast(NamedTuple):
-    is_calm: bool
-    checkpoint_at: float | None  # when the next is due by the clock; unknown while one is written
-    audit_every_steps: float
-
-
-def _forecast(machine: Machine) -> Forecast:
-    uploads = machine.state.uploads
-    return Forecast(
-        isinstance(machine.phase, recovery.Training)
-        and not (uploads.is_owed or machine.phase.pausing),
-        uploads.next_at if uploads.current is None else None,
-        machine.audits.every_steps(),
-    )
-
-
-def _account(machine: Machine, steps: int, seconds: dict[str, float]) -> None:
-    """Leaves the controller as if it had seen these healthy steps."""
-    goodput, record = machine.goodput, machine.record
-    for cause, spent in seconds.items():
-        goodput.charge(cause, (record.accounted_until or 0) + spent)
-    goodput.reach(record.step + steps)
-    machine.audits.last_step += steps
 
 
 class Leaps:
@@ -68,7 +41,7 @@ class Leaps:
         self._played[launch := world.supervisor.launches] += 1
         if self._played[launch] < FIRST_STEPS or worker.cadence or worker.record_from:
             return False
-        forecast = _forecast(machine)
+        forecast = machine.forecast()
         if not forecast.is_calm or world.needs_ticks() or _is_degraded(job, forecast):
             return False
         steps = self._next_to_play(worker, forecast) - 1 - job.state.step
@@ -115,11 +88,11 @@ class Leaps:
         return min(wanted)
 
 
-def _land(machine: Machine, worker: Worker, steps: int, seconds: dict[str, float]) -> None:
+def _land(machine: SimulatedMachine, worker: Worker, steps: int, seconds: dict[str, float]) -> None:
     if worker.alive and not worker.job.is_blocked:
         worker.job.advance(worker.state.step + steps)
         worker.state = worker.job.state
-        _account(machine, steps, seconds)
+        machine.pass_over(steps, seconds)
         worker.proceed()
 
 

@@ -82,9 +82,23 @@ def test_added_hosts_outlast_the_controller_but_not_the_launch():
     script = training()
     script.post(ev.HostsAllocated({"c": "rack1"}))
     script.actions += script.new_machine().adopt(0)
-    assert script.machine.state.hosts.spares() == ["c"]
+    assert script.machine._state.hosts.spares() == ["c"]
     script.launch()
     assert list(script.record.domains) == list(script.record.hosts) == ["a", "b"]
+
+
+def test_the_journal_alone_tells_a_new_controller_which_agents_to_expect():
+    script = training()
+    script.post(ev.HostsAllocated({"c": "rack1", "d": "rack1"}))
+    script.join("c")  # It then dies with the controller, while d is still starting.
+    script.actions += script.new_machine().adopt(0)
+    before = len(script.entries())
+    script.join("ab")
+    assert len(script.entries()) == before, "the same agents are not journaled again"
+    for second in range(1, 2 * int(CONFIG.health.host_silence_seconds)):
+        for event in (*(ev.Received(host, msg.Heartbeat()) for host in "ab"), ev.Tick()):
+            script.machine.handle(event, 1000.0 + second)
+    assert [script.record.hosts[host].state for host in "cd"] == ["cordoned", "spare"]
 
 
 def test_a_scripts_total_and_the_reset_of_the_restart_count_are_journaled():

@@ -1,1 +1,1 @@
-"""Which hosts the run has, where their ranks go, and when one is lost or at fault."""
+"""Which hosts the run has, where their ranks go, and when one is lost."""

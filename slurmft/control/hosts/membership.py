@@ -14,7 +14,7 @@ from slurmft.control.decisions import Verdict
 from slurmft.control.events import Cordoned, Readmitted, Send
 from slurmft.control.hosts.placement import Allocation, choose_peers
 from slurmft.health.liveness import Liveness
-from slurmft.history.entries import HostChanged, HostForgotten, HostRecord, HostsAdded
+from slurmft.history.entries import AgentJoined, HostChanged, HostForgotten, HostRecord, HostsAdded
 from slurmft.protocol.messages import Address, Dismiss, Join
 
 
@@ -71,7 +71,7 @@ class Membership:
         return [self.by_node_rank[node_rank] for node_rank in sorted(self.by_node_rank)]
 
     def spares(self) -> list[str]:
-        """The spares, with the readiest first."""
+        """Returns the spares in the order in which they are used: warm first, and benched last."""
         positions = self.allocation.positions
         return sorted(
             self._spares - self.draining.keys(),
@@ -121,7 +121,8 @@ class Membership:
 
     def join(self, message: Join) -> None:
         self.addresses[message.host] = message.peer_address
-        self[message.host].pid = message.pid
+        if self[message.host].pid != message.pid:
+            self._context.journal(AgentJoined(self._context.now, message.host, message.pid))
         self.any_joined = True
         while self._lost_early:
             if not self.is_member(host := self._lost_early.pop()):
@@ -129,7 +130,7 @@ class Membership:
         (self.warm.add if message.warm else self.warm.discard)(message.host)
 
     def expect_back(self) -> None:
-        """Agents that knew the last controller are lost unless they find this one."""
+        """Starts the silence timer of each agent that the journal shows to have joined."""
         for host in self.allocation.domains:
             if self.is_member(host) and self[host].pid:
                 self.any_joined = True
@@ -139,12 +140,6 @@ class Membership:
     def hear(self, host: str) -> None:
         self._hosts[host].last_heartbeat = now = self._context.now
         self.liveness.hear(host, now)
-
-    def hear_all(self, hosts: Iterable[str]) -> None:
-        joined, now = [host for host in hosts if host in self.addresses], self._context.now
-        for host in joined:
-            self._hosts[host].last_heartbeat = now
-        self.liveness.hear_all(joined, now)
 
     def tolerate(self, verdict: Verdict, why: str) -> None:
         """Journals, once, that the verdict's host has a fault and stays all the same."""
@@ -227,16 +222,15 @@ class Membership:
         self._context.act(Cordoned(self[host]))
 
     def readmit(self, host: str, reason: str) -> None:
+        """Makes a cordoned host a spare, or forgets it if it is not in this allocation."""
         self._cordoned_at.pop(host, None)
-        self._spares.add(host)
-        self._change(
-            host, state="spare", reason=reason, pid=None, cordoned_at=None, exclusion="none"
-        )
-        self._context.act(Readmitted(host))
-
-    def forget(self, host: str) -> None:
-        self._cordoned_at.pop(host, None)
-        self._context.journal(HostForgotten(self._context.now, host))
+        if host in self.allocation.domains:
+            self._spares.add(host)
+            self._change(
+                host, state="spare", reason=reason, pid=None, cordoned_at=None, exclusion="none"
+            )
+        else:
+            self._context.journal(HostForgotten(self._context.now, host))
         self._context.act(Readmitted(host))
 
     def _vacate(self, host: str) -> None:

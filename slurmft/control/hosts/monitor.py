@@ -22,6 +22,10 @@ class HostMonitor:
         self.returning_until = 0.0  # until then, lost hosts may yet be started again
 
     def on_tick(self) -> list[LoseHost]:
+        """Returns a LoseHost for each host that has been silent for too long.
+
+        If most hosts are quiet, it first has the controller's own network checked.
+        """
         liveness, now = self._hosts.liveness, self._context.now
         if self.checking_network or not (silent := liveness.silent(now)):
             return []

@@ -46,13 +46,13 @@ class AuditPolicy(Component):
         self._numerics = self._config.numerics
         self._turns: deque[int] = deque()  # node ranks
         self._urgent: list[str] = []
-        self.last_step = 0  # at which audits were last begun
+        self._last_step = 0  # the step at which audits were last begun
         self._costs: deque[float] = deque(maxlen=3)  # in steps
         self._seconds: deque[float] = deque(maxlen=9)  # of steps with no audit
         self.on_generation()
 
     def on_generation(self) -> None:
-        self.last_step = min(self.last_step, self._record.resume_step)
+        self._last_step = min(self._last_step, self._record.resume_step)
         self._open: set[str] = set()  # hosts that are recording, or whose case is not closed
         self._waiting: deque[Case] = deque()
         self._working: dict[str, Case] = {}  # by auditor
@@ -89,10 +89,10 @@ class AuditPolicy(Component):
             self._costs.append(seconds / max(statistics.median(self._seconds), 1e-9) - 1)
         elif not step.audited:
             self._seconds.append(seconds)
-        every, since = self.every_steps(), step.step - self.last_step
+        every, since = self.every_steps(), step.step - self._last_step
         due = since >= every or (self._urgent and since >= min(every, MIN_STEPS_BETWEEN))
         if self._numerics.audit and due and not self._open and not pausing:
-            self.last_step = step.step
+            self._last_step = step.step
             for host in self._choose():
                 self._open.add(host)
                 self._context.act(Send(host, msg.Record(step.step + 2)))

@@ -8,9 +8,10 @@ the job's own. So is an error that several hosts meet at once, which is tried on
 from collections import defaultdict
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from slurmft.control.context import Context
-from slurmft.control.decisions import Decision, Verdict
-from slurmft.control.events import StartAgents
+from slurmft.control.decisions import CordonHost, Decision, ReadmitHosts, Verdict
 from slurmft.control.hosts.membership import Membership
 from slurmft.health.blame import Failure, culprits, without_numbers
 from slurmft.history.entries import Incident
@@ -77,17 +78,18 @@ class CrashLoopPolicy:
             for other in cleared:
                 del self._trials[other]
                 hosts.unbench(other)
-            pardoned = [other for other in sorted(others) if self._pardon(other)]
+            pardoned = [other for other in sorted(others) if self._was_convicted(other)]
             # A signal may have come from outside, so that is left to the restart budget.
             is_the_jobs = culprit and culprit.is_own and verdict.kind == "worker_exit"
             if is_the_jobs and (cleared or pardoned):
                 for crash in crashes[signature]:
                     suspects = tuple(crash.hosts or crash.suspects)
                     self._context.amend_incident(crash.number, hosts=[], suspects=suspects)
+            readmit = ReadmitHosts(pardoned, "was not at fault after all")
             if is_the_jobs and cleared:
                 cause = f"it did the same on {cleared[0]}, so the cause is in the job"
-                return Decision(fail=f"{verdict.summary}; {cause}")
-            return None
+                return replace(readmit, fail=f"{verdict.summary}; {cause}")
+            return readmit
         count = sum(len(found) for found in seen_on.values() if set(found) == {host})
         can_move = hosts.ranks(host) and hosts.has_spare() and hosts.may_cordon()
         if can_move and count >= self._context.config.health.max_host_crashes:
@@ -121,21 +123,14 @@ class CrashLoopPolicy:
         while self._trials:
             self._hosts.unbench(self._trials.popitem()[0])
 
-    def on_progress(self, step: float) -> None:
-        """Cordons each benched host whose crash has not come again, now that the run is past it."""
-        for host in [host for host, trial in self._trials.items() if step > trial.step]:
+    def on_progress(self, step: float) -> list[CordonHost]:
+        """Convicts each benched host whose crash has not recurred, now that the run is past it."""
+        passed = [host for host, trial in self._trials.items() if step > trial.step]
+        for host in passed:
             del self._trials[host]
-            if self._hosts[host].state == "spare":
-                self._hosts.cordon(host, self._hosts[host].reason)
+        return [CordonHost(host) for host in passed if self._hosts[host].state == "spare"]
 
-    def _pardon(self, host: str) -> bool:
-        """Takes back a host that was cordoned for an error that comes slowly, as a leak does."""
+    def _was_convicted(self, host: str) -> bool:
+        """Whether a trial cordoned the host. An error that comes slowly can mislead a trial."""
         known = self._context.record.hosts.get(host)
-        if known is None or known.state != "cordoned" or not known.reason.startswith(_REASON):
-            return False
-        if host in self._hosts.allocation.domains:
-            self._hosts.readmit(host, "was not at fault after all")
-            self._context.act(StartAgents([host]))
-        else:
-            self._hosts.forget(host)
-        return True
+        return bool(known and known.state == "cordoned" and known.reason.startswith(_REASON))

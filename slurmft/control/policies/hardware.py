@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from slurmft.control.decisions import Decision, DrainHost, RestartNow, Verdict
+from slurmft.control.decisions import AbortLaunch, Decision, DrainHost, RestartNow, Verdict
 from slurmft.control.events import Send
 from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.findings import Finding
@@ -41,12 +41,11 @@ class HardwarePolicy(Component):
         count = len(self._faulty[finding.summary])
         everywhere = count > 1 and (count == hosts.size or count > hosts.cordon_limit)
         if everywhere and not self._state.generation:
-            hosts.draining.clear()
             self._context.note(host, finding.summary, finding.evidence)
             fail = (
                 f"{count} hosts fail the same check, so look for a shared cause: {finding.summary}"
             )
-            return RestartNow(None, fail=fail)
+            return AbortLaunch(fail=fail)
         if hosts.may_cordon() and not self._record.exit_plan:
             return DrainHost(verdict)
         hosts.tolerate(verdict, "too many hosts have been cordoned in the last hour")

@@ -50,8 +50,7 @@ class NanPolicy(Component):
                 verdict, rollback=Rollback(step - 1), fail=f"{verdict.summary}: {why}"
             )
         self._inquiry = Inquiry(step, len(record.incidents), verdict.summary)
-        self._state.trace_step = step
-        return RestartNow(verdict, rollback=Rollback(step - 1))
+        return RestartNow(verdict, rollback=Rollback(step - 1), trace_step=step)
 
     def on_step(self, step: int) -> bool:
         """Returns True if this is the step in question, replayed with no trace and now finite."""
@@ -66,10 +65,10 @@ class NanPolicy(Component):
         if inquiry is None:  # An earlier controller ordered the trace. The NaN will bring another.
             return EndReplay("")
         outcome = self._weigh(inquiry, reports)
-        if outcome.verdict:
-            self._context.amend_incident(inquiry.incident, **asdict(outcome.verdict))
+        if verdict := outcome.verdict:
+            self._context.amend_incident(inquiry.incident, **asdict(verdict))
             self._close()
-        return EndReplay(inquiry.summary, rollback=outcome.rollback, fail=outcome.fail)
+        return EndReplay(inquiry.summary, verdict, rollback=outcome.rollback, fail=outcome.fail)
 
     def _weigh(self, inquiry: Inquiry, reports: dict[str, Traced]) -> RestartNow:
         """The outcome has no verdict if another replay is needed."""
@@ -91,10 +90,7 @@ class NanPolicy(Component):
             if not finite and list(origins) != [host]:
                 return self._blame_data(verdict("also on other hardware"), step)
             how = "not on other hardware" if finite else "with other ranks too"
-            moved = replace(moved, summary=f"{summary}: on {host}, and {how}")
-            if hosts.is_member(host):
-                hosts.draining[host] = (moved.summary, False)
-            return RestartNow(moved)
+            return RestartNow(replace(moved, summary=f"{summary}: on {host}, and {how}"))
         if finite:
             self._excused = self._record.overrides.batch_of(step)
             self._passing.append(step)
@@ -107,7 +103,7 @@ class NanPolicy(Component):
     def _close(self) -> None:
         if self._inquiry and self._inquiry.moved:
             self._hosts.unbench(self._inquiry.moved.hosts[0])
-        self._inquiry = self._state.trace_step = None
+        self._inquiry = None
 
     def _blame_data(self, verdict: Verdict, step: int) -> RestartNow:
         """If another batch has failed here too, the state that led up to it is suspect as well."""

@@ -49,9 +49,7 @@ class OperatorPolicy(Component):
         fault = parse_fault(text, self._config.parallel.world_size)
         host = self._hosts.host_of(fault.rank)
         if not training or not self._state.uses_worker or not host:
-            raise InputError(
-                "a fault can be injected only while a script with a Worker is training"
-            )
+            raise InputError("a fault can be injected only while the run's Worker is training")
         self._context.act(Send(host, Drill(fault.rank, text)))
         return f"{fault.kind} is on its way to rank {fault.rank} on {host}"
 
@@ -60,8 +58,8 @@ class OperatorPolicy(Component):
         if host not in self._record.hosts:
             raise InputError(f"{host} is not one of the run's hosts")
         if not hosts.is_member(host):
-            hosts.cordon(host, hosts[host].reason, lasting=True)
-            return None, f"{host} was cordoned already, and now stays so until it is uncordoned"
+            answer = f"{host} was cordoned already, and now stays so until it is uncordoned"
+            return decisions.CordonHost(host, lasting=True), answer
         can_go_on = hosts.has_spare() or allocation.can_requeue or allocation.min_hosts
         if (ranks := hosts.ranks(host)) and not can_go_on and host not in hosts.draining:
             raise InputError(f"no spare is left to replace {host}, so that would end the run")
@@ -71,8 +69,7 @@ class OperatorPolicy(Component):
     def _uncordon(self, host: str) -> Outcome:
         if host not in self._record.hosts or self._hosts[host].state != "cordoned":
             raise InputError(f"{host} is not cordoned")
-        if host not in self._hosts.allocation.domains:
-            self._hosts.forget(host)
-            return None, f"{host} may be used again after the next requeue"
         readmit = decisions.ReadmitHosts([host], "was uncordoned by an operator")
+        if host not in self._hosts.allocation.domains:
+            return readmit, f"{host} may be used again after the next requeue"
         return readmit, f"{host} is a spare again"

@@ -46,7 +46,7 @@ class Uploads:
         self._overrides = context.record.overrides  # A rollback changes the record's earlier.
         self._prune_is_owed = False
         self.saves = Saves(context)
-        self.next_at = context.now  # the first is due at once: it tests the store, and times it
+        self._next_at = context.now  # the first is due at once: it tests the store, and times it
         self._retry_at = context.now
         self._failures = 0
         unresolved = (i for i in context.record.incidents if i.recovered_at is None)
@@ -81,7 +81,7 @@ class Uploads:
         if every:
             self._owed |= step // every > self._seen_step // every
         else:
-            self._owed |= self._context.now >= self.next_at and not self.current
+            self._owed |= self._context.now >= self._next_at and not self.current
         if self._owed_after is not None and step > self._owed_after:
             self._owed, self._owed_after = True, None
         self._seen_step = step
@@ -95,10 +95,6 @@ class Uploads:
                 self._owed = owed and save != newest
         elif owed and self.may_start() and all(c.id != newest for c in record.checkpoints):
             self.start(newest, writers)
-
-    @property
-    def is_owed(self) -> bool:
-        return self._owed or self._owed_after is not None or bool(self._context.record.saves)
 
     def may_start(self) -> bool:
         return self.current is None and self._context.now >= self._retry_at
@@ -149,7 +145,7 @@ class Uploads:
         checkpoint.abandoned = record.has_gone_back_before(event.id)
         if (upload := self.current) and upload.attempt == event.attempt:
             checkpoint.useful_seconds = upload.useful_seconds
-            self.next_at = now + durable_seconds(
+            self._next_at = now + durable_seconds(
                 now - upload.started_at, self._intervals.mtbf_seconds()
             )
             self._set_current(None, self._owed)
