@@ -49,6 +49,7 @@ def here(monkeypatch):
 def save(uri, *states, identity=None):
     """A checkpoint of one rank for each state."""
     repository, id, parts = Repository(str(uri)), SnapshotId(1, 1), []
+    repository.store.create()
     for rank, state in enumerate(states):
         with closing(Snapshotter(state, rank, len(states))) as snapshotter:
             snapshot = snapshotter.take(id, lambda size: Slot.create(size, "test"), lazy=False)
