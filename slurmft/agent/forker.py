@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from slurmft.agent.zygote import Exited, Fork, Forked, KillAll, Ready, kill_group
 from slurmft.system import packets
@@ -24,8 +24,7 @@ class Forker:
         self._env = env
         self._children: dict[int | None, int | None] = {}  # rank to pid, once that is known
         self._keys = itertools.count(1)
-        self._childless = asyncio.Event()
-        self._childless.set()
+        self._one_exited = asyncio.Event()
         self.ready = asyncio.Event()
         self.on_forked: Callable[[int, int], None] = lambda rank, pid: None
         self.on_exited: Callable[[int, int], None] = lambda rank, status: None
@@ -38,14 +37,16 @@ class Forker:
     def fork(self, order: Fork, end: socket.socket) -> None:
         """Has the zygote fork a child that inherits the socket `end`, and closes our copy of it."""
         self._children[order.rank] = None
-        self._childless.clear()
         with end:
             self._send(order, end.fileno())
 
-    async def kill_all(self) -> None:
-        if self._children:
-            self._send(KillAll())
-        await self._childless.wait()
+    async def kill_all(self, spare: Collection[int] = ()) -> None:
+        """Returns once every child is gone, but for the ranks to `spare`."""
+        if self._children.keys() - spare:
+            self._send(KillAll(list(spare)))
+        while self._children.keys() - spare:
+            self._one_exited.clear()
+            await self._one_exited.wait()
 
     def close(self) -> None:
         self._process.kill()
@@ -91,8 +92,7 @@ class Forker:
         del self._children[rank]
         if rank is not None and rank >= 0:
             self.on_exited(rank, status)
-        if not self._children:
-            self._childless.set()
+        self._one_exited.set()
 
     def _replace(self) -> None:
         asyncio.get_running_loop().remove_reader(self._packets.socket)

@@ -37,7 +37,7 @@ class Fork(Struct, tag=True):
 
 
 class KillAll(Struct, tag=True):
-    pass
+    spare: list[int] = []
 
 
 class Ready(Struct, tag=True):
@@ -75,8 +75,9 @@ def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
                 continue
             order, fd = agent.receive()
             if isinstance(order, KillAll):
-                for pid in children:
-                    kill_group(pid)
+                for pid, rank in children.items():
+                    if rank not in order.spare:
+                        kill_group(pid)
                 continue
             assert fd is not None
             if (pid := os.fork()) == 0:
