@@ -56,9 +56,8 @@ class CompileCache:
                 for file in found:
                     archive.write(file, file.relative_to(self._local))
             files.make_folder(self._shared, 0o700)  # It holds code that workers will run.
-            files.replace_file(
-                self._shared / f"seat-{node_rank}.zip", data.getvalue(), private=True
-            )
+            path = self._shared / f"seat-{node_rank}.zip"
+            files.replace_file(path, data.getvalue(), private=True)
             self._published = found
         except OSError as error:
             log.warning("cannot publish the compile cache: %s", error)

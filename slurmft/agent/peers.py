@@ -121,9 +121,7 @@ class Peers:
             length = _read(connection, _LENGTH.size)
             self._check(connection, "holder", request + length)
             if (nbytes := _LENGTH.unpack(length)[0]) > MAX_SHARD_BYTES:
-                raise ConnectionError(
-                    f"a shard of {nbytes:,} bytes is more than this host's memory"
-                )
+                raise ConnectionError(f"{nbytes:,} bytes is more than this host's memory")
         except OSError:
             connection.close()
             raise

@@ -62,17 +62,18 @@ class Machine:
     def launch(
         self,
         stored: list[CheckpointRecord],
-        stored_generation: int,
-        stored_overrides: ScheduleOverrides,
+        generation: int,
+        overrides: ScheduleOverrides,
         deleted: Collection[SnapshotId] = (),
     ) -> list[ev.Action]:
-        """Starts the run on fresh agents, given what the store holds and has deleted."""
+        """Starts the run on fresh agents, given what the store holds and has deleted.
+
+        `generation` is the newest in the store, and `overrides` are its newest checkpoint's.
+        """
         context, allocation = self._context, self._allocation
         total = context.config.train.steps if self._builtin else None
         known, found = {c.id for c in self.record.checkpoints}, {c.id for c in stored}
-        gap = launch_journal.begin(
-            context, allocation, stored, stored_generation, stored_overrides, total
-        )
+        gap = launch_journal.begin(context, allocation, stored, generation, overrides, total)
         self._assemble()
         self._goodput.on_launch(gap)
         if found <= known:  # Otherwise the journal is behind, and has missed some pruning too.

@@ -343,9 +343,7 @@ class Trial:
 
 def _is_idle(record: RunRecord) -> bool:
     """Whether the time until the next launch is not the run's: it is stopping, or never began."""
-    return not record.generation or (
-        record.exit_plan is not None and record.exit_plan[0] == "stopped"
-    )
+    return not record.generation or bool(record.exit_plan and record.exit_plan[0] == "stopped")
 
 
 def replay(seed: int) -> None:

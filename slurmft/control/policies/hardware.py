@@ -42,9 +42,7 @@ class HardwarePolicy(Component):
         everywhere = count > 1 and (count == hosts.size or count > hosts.cordon_limit)
         if everywhere and not self._state.generation:
             self._context.note(host, finding.summary, finding.evidence)
-            fail = (
-                f"{count} hosts fail the same check, so look for a shared cause: {finding.summary}"
-            )
+            fail = f"{count} hosts fail the same check, so the cause is shared: {finding.summary}"
             return AbortLaunch(fail=fail)
         if hosts.may_cordon() and not self._record.exit_plan:
             return DrainHost(verdict)
