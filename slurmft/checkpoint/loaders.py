@@ -6,6 +6,7 @@ restore the next `iter` gives the rest of the saved epoch. Its own `state_dict` 
 
 import functools
 import gc
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,8 +18,8 @@ from slurmft.checkpoint.replay.saving import SavedCursor
 from slurmft.errors import InputError
 from slurmft.torch_private import required
 
-_CURSOR = "slurmft_cursor"
 _MAX_DEPTH = 8
+_cursors: dict[int, SavedCursor] = {}  # by the id of each loader, for as long as it lives
 
 
 class Batched:
@@ -29,6 +30,11 @@ class Batched:
 
 def is_loader(value: Any) -> bool:
     return isinstance(value, DataLoader)
+
+
+def unwatched(loader: Any) -> Any:
+    """The loader as it was before `adopt`."""
+    return _cursors[id(loader)].loader if id(loader) in _cursors else loader
 
 
 def adopt(state: Any, name: str = "", depth: int = _MAX_DEPTH) -> None:
@@ -67,8 +73,8 @@ class _Epoch:
 
     _iterator: Any = None
 
-    def __init__(self, cursor: SavedCursor) -> None:
-        self._cursor, self._record = cursor, cursor.record
+    def __init__(self, loader: Any, cursor: SavedCursor) -> None:
+        self._loader, self._cursor, self._record = loader, cursor, cursor.record
         self._iterator = cursor.iterator
 
     def __iter__(self) -> Iterator[Any]:
@@ -93,13 +99,13 @@ class _Epoch:
             self._cursor.release()
 
     def __len__(self) -> int:
-        return len(self._cursor.loader)
+        return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
 
 
-def _iterate(cursor: SavedCursor) -> Iterator[Any]:
+def _iterate(loader: Any, cursor: SavedCursor) -> Iterator[Any]:
     record = cursor.record
     _unguard_set_epoch(cursor)
     if cursor.iterator is None and (record.start.values or record.trusted is not None):
@@ -111,12 +117,12 @@ def _iterate(cursor: SavedCursor) -> Iterator[Any]:
             again = saved.keys() - set().union(*record.recording.changes.values())
             lists = {key for key in again if cursor.attributes.kind_of(key) == "containers"}
             cursor.redo({key: value for key, value in changes.items() if key not in lists})
-            return _Epoch(cursor)
+            return _Epoch(loader, cursor)
         if not cursor.record.finished and _is_at_its_end(cursor):
             cursor.next()
         cursor.redo(changes)
     cursor.open(None)
-    return _Epoch(cursor)
+    return _Epoch(loader, cursor)
 
 
 def _guard_set_epoch(cursor: SavedCursor) -> None:
@@ -162,19 +168,22 @@ def _is_at_its_end(cursor: SavedCursor) -> bool:
 
 
 def _cursor(loader: Any, name: str = "") -> SavedCursor:
-    cursor: SavedCursor | None = vars(loader).get(_CURSOR)
-    if cursor is None or cursor.loader is not loader:
+    if id(loader) not in _cursors:
         name = f"the loader {name!r}" if name else "the loader in the state"
         if not has_own_state(loader) and _is_being_read(loader):
             raise InputError(
                 f"{name} is being read already, so its place is unknown: call iter() on it after "
                 "the restore, or use slurmft.Batches"
             )
-        vars(loader)[_CURSOR] = cursor = SavedCursor(loader, name)
-        if "unwatched_class" not in vars(type(loader)):
-            # Accelerate's loaders answer to `__class__` with that of the loader in them.
-            vars(object)["__class__"].__set__(loader, _watched(type(loader)))
-    return cursor
+        # The cursor reads a twin with the same attributes, so it does not keep the loader alive.
+        kind: Any = vars(type(loader)).get("unwatched_class", type(loader))
+        twin = object.__new__(kind)
+        object.__setattr__(twin, "__dict__", vars(loader))
+        _cursors[id(loader)] = SavedCursor(twin, name)
+        weakref.finalize(loader, lambda key: _cursors.pop(key).end(), id(loader)).atexit = False
+        # Accelerate's loaders answer to `__class__` with that of the loader in them.
+        vars(object)["__class__"].__set__(loader, _watched(kind))
+    return _cursors[id(loader)]
 
 
 def _is_being_read(loader: Any) -> bool:
@@ -192,13 +201,12 @@ def _is_being_read(loader: Any) -> bool:
 @functools.cache
 def _watched(kind: Any) -> type:
     def iterate(loader: Any) -> Iterator[Any]:
-        cursor = vars(loader).get(_CURSOR)
-        return _iterate(cursor) if cursor else kind.__iter__(loader)
+        cursor = _cursors.get(id(loader))
+        return _iterate(loader, cursor) if cursor else kind.__iter__(loader)
 
     def reduce(loader: Any, _protocol: int) -> Any:
         """A copy is of the original class, and has no cursor."""
-        fields = {name: item for name, item in vars(loader).items() if name != _CURSOR}
-        return object.__new__, (kind,), fields
+        return object.__new__, (kind,), dict(vars(loader))
 
     methods = {"__iter__": iterate, "__reduce_ex__": reduce, "unwatched_class": kind}
     return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})

@@ -37,6 +37,7 @@ class Batches(loaders.Batched):
         self._stateful = has_own_state(loader)
         if isinstance(loader, Iterator) and not self._stateful:
             raise InputError("Batches needs a loader that it can start again, not an iterator")
+        loader = loaders.unwatched(loader)
         if type(loader) is DataLoader:  # Its persistent workers must serve nobody else.
             loader = copy.copy(loader)
             setattr(loader, required.LOADER_ITERATOR, None)

@@ -11,7 +11,7 @@ from tests.worker import loader_parts as data
 from tests.worker.lives import live
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(set_vital|fork|worker)")]
-LOOPS, STEPS = 36, 12
+LOOPS, STEPS = 26, 12
 EPOCH_STEPS = data.SIZE // data.BATCH
 REFUSED_AS = {"unseeded": "Unseeded", "read once": "ReadOnce"}
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from slurmft import Batches, Checkpointer
@@ -112,6 +112,7 @@ def test_accelerates_loaders_resume_within_an_epoch_and_at_its_end(kind, tmp_pat
 @pytest.mark.parametrize("kind", ["accelerate stateful", "accelerate dispatching"])
 def test_accelerates_loaders_resume_on_two_ranks(kind, tmp_path):
     import accelerate  # noqa: F401
+    import datasets  # noqa: F401  (Accelerate imports it, which each fork would pay for.)
 
     def make():
         return make_loader(kind, "augmented", "random")
@@ -197,6 +198,35 @@ def test_what_the_script_changes_in_a_dataset_is_kept_and_raises_no_alarm(tmp_pa
         return results
 
     assert run(tmp_path, [2, 3, 6]) == [[0, 1], [2, 3], [40, 50], [60, 70], [800, 900], [0, 100]]
+
+
+class Alternating(IterableDataset):
+    def __init__(self):
+        self.shards = [np.arange(4), np.arange(4) + 10]
+        self.shard, self.passes = self.shards[0], 0
+
+    def __iter__(self):
+        self.shard, self.passes = self.shards[self.passes % 2], self.passes + 1
+        return iter(self.shard)
+
+
+def test_a_restore_fills_only_the_containers_that_were_changed_in_place(tmp_path):
+    def make():
+        return DataLoader(Alternating(), 2)
+
+    assert resumed(make, [5, 9], tmp_path) == plain_loop(make, 9)
+
+    def weighted():
+        sampler = WeightedRandomSampler(torch.tensor([1.0, 0, 0]), 2)
+        return Batches(DataLoader(range(3), sampler=sampler)), sampler.weights
+
+    (old, old_weights), (new, weights) = weighted(), weighted()
+    old.at(0)
+    old_weights[:] = torch.tensor([0, 1, 0])
+    new.load_state_dict(old.state_dict())
+    assert [new.at(index).item() for index in (1, 2)] == [0, 1]
+    weights[:] = torch.tensor([0, 0, 1])  # The script's reference must still be the sampler's.
+    assert new.at(4).item() == 2
 
 
 def test_a_bare_loader_begins_the_epoch_that_the_script_has_gone_on_to(tmp_path):

@@ -45,7 +45,7 @@ _ABSENT, _UNKNOWN = object(), object()
 _SCALARS = (type(None), int, float, str, bytes, np.generic, PurePath, range)
 _SEQUENCES = (list, tuple, deque)
 _CONTAINERS = (*_SEQUENCES, dict, set, np.ndarray, torch.Tensor)
-_PERMUTATION = "slurmft.permutation"
+_PERMUTATION, _IN_PLACE = "slurmft.permutation", "slurmft.in_place"
 # These belong to the process or to the training, though a loader may refer to them.
 _FOREIGN = (
     *("slurmft.", "logging", "threading", "multiprocessing", "concurrent.", "queue", "enum"),
@@ -60,7 +60,7 @@ _MACHINERY = {
 
 
 class Cell(NamedTuple):
-    """A place that holds a value. `holder` is None if the value can only be changed in place."""
+    """An attribute or a dict's entry, with the value that the last scan found in it."""
 
     holder: Any
     name: Any
@@ -79,6 +79,7 @@ class Attributes:
         self._walk()
         self._first_generators = set(self.generators)
         self._copies = {key: _copy(cell) for key, cell in self._cells.items()} if rewinds else {}
+        self._objects = {key: cell.value for key, cell in self._cells.items()}
         self.changed: set[str] = set()
         self.driven: set[str] = set()  # The cells that the script or `set_epoch` has changed.
         self.settings = {
@@ -135,12 +136,14 @@ class Attributes:
             if isinstance(value, rng.GENERATORS):
                 self._set(key, value)
             elif passive or key in self.driven or not self._is_passive(key):
+                if in_place := isinstance(value, dict) and _IN_PLACE in value:
+                    value = value[_IN_PLACE]
                 if isinstance(value, dict) and _PERMUTATION in value:
                     items, order = self._copies.get(key), value[_PERMUTATION]
                     if not isinstance(items, list) or max(order) >= len(items):
                         continue
                     value = [items[index] for index in order]
-                self._set(key, value)
+                self._set(key, value, in_place)
         if not frozen.keys() <= self.generators.keys():
             self.scan()
 
@@ -153,7 +156,7 @@ class Attributes:
             first = self._copies.get(key, _ABSENT)
             wanted = passive or key in self.driven or not self._is_passive(key)
             if wanted and first is not _UNKNOWN:
-                self._set(key, _copy_of(first))
+                self._set(key, _copy_of(first), in_place=True)
         for key in self.generators.keys() - frozen.keys() - (self._first_generators or set()):
             self._set(key, self._copies.get(key, _ABSENT))  # The loader has made it since.
         self.scan()
@@ -185,6 +188,8 @@ class Attributes:
     def _freeze_cell(self, key: str, cell: Cell, limit: int) -> bytes:
         value, first = cell.value, self._copies.get(key)
         if not isinstance(value, _CONTAINERS):
+            if _size(value) > min(limit, DERIVED_BYTES):
+                raise ValueError(key)
             return freeze(value)
         if not _is_data(value):
             raise ValueError(key)
@@ -193,24 +198,25 @@ class Attributes:
         elif type(value) is type(first) is list and _holds_samples(first, limit):
             places = {id(item): index for index, item in enumerate(first)}
             with suppress(KeyError):  # If it has only been shuffled, its items need not be saved.
-                return freeze({_PERMUTATION: [places[id(item)] for item in value]})
+                value = {_PERMUTATION: [places[id(item)] for item in value]}
         if _size(value) > limit:
             raise ValueError(key)
-        return freeze(value)
+        return freeze({_IN_PLACE: value} if cell.value is self._objects.get(key) else value)
 
-    def _set(self, key: str, value: Any) -> None:
-        """Containers change in place, since a running iterator or a worker may share them."""
+    def _set(self, key: str, value: Any, in_place: bool = False) -> None:
+        """`in_place` fills the container that the cell began with, which others may refer to."""
         parent, _, name = key.rpartition(".")
         holder = self._holders.get(parent, (None,))[0]
-        old = None
         if cell := self._cells.get(key):
-            holder, name, old = cell[:3]
-        if type(old) is type(value) and _fill(old, value):
-            return
+            holder, name = cell.holder, cell.name
+        first = self._objects.get(key)
+        if in_place and type(first) is type(value) and _fill(first, value):
+            value = first
         if holder is None or isinstance(holder, _SEQUENCES):
             return
+        kind: Any = type(holder)
         fields = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
-        if fields is None or name in _slots(type(holder)):
+        if fields is None or name in _slots(kind):
             if value is not _ABSENT:
                 object.__setattr__(holder, name, value)
         elif value is _ABSENT:
@@ -246,7 +252,7 @@ class Attributes:
                 elif isinstance(value, rng.GENERATORS):
                     seen.add(id(value))
                     self.generators[key] = value
-                elif not _is_foreign(type(value)):
+                elif not _is_foreign(value):
                     inner = passive or (is_loader and _reads_samples(name, value))
                     has_parts = _has_parts(value)
                     if has_parts:
@@ -261,7 +267,7 @@ class Attributes:
             yield from ((name, item, True) for name, item in list(holder.items()))
             return
         if isinstance(holder, _SEQUENCES):
-            for index, item in enumerate(holder):
+            for index, item in enumerate(holder if len(holder) <= MAX_ITEMS else ()):
                 if not isinstance(item, _SCALARS):
                     if self._first_generators is None:
                         self._places.setdefault(id(item), index)
@@ -274,7 +280,8 @@ class Attributes:
             yield "__self__", holder.__self__, False
         else:
             yield from ((n, v, True) for n, v in list(getattr(holder, "__dict__", {}).items()))
-            for name in _slots(type(holder)):
+            kind: Any = type(holder)
+            for name in _slots(kind):
                 if (item := getattr(holder, name, _ABSENT)) is not _ABSENT:
                     yield name, item, True
         code = holder if isinstance(holder, types.FunctionType) else type(holder)
@@ -285,13 +292,15 @@ def _reads_samples(name: str, value: Any) -> bool:
     return name == "collate_fn" or (name == "dataset" and not isinstance(value, IterableDataset))
 
 
-@functools.cache
-def _is_foreign(kind: type) -> bool:
-    return issubclass(kind, type | types.ModuleType) or kind.__module__.startswith(_FOREIGN)
+def _is_foreign(value: Any) -> bool:
+    """A collator may refer to the model, which has its own place in the state."""
+    if isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None:
+        return True
+    return isinstance(value, type | types.ModuleType) or type(value).__module__.startswith(_FOREIGN)
 
 
 @functools.cache
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any) -> list[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     found = [name for name, item in members if isinstance(item, types.MemberDescriptorType)]
     return found if hasattr(kind, "__slots__") else []
@@ -388,7 +397,9 @@ def _setting(cell: Cell) -> str | None:
     if isinstance(value, int | float | range):
         return repr(value)
     if isinstance(value, str | PurePath):
-        return f"a text with checksum {crc32c(str(value).encode(errors='replace')):08x}"
+        return (
+            f"a text with checksum {crc32c(str(value)[:SMALL_BYTES].encode(errors='replace')):08x}"
+        )
     if isinstance(value, _CONTAINERS) and not isinstance(value, set) and _length(value):
         sample = repr(_sample(value, identity=type)).encode(errors="replace")
         return f"{_length(value)} items with checksum {crc32c(sample):08x}"
@@ -452,15 +463,16 @@ def _copy_of(value: Any) -> Any:
 
 def _fill(old: Any, new: Any) -> bool:
     if isinstance(old, np.ndarray | torch.Tensor):
-        shared = isinstance(old, torch.Tensor) and old.is_shared()
-        if shared and (old.shape, old.dtype) == (new.shape, new.dtype):
-            old[...] = new
-            return True
-    elif isinstance(old, list):
-        old[:] = new
-        return True
+        fixed = old.is_inference() if isinstance(old, torch.Tensor) else not old.flags.writeable
+        if fixed or (old.shape, old.dtype) != (new.shape, new.dtype):
+            return False
+        old[...] = new
+    elif isinstance(old, list | deque):
+        old.clear()
+        old.extend(new)
     elif isinstance(old, dict | set):
         old.clear()
         old.update(new)
-        return True
-    return False
+    else:
+        return False
+    return True

@@ -138,10 +138,10 @@ class Cursor:
             self.iterator = iter(())
 
     def end(self) -> None:
-        """Also lets persistent workers end. The garbage collector would take its time."""
+        """Also ends the workers that the loader itself keeps, without waiting for the collector."""
         self.release()
         for tap in self._taps.values():
-            if tap.has_workers_left:
+            if tap.has_iterator:
                 tap.drop_iterator()
 
     def note_use(self, place: Any) -> None:
@@ -242,6 +242,7 @@ class Cursor:
                 )
         record.marks = marks
         self._close()
+        assert complaint is not None
         raise MismatchError(complaint())
 
     def _ways(self) -> list[Way]:
@@ -302,7 +303,7 @@ class Cursor:
     def _begin(self, start: Start) -> None:
         self._set_epoch(start.epoch)
         with self._attached():
-            self.iterator = iter_unwatched(self.loader)
+            self.iterator = iter(self.loader)
         self.attributes.scan()
 
     def _close(self) -> None:
@@ -436,18 +437,9 @@ def parts_of(loader: Any) -> list[Any]:
     return list({id(part): part for part in (loader, inner, *named)}.values())
 
 
-def iter_unwatched(loader: Any) -> Iterator[Any]:
-    """`iter(loader)`, as it was before `loaders.adopt` gave the loader a cursor."""
-    return iter(loader) if _kind(loader) is type(loader) else _kind(loader).__iter__(loader)
-
-
-def _kind(loader: Any) -> Any:
-    return vars(type(loader)).get("unwatched_class", type(loader))
-
-
 def _core(loader: Any) -> Any:
     """The torch DataLoader whose batches are this loader's, one for one, if there is one."""
-    iteration = getattr(_kind(loader), "__iter__", None)
+    iteration = getattr(type(loader), "__iter__", None)
     name = f"{getattr(iteration, '__module__', '')}.{getattr(iteration, '__qualname__', '')}"
     if name == "accelerate.data_loader.DataLoaderShard.__iter__" and not loader.skip_batches:
         return _core(loader.base_dataloader)

@@ -39,8 +39,12 @@ class Tap:
     @property
     def has_workers_left(self) -> bool:
         """Whether persistent workers of an earlier epoch will serve the next."""
+        return self.loader.persistent_workers and self.has_iterator
+
+    @property
+    def has_iterator(self) -> bool:
         iterator = getattr(self.loader, LOADER_ITERATOR)
-        return self.loader.persistent_workers and isinstance(iterator, _Iterator)
+        return isinstance(iterator, _Iterator) and iterator.is_of(self)
 
     def drop_iterator(self) -> None:
         setattr(self.loader, LOADER_ITERATOR, None)
@@ -111,6 +115,9 @@ class _IndexIterator(_Proxy):
 
 
 class _Iterator(_Proxy):
+    def is_of(self, tap: Tap) -> bool:
+        return self._tap is tap
+
     def __next__(self) -> Any:
         batches = _Unstamped(self._inner, self._tap)
         return self._tap.on_batch(batches) if self._tap.active else next(batches)

@@ -35,6 +35,7 @@ class WorkerSetup:
         self._own_setup: Callable[[int], None] | None = loader.worker_init_fn
         self._persistent: bool = loader.persistent_workers
         self._states, self._passive, self._late = states, passive, late
+        self._attributes: Attributes | None = None
         self.idle_epochs = 0  # How many are only begun, so as to start the workers.
 
     def __call__(self, worker: int) -> None:
@@ -42,7 +43,7 @@ class WorkerSetup:
             self._own_setup(worker)
         info, kind = get_worker_info(), getattr(torch.utils.data, required.DATASET_KIND)
         assert info is not None
-        self._worker, self._attributes = worker, None
+        self._worker = worker
         create = kind.create_fetcher
 
         def create_stamping(
@@ -61,7 +62,8 @@ class WorkerSetup:
             vars(parts).update(dataset=dataset, collate_fn=collate)
             self._attributes = Attributes(parts, rewinds=self._persistent)
             self._seeded = self._attributes.generator_states()
-        attributes, state = self._attributes, None
+        attributes: Attributes = self._attributes
+        state: Frozen | None = None
         if self.idle_epochs:
             self.idle_epochs -= 1
         elif encoded := self._states.pop(self._worker, None):
