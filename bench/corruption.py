@@ -72,6 +72,9 @@ class Rank(AbstractContextManager):
     def __exit__(self, *_) -> None:
         self._guards.close()
 
+    def fetch(self, read):
+        return read(self.batch_index)
+
     def report(self, **scalars) -> None:
         pass
 

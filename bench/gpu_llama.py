@@ -40,6 +40,9 @@ class Counter(contextlib.AbstractContextManager):
     def steps(self, total):
         for self.batch_index in range(total):
             yield self.batch_index + 1
+    def fetch(self, read):
+        return read(self.batch_index)
+
     def report(self, **scalars):
         if "loss" in {name: float(value) for name, value in scalars.items()}:
             print(time.perf_counter(), flush=True)

@@ -60,6 +60,9 @@ class Recorder:
     def section(self, name):
         return contextlib.nullcontext()
 
+    def fetch(self, read):
+        return read(self.batch_index)
+
     def report(self, data_wait_ms=None, **scalars):
         self.reports[-1].update({name: float(value) for name, value in scalars.items()})
 

@@ -80,6 +80,9 @@ class Guarded(nullcontext):
         self.guards = Guards(state if on else {})
         self.on = on
 
+    def fetch(self, read):
+        return read(self.batch_index)
+
     def report(self, **scalars):
         pass
 
