@@ -7,6 +7,7 @@ from typing import cast
 from slurmft.agent import events as agent
 from slurmft.agent.machine import AgentMachine
 from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
+from slurmft.agent.uploader import GIVE_WAY_SECONDS
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import merge
 from slurmft.checkpoint.slot import Slot
@@ -43,7 +44,7 @@ class Host:
         self.alive = True
         self.connected = self.joined = False
         self._sent: deque[msg.AgentMessage] = deque(maxlen=6)  # any of which may be duplicated
-        self._attempt = 0
+        self._attempt = self._writes = 0
         self.inbox = Pipe[agent.Event](cluster.clock, self.open_at, self.post)
         self._outbox = Pipe(cluster.clock, self.open_at, self._deliver)
 
@@ -177,12 +178,17 @@ class Host:
 
     def _persist(self, order: msg.Persist) -> None:
         cluster, self._attempt = self._cluster, order.attempt
+        if self._writes and cluster.store.stuck_until > self._clock.now + GIVE_WAY_SECONDS:
+            refusal = msg.Persisted(order.attempt, None, "an earlier write is still stuck")
+            self._clock.after(GIVE_WAY_SECONDS, self.post, refusal)
+            return
         entries = [entry for rank in order.ranks if (entry := self._verified(rank, order.id))]
         if len(entries) < len(order.ranks):
             self.post(msg.Persisted(order.attempt, None, "a shard is not in memory", corrupt=True))
             return
         for entry in entries:
             entry.users += 1
+        self._writes += 1
         self._clock.after(cluster.timings.store_seconds, self._write, order, entries)
 
     def _write(self, order: msg.Persist, entries: list[CacheEntry]) -> None:
@@ -192,6 +198,7 @@ class Host:
         if store.stuck_until > self._clock.now:
             self._clock.at(store.stuck_until, self._write, order, entries)
             return
+        self._writes -= 1
         for entry in entries:
             self.cache.release(entry)
         self.post(agent.SlotReleased())

@@ -272,6 +272,8 @@ class Trial:
 
     def do_lost_checkpoint(self, host: str) -> None:
         """The newest goes now, and the last step's as soon as it is written."""
+        if self._controller.record.state == "completed":
+            return  # The run is over, though its job has not ended yet.
         self._lose_newest()
         self._loses_last = self._rng.random() < 0.5
 

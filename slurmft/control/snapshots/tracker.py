@@ -28,6 +28,7 @@ class SnapshotTracker:
         self._offered: SnapshotId | None = None  # the last one that the peers were told to copy
         self._waiting: set[str] = set()  # the peers that are still copying it
         self._all_ok = True
+        self._failures = uploads.failures
         self.mirrors: set[str] = set()  # the hosts that keep copies for others
 
     def retain(self, to_mirror: SnapshotId | None = None) -> Retain:
@@ -82,6 +83,8 @@ class SnapshotTracker:
                 to_mirror = self._pinned["mirroring"] = self._offered = wanted
                 self._waiting, self._all_ok = set(self.mirrors), True
             self._uploads.offer(newest, self._writers)
-        # A pin that has lapsed can wait for the next broadcast: no slot is wanted before then.
-        if changed or to_mirror:
+        # A pin that has lapsed can wait for the next broadcast, unless its upload failed: a stuck
+        # store ties up a slot, so a rank may be waiting for this one.
+        failures, self._failures = self._failures, self._uploads.failures
+        if changed or to_mirror or self._failures > failures:
             self._context.act(Broadcast(self.retain(to_mirror)))

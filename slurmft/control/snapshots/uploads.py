@@ -48,7 +48,7 @@ class Uploads:
         self.saves = Saves(context)
         self._next_at = context.now  # the first is due at once: it tests the store, and times it
         self._retry_at = context.now
-        self._failures = 0
+        self.failures = 0
         unresolved = (i for i in context.record.incidents if i.recovered_at is None)
         self._incident = next((i.number for i in unresolved if not i.outage), None)
         self._has_failed = self._incident is not None  # If so, only a commit ends the incident.
@@ -111,7 +111,7 @@ class Uploads:
 
     def hurry(self) -> None:
         """The run is ending: the next attempt need not wait its turn."""
-        self._retry_at, self._failures = self._context.now, 0
+        self._retry_at, self.failures = self._context.now, 0
 
     def on_persisted(self, host: str, message: Persisted, hosts: Collection[str]) -> None:
         upload = self.current
@@ -149,7 +149,7 @@ class Uploads:
                 now - upload.started_at, self._intervals.mtbf_seconds()
             )
             self._set_current(None, self._owed)
-            self._failures = 0
+            self.failures = 0
         if all(known.id != event.id for known in record.checkpoints):
             self._context.write_progress()
             self._context.journal(CheckpointAdded(now, checkpoint))
@@ -183,8 +183,8 @@ class Uploads:
         if not self.current or self.current.attempt != attempt:
             return
         self.error = f"the checkpoint of step {self.current.id.step} failed: {error}"
-        self._retry_at = self._context.now + min(2.0 ** min(self._failures, 9), MAX_BACKOFF_SECONDS)
-        self._failures += 1
+        self._retry_at = self._context.now + min(2.0 ** min(self.failures, 9), MAX_BACKOFF_SECONDS)
+        self.failures += 1
         if self.current.id != self.last_commit:  # A commit that timed out may yet land.
             self.discarding.add(self.current.id)
             self._context.act(Discard(self.current.id))
