@@ -2,9 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "copy/fingerprint.h"
 #include "copy/objects.h"
 #include "copy/populate.h"
+#include "copy/tensors.h"
+#include "copy/trees.h"
 #include "crc32c/crc32c.h"
 
 namespace slurmft {
@@ -47,6 +48,10 @@ PYBIND11_MODULE(_copy, module) {
   module.def("checksums", checksums, "data"_a, "chunk_bytes"_a);
   module.def("populate", populate_buffer, "buffer"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "kind"_a);
+  module.def("maybe_not_finite", maybe_not_finite, "tensors"_a, "kind"_a);
+  module.def("descendants", descendants, "root"_a, "attribute"_a, "once"_a = false);
+  module.def("entries", entries, "owners"_a, "attribute"_a);
+  module.def("unwrap", unwrap, "items"_a, "kind"_a, "attribute"_a, "keep_others"_a = true);
 
   py::class_<PyPlan>(module, "Plan")
       .def(py::init<const PyPlan::Rows&, uint64_t, uint64_t, int>(), "segments"_a, "size"_a,

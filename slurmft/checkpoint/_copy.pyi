@@ -24,11 +24,35 @@ def populate(buffer: Buffer) -> None:
     """
 
 def fingerprint(tensors: list[Any], kind: type) -> bytes | None:
-    """Equal only if all addresses, devices, shapes and strides are. Dtypes are not in it.
+    """Equal only if all addresses, devices, shapes and strides are, and dtypes of over one byte.
 
     `kind` is a base class of them all that has DLPack's C exchange API. None if that cannot
     describe one of them.
     """
+
+def maybe_not_finite(tensors: list[Any], kind: type) -> list[Any]:
+    """All but the contiguous floats on the CPU that it has read, and found to be finite.
+
+    `kind` is as for `fingerprint`. No tensor's storage may have been freed.
+    """
+
+def entries(owners: list[Any], attribute: str) -> tuple[list[Any], tuple[tuple[Any, ...], bytes]]:
+    """The values, other than None, in the mapping that each owner has as `attribute`.
+
+    With them comes their outline: their names, and each one's owner as a native u32 index.
+    """
+
+def descendants(
+    root: Any, attribute: str, once: bool = False
+) -> tuple[list[Any], tuple[tuple[Any, ...], bytes]]:
+    """`root`, and then depth first its `entries` and theirs. An owner is an index in the result.
+
+    With `once` a node is passed over if it has been found before. Otherwise a cycle raises
+    RecursionError.
+    """
+
+def unwrap(items: list[Any], kind: Any, attribute: str, keep_others: bool = True) -> list[Any]:
+    """The `attribute` of each item whose class is just `kind`. Others stay, or else become None."""
 
 class Plan:
     """One region of a slot, cut into equal chunks whatever the tensors' edges. Build it once.
