@@ -361,9 +361,8 @@ class Recovery(Component):
             waits = self._state.uploads.saves.may_hold_workers_up
             if (waits or phase.generation.rewind_to is not None) and not self._record.exit_plan:
                 # Ranks that wait for the store to take their saves are not hung.
-                self._move_deadline(
-                    phase, max(phase.deadline - now, self._hangs.step_deadline.seconds())
-                )
+                seconds = max(phase.deadline - now, self._hangs.step_deadline.seconds())
+                self._move_deadline(phase, seconds)
             if now >= phase.deadline:
                 self._on_overdue(phase)
             self.rewind_when_saved()
@@ -404,9 +403,7 @@ class Recovery(Component):
         state.uploads.on_adopted()
         state.generation = generation = Generation(self._context, hosts, state.uploads)
         generation.snapshots.mirrors = {host for host, s in standings.items() if s.mirrors}
-        self.phase = Training(
-            self._from_now(self._health.start_seconds), generation, self._new_inventory()
-        )
+        self.phase = Training(self._start_deadline(), generation, self._new_inventory())
         self._context.act(Broadcast(msg.Replay(record.step, retain.floor)))
 
     # Halting.
@@ -452,9 +449,7 @@ class Recovery(Component):
         if generation and phase.rewind_step is not None and self._choose_restore(phase) is None:
             reason = f"step {phase.rewind_step} is neither in memory nor a checkpoint"
             self._context.act(Broadcast(msg.RewindRefused(reason)))
-            self.phase = Training(
-                self._from_now(self._health.start_seconds), generation, phase.inventory
-            )
+            self.phase = Training(self._start_deadline(), generation, phase.inventory)
             return
         verdict = None
         if evidence.incident is not None and (verdict := evidence.verdict(self._crash_loops)):
@@ -560,9 +555,7 @@ class Recovery(Component):
             phase.inventory, fork, self._trace_step, state.intervals.snapshot_every_steps
         )
         state.generation, state.started_at = generation, now
-        self.phase = Restoring(
-            self._from_now(self._health.start_seconds), generation, phase.inventory
-        )
+        self.phase = Restoring(self._start_deadline(), generation, phase.inventory)
 
     # Restoring.
 
@@ -665,9 +658,8 @@ class Recovery(Component):
         if self._record.exit_plan:
             self._state.uploads.want_now()  # SIGKILL may come before the audits are over.
         hurried = stopped or self._record.exit_plan
-        self._move_deadline(
-            phase, self._health.stop_seconds if hurried else self._health.start_seconds
-        )
+        seconds = self._health.stop_seconds if hurried else self._health.start_seconds
+        self._move_deadline(phase, seconds)
 
     def end_if_finished(self, audits_open: bool) -> None:
         """The workers have exited, and the hosts that leave have had their last step audited."""
@@ -785,6 +777,9 @@ class Recovery(Component):
 
     def _from_now(self, seconds: float) -> float:
         return self._context.now + seconds
+
+    def _start_deadline(self) -> float:
+        return self._from_now(self._health.start_seconds)
 
     def _new_inventory(self) -> Inventory:
         return Inventory(self._config.parallel.world_size)

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from slurmft.agent.snapshot_cache import SnapshotCache
-from slurmft.control import launch
+from slurmft.control import launch_journal
 from slurmft.control.events import Reconcile
 from slurmft.control.machine import Machine
 from slurmft.control.snapshots.inventory import Inventory
@@ -75,7 +75,7 @@ def mark_nothing(ask):
         (
             SnapshotCache,
             "_is_free",
-            lambda real: lambda self, rank, bay: not bay.users,
+            lambda real: lambda self, rank, entry: not entry.users,
             "overwritten",
         ),
         (Inventory, "is_complete", lambda real: lambda self, id: False, "passed over|was lost"),
@@ -86,7 +86,12 @@ def mark_nothing(ask):
         (Reconciler, "on_failed", ignore_a_second_writer, "another job's store|no new fault"),
         (Reconciler, "ask", mark_nothing, "tip of a person's branch|marks are not"),
         (Saves, "request", lambda real: lambda *_: None, "save was never written"),
-        (launch, "is_behind", lambda real: lambda *_: False, "abandoned branch|batches it says"),
+        (
+            launch_journal,
+            "is_behind",
+            lambda _: lambda *_: False,
+            "abandoned branch|batches it says",
+        ),
         (Machine, "_on_message", trust_a_short_journal, "started twice|passed over"),
         (Barrier, "add", lambda real: lambda self, *_, **__: None, "no end|no new fault"),
     ],
