@@ -149,10 +149,8 @@ class Machine:
 
     def _assemble(self) -> None:
         """Builds the parts, which read the record as a launch or an earlier controller left it."""
-        self._goodput = GoodputTracker(self._context)
-        self._state = state = ControllerState(
-            self._context, self._allocation, self._goodput.useful_at
-        )
+        self._goodput = goodput = GoodputTracker(self._context)
+        self._state = state = ControllerState(self._context, self._allocation, goodput.useful_at)
         state.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
         self._recovery = Recovery(state, self._goodput)
         self._audits = AuditPolicy(state)
