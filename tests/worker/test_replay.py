@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -161,6 +162,36 @@ class Counted:
 
 def test_any_loader_with_a_state_of_its_own_resumes_by_it(tmp_path):
     assert [batch for batch, _ in resumed(Counted, [1, 4, 6], tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
+class SeedsEachProcess(parts.Sized):
+    """As transformers' collator for masked language models does."""
+
+    pid = None
+
+    def __getitem__(self, index):
+        if self.pid != os.getpid():
+            self.pid, self.generator = os.getpid(), random.Random(1)
+        return index + self.generator.random()
+
+
+class HiddenState(parts.Sized):
+    """As a native library's generator is, in a worker that starts afresh for each epoch."""
+
+    def __init__(self):
+        self.hidden = iter(range(0, 9999, 100))
+
+    def __getitem__(self, index):
+        return index + next(self.hidden)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset, workers", [(SeedsEachProcess, 0), (HiddenState, 1)])
+def test_state_that_is_tied_to_a_process_comes_back(dataset, workers, tmp_path):
+    def make():
+        return DataLoader(dataset(), 2, shuffle=True, num_workers=workers)
+
+    assert killed(make, [3, 9, STEPS], tmp_path) == plain_loop(make)
 
 
 def test_a_full_tape_stays_bounded_and_exact(tmp_path, monkeypatch):

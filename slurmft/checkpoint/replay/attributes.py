@@ -11,6 +11,7 @@ single change. The batch's fingerprint is there for whatever this file misses.
 import copy
 import functools
 import itertools
+import os
 import random
 import types
 from collections import deque
@@ -45,6 +46,7 @@ _ABSENT, _UNKNOWN = object(), object()
 _SCALARS = (type(None), int, float, str, bytes, np.generic, PurePath, range)
 _SEQUENCES = (list, tuple, deque)
 _CONTAINERS = (*_SEQUENCES, dict, set, np.ndarray, torch.Tensor)
+_THIS_PROCESS = "slurmft.this_process"
 _PERMUTATION, _IN_PLACE = "slurmft.permutation", "slurmft.in_place"
 # These belong to the process or to the training, though a loader may refer to them.
 _FOREIGN = (
@@ -136,6 +138,8 @@ class Attributes:
             if isinstance(value, rng.GENERATORS):
                 self._set(key, value)
             elif passive or key in self.driven or not self._is_passive(key):
+                if isinstance(value, str) and value == _THIS_PROCESS:
+                    value = os.getpid()
                 if in_place := isinstance(value, dict) and _IN_PLACE in value:
                     value = value[_IN_PLACE]
                 if isinstance(value, dict) and _PERMUTATION in value:
@@ -181,7 +185,7 @@ class Attributes:
         for key in list(found) if caches else ():
             cell = self._cells[key]
             counts = type(cell.value) is int or isinstance(cell.value, _CONTAINERS)
-            if id(cell.holder) in caches and (cell.passive or not counts):
+            if id(cell.holder) in caches and (cell.passive or not counts or _is_own_pid(cell)):
                 del found[key]
         return found
 
@@ -190,7 +194,7 @@ class Attributes:
         if not isinstance(value, _CONTAINERS):
             if _size(value) > min(limit, DERIVED_BYTES):
                 raise ValueError(key)
-            return freeze(value)
+            return freeze(_THIS_PROCESS if _is_own_pid(cell) else value)
         if not _is_data(value):
             raise ValueError(key)
         if not (isinstance(first, _CONTAINERS) and _length(first) == _length(value)):
@@ -286,6 +290,11 @@ class Attributes:
                     yield name, item, True
         code = holder if isinstance(holder, types.FunctionType) else type(holder)
         yield from ((f"<{name}>", item, False) for name, item in _generators_named_in(code))
+
+
+def _is_own_pid(cell: Cell) -> bool:
+    """Code that makes a generator once in each process must see the restored one as its own."""
+    return "pid" in str(cell.name) and type(cell.value) is int and cell.value == os.getpid()
 
 
 def _reads_samples(name: str, value: Any) -> bool:

@@ -28,6 +28,9 @@ from slurmft.errors import InputError, MismatchError
 from slurmft.torch_private.required import LOADER_ITERATOR, LOADER_ITERATOR_UNUSED
 
 END = object()
+# A map-style dataset is read again only if it has hidden state, and changed data is more likely.
+# Beyond this many batches, the run stops at once with that cause.
+MAX_NEEDLESS_READS = 10_000
 Way = Literal["indices", "indices and counters", "own state", "reading"]
 log = logging.getLogger(__name__)
 
@@ -226,6 +229,13 @@ class Cursor:
         marks, expected, ways = record.marks, self.fingerprint, self._ways()
         openings = {path: dict(states) for path, states in record.openings.items()}
         for way in ways:
+            if way == "reading" and way != ways[0]:
+                log.warning(
+                    "slurmft: the state of %s does not give its last batch back, so %d batches of "
+                    "the epoch are read again",
+                    self.name,
+                    record.position,
+                )
             record.marks = {}
             batch = self._replay_by(way, marks, openings)
             if expected is None or not complaint or self.fingerprint == expected:
@@ -233,13 +243,6 @@ class Cursor:
                     self._pull()
                 self._tape.catch_up()
                 return batch
-            if way == "own state" and way != ways[-1]:
-                log.warning(
-                    "slurmft: the state of %s does not give its last batch back, so %d batches of "
-                    "the epoch are read again",
-                    self.name,
-                    record.position,
-                )
         record.marks = marks
         self._close()
         assert complaint is not None
@@ -247,7 +250,8 @@ class Cursor:
 
     def _ways(self) -> list[Way]:
         if self._by_index:
-            return ["indices", "indices and counters"]
+            ways: list[Way] = ["indices", "indices and counters", "reading"]
+            return ways if self.record.position <= MAX_NEEDLESS_READS else ways[:2]
         mark = self.record.marks.get(self._first_reread())
         if not mark or mark.own is None:
             return ["reading"]
@@ -257,6 +261,8 @@ class Cursor:
         self, way: Way, marks: dict[int, Mark], openings: dict[str, dict[int, bytes]]
     ) -> Any:
         record, attributes, first = self.record, self.attributes, self._first_reread()
+        if way == "reading" and self._by_index:
+            first = 0
         mark, passive = marks.get(first, Mark()), way != "indices"
         self._close()
         for path, tap in self._taps.items():
@@ -283,6 +289,8 @@ class Cursor:
         batch = END
         for _ in range(record.position - first):
             batch = self._pull()
+            if self._count - 2 < self._first_reread():
+                record.marks.pop(self._count - 3, None)
         return batch
 
     def _resume_trusted(self) -> None:
