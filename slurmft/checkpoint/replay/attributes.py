@@ -161,8 +161,12 @@ class Attributes:
             wanted = passive or key in self.driven or not self._is_passive(key)
             if wanted and first is not _UNKNOWN:
                 self._set(key, _copy_of(first), in_place=True)
+                keys.discard(key)
+        # A generator that the loader has made since goes too, unless a flag may still promise it.
+        flagged = {key.rpartition(".")[0] for key in keys if key in self._cells}
         for key in self.generators.keys() - frozen.keys() - (self._first_generators or set()):
-            self._set(key, self._copies.get(key, _ABSENT))  # The loader has made it since.
+            if key.rpartition(".")[0] not in flagged:
+                self._set(key, self._copies.get(key, _ABSENT))
         self.scan()
         self.apply(frozen, passive=passive)
 
