@@ -36,6 +36,7 @@ def parts(rehearse: bool) -> dict[str, Command]:
     device = ["--device=cpu" if rehearse else "--device=cuda"]
     doctor = ["-m", "slurmft", "doctor", "demo", f"train.device={'cpu' if rehearse else 'cuda'}"]
     tests = ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS]
+    in_place = ["--steps=6", "--drills", "kill-worker", "kill-host"] if rehearse else []
     return {
         "build": ["setup.py", "--version"] if rehearse else ["setup.py", "-q", "build_ext", "-i"],
         "tests": [*tests, "--collect-only"] if rehearse else tests,
@@ -44,6 +45,7 @@ def parts(rehearse: bool) -> dict[str, Command]:
         "drills-pp": ["bench/gpu_drills.py", *device, "pp"],
         "drills-ddp": ["bench/gpu_drills.py", *device, "ddp"],
         "drills-fsdp": ["bench/gpu_drills.py", *device, "fsdp"],
+        "in-place": ["bench/gpu_drills.py", *device, "pp", "--in-place", *in_place],
         "own-checkpoints": ["bench/gpu_drills.py", *device, "plain", "checkpointer"],
         "checkpoint-390mb": ["bench/gpu_checkpoint.py", *device, "--megabytes=390"],
         "checkpoint-6gb": ["bench/gpu_checkpoint.py", *device, "--megabytes=6000", "--rounds=3"],

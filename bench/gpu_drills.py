@@ -39,7 +39,6 @@ DRILLS = {
     "sdc": Drill("sdc:rank=1,step=73", "sdc"),
 }
 TRAINER = [
-    f"train.steps={STEPS}",
     "train.deterministic=true",
     "train.dtype=bf16",
     "model.dropout=0.1",
@@ -73,11 +72,24 @@ def is_clean(run: Run, status: dict[str, Any]) -> bool:
     return expect(audits and not failed, f"all of its {audits} audits agree") and quiet
 
 
-def through_drills(subject: str, device: str, drills: list[Drill]) -> bool:
-    config, keys, script = "demo", [*TRAINER, *LAYOUTS.get(subject, ())], []
+def has_a_survivor(run: Run, status: dict[str, Any]) -> bool:
+    """Ranks that kept their process say so, in each generation that follows an abort."""
+    logs = "".join(log.read_text() for log in run.path.glob("logs/rank-*.log"))
+    kept = re.findall(r"^slurmft: generation (\d+), pid \d+, in place$", logs, re.MULTILINE)
+    # A drain ends the workers at a step, and a mismatch of two copies may blame any rank.
+    wanted = sum(i["kind"] not in ("straggler", "sdc") for i in status["incidents"])
+    what = f"ranks kept their process {len(kept)} times, in {len(set(kept))} generations"
+    return expect(len(set(kept)) >= wanted and "cannot be kept" not in logs, what)
+
+
+def through_drills(subject: str, options: argparse.Namespace, drills: list[Drill]) -> bool:
+    device, steps = options.device, options.steps
+    config, keys, script = "demo", [*TRAINER, f"train.steps={steps}", *LAYOUTS.get(subject, ())], []
     if subject in SCRIPTS:
-        config, keys, script = SMALL, [], [str(EXAMPLES / SCRIPTS[subject]), f"--steps={STEPS}"]
+        config, keys, script = SMALL, [], [str(EXAMPLES / SCRIPTS[subject]), f"--steps={steps}"]
     keys += [f"train.device={device}", *WATCHFUL]
+    if options.in_place:
+        keys.append("health.in_place=always")
 
     if device == "cuda":
         keys.append("health.hang_seconds=10")
@@ -89,8 +101,9 @@ def through_drills(subject: str, device: str, drills: list[Drill]) -> bool:
         status = run.finish()
         print_incidents(status)
         found, broken = [incident["kind"] for incident in status["incidents"]], digest(run, subject)
+        passed = not options.in_place or has_a_survivor(run, status)
     wanted = [drill.incident for drill in drills]
-    passed = expect(found == wanted, f"{subject}: the incidents are {', '.join(wanted)}")
+    passed &= expect(found == wanted, f"{subject}: the incidents are {', '.join(wanted)}")
 
     skips = f"data.skip_batches={json.dumps(status['skipped_batches'])}"
     with running(f"{subject}-unbroken", config, [*keys, skips], script) as run:
@@ -135,6 +148,8 @@ def main() -> int:
     parser.add_argument("subjects", nargs="+", choices=[*LAYOUTS, *SCRIPTS, "checkpointer"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--drills", nargs="+", choices=list(DRILLS), default=list(DRILLS))
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--in-place", action="store_true", help="survivors must keep their process")
     options = parser.parse_args()
     drills = [drill for name, drill in DRILLS.items() if name in options.drills]
     passed = True
@@ -144,7 +159,7 @@ def main() -> int:
         elif subject == "checkpointer":
             passed &= checkpointer_alone()
         else:
-            passed &= through_drills(subject, options.device, drills)
+            passed &= through_drills(subject, options, drills)
     return int(not passed)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from slurmft.errors import Error
     from slurmft.launcher.api import launch, restart
     from slurmft.worker.batches import Batches
+    from slurmft.worker.reentry import in_place
     from slurmft.worker.worker import Worker
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "DataLoader",
     "Error",
     "Worker",
+    "in_place",
     "launch",
     "restart",
 ]
@@ -35,6 +37,7 @@ _MODULES = {
     "DataLoader": "slurmft.data.loader",
     "Error": "slurmft.errors",
     "Worker": "slurmft.worker.worker",
+    "in_place": "slurmft.worker.reentry",
     "launch": "slurmft.launcher.api",
     "restart": "slurmft.launcher.api",
 }

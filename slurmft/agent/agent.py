@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 
 from slurmft.agent import events as ev
@@ -27,6 +28,7 @@ from slurmft.config import Config
 from slurmft.health import blame
 from slurmft.health.findings import Finding
 from slurmft.history.rundir import RunDir
+from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.protocol.pins import slots_per_rank
 from slurmft.system.network import own_ip
@@ -63,6 +65,7 @@ class Agent:
         join = msg.Join(host, os.getpid(), self._peers.address)
         self._machine = AgentMachine(join, config.cluster.ranks_per_host, cache)
         self._workers: dict[int, WorkerProcess] = {}
+        self._unwanted: set[int] = set()  # survivors that are being killed, since none may stay
         self._forking: dict[str, asyncio.Task[None]] = {}  # tasks that start child processes
         self._listener = socket.socket()
 
@@ -109,8 +112,7 @@ class Agent:
             case ev.Fetch():
                 self._spawn(self._fetch(action))
             case ev.StartWorkers():
-                self._workers = {rank: WorkerProcess(rank, self._post) for rank in action.ranks}
-                self._forking["workers"] = self._spawn(self._fork_workers(action.start))
+                self._start_workers(action)
             case ev.Stop():
                 self._spawn(self._stop(action))
             case ev.ExplainExit():
@@ -134,17 +136,36 @@ class Agent:
                 log.info("dismissed: %s", action.reason)
                 self._listening.cancel()
 
-    async def _fork_workers(self, start: msg.Start) -> None:
+    def _start_workers(self, action: ev.StartWorkers) -> None:
+        old, self._workers = self._workers, {}
+        for rank in action.ranks:
+            self._workers[rank] = (
+                old.pop(rank) if rank in action.kept else WorkerProcess(rank, self._post)
+            )
+        for worker in old.values():
+            worker.close()  # It exits at that.
+        self._unwanted |= {rank for rank, worker in old.items() if worker.pid}
+        self._forking["workers"] = self._spawn(self._fork_workers(action.start, action.kept))
+
+    async def _fork_workers(self, start: msg.Start, kept: list[int]) -> None:
         run, forker, generation = self._run, self._forker, start.generation
         log.info("generation %d, node %s, step %d", generation, start.node_rank, start.resume_step)
+        if self._unwanted:
+            await forker.kill_all(kept)
+            await self._await_gpu_memory()
         await forker.ready.wait()
         forker.on_forked = self._on_forked
-        forker.on_exited = lambda rank, status: self._workers[rank].on_exited(status)
+        forker.on_exited = self._on_exited
         if start.node_rank == 0:
             path = self._logs.pipe_to(run.logs / "rendezvous.log")
             forker.fork(Fork("rendezvous", None, generation, [], {}, path), self._listener)
         for rank, worker in self._workers.items():
             env = worker_environment(run, self._config, self._launch, start, rank)
+            if rank in kept:
+                if worker.pid:
+                    worker.rejoin(local.Rejoin(generation, env))
+                    self._on_forked(rank, worker.pid)
+                continue
             script, path = self._launch.script, self._logs.pipe_to(run.rank_log(rank))
             forker.fork(Fork("worker", rank, generation, script, env, path), worker.child_socket)
 
@@ -152,29 +173,49 @@ class Agent:
         self._workers[rank].pid = pid
         self._post(ev.WorkerForked(rank, pid))
 
+    def _on_exited(self, rank: int, status: int) -> None:
+        if rank in self._unwanted:
+            self._unwanted.remove(rank)
+        else:
+            self._workers[rank].on_exited(status)
+
     async def _stop(self, action: ev.Stop) -> None:
         if action.grace_seconds:
             with suppress(TimeoutError):
                 async with asyncio.timeout(action.grace_seconds):
                     for worker in self._workers.values():
                         await worker.exited.wait()
-        own_gpus = self._config.train.device != "cpu" and not self._launch.one_machine
-        if action.kill and await self._kill_children() and own_gpus:
-            timeout_seconds = self._config.health.stop_seconds / 2
-            if finding := await wait_for_gpu_memory(timeout_seconds):
-                self._post_finding(finding)
+        if action.kill:
+            await self._end_workers(action.spare)
         # Listen from now on, so that nobody else can take the port and no worker is refused.
         self._listener.close()
         self._listener = socket.create_server((self._ip, 0), backlog=65535)
-        self._post(ev.Stopped(self._listener.getsockname()[1]))
+        survivors = [rank for rank, worker in self._workers.items() if worker.is_waiting]
+        self._post(ev.Stopped(self._listener.getsockname()[1], survivors))
 
-    async def _kill_children(self) -> bool:
+    async def _end_workers(self, spare: list[int]) -> None:
+        health = self._config.health
+        seconds = min(health.leave_seconds, health.stop_seconds / 4)
+        leaving = asyncio.gather(*(self._workers[rank].leave(seconds) for rank in spare))
+        busy = await self._kill_children(spare)
+        await leaving
+        await self._kill_children([rank for rank in spare if self._workers[rank].is_waiting])
+        if busy and not self._workers:
+            await self._await_gpu_memory()
+
+    async def _await_gpu_memory(self) -> None:
+        own_gpus = self._config.train.device != "cpu" and not self._launch.one_machine
+        if own_gpus and (
+            finding := await wait_for_gpu_memory(self._config.health.stop_seconds / 2)
+        ):
+            self._post_finding(finding)
+
+    async def _kill_children(self, spare: Collection[int] = ()) -> bool:
         """Returns whether there were any."""
         busy = bool([task for task in self._forking.values() if task.cancel()] or self._workers)
-        await self._forker.kill_all()
-        for worker in self._workers.values():
-            worker.close()
-        self._workers = {}
+        await self._forker.kill_all(spare)
+        for rank in self._workers.keys() - spare:
+            self._workers.pop(rank).close()
         return busy
 
     async def _preflight(self, order: msg.Preflight) -> None:

@@ -26,6 +26,8 @@ def zygote_environment(
     # Without a fixed workspace, cuBLAS's results may depend on what other streams do.
     if config.numerics.audit:
         defaults["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if config.health.in_place == "always":  # Otherwise NCCL's watchdog would end each survivor.
+        defaults |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_NVLS_ENABLE": "0"}
     if compile_cache:
         defaults["TORCHINDUCTOR_CACHE_DIR"] = str(compile_cache)
     if config.parallel.world_size > 1:

@@ -19,20 +19,26 @@ class ToWorker(Struct, frozen=True, gc=False):
 
 
 class StartWorkers(Struct, frozen=True):
-    """Fork these ranks. Each answers with WorkerForked, and in the end with WorkerExited."""
+    """Fork these ranks. Each answers with WorkerForked, and in the end with WorkerExited.
+
+    Those that are `kept` have a process, which rejoins. Any other that Stop spared is killed first.
+    """
 
     start: msg.Start
     ranks: list[int]
+    kept: list[int] = []
 
 
 class Stop(Struct, frozen=True):
     """Open a new rendezvous port, and answer with Stopped.
 
     With `kill`, first end every child process. Workers get `grace_seconds` to exit by themselves.
+    The ranks to `spare` are told to leave their step, and are killed only if they are late.
     """
 
     kill: bool
     grace_seconds: float
+    spare: list[int] = []
 
 
 class Fetch(Struct, frozen=True):
@@ -88,6 +94,7 @@ class WorkerExited(Struct, frozen=True):
 
 class Stopped(Struct, frozen=True):
     rendezvous_port: int
+    survivors: list[int] = []
 
 
 class Fetched(Struct, frozen=True):

@@ -42,6 +42,7 @@ class AgentMachine:
         self.standing: msg.Standing | None = None
         self.mirrors: list[tuple[msg.Address, list[int]]] = []
         self._warm = self._checking = self._auditing = False
+        self._survivors: set[int] = set()  # the ranks whose process waits for the next generation
         self._missed_copies = 0
         self._halt: msg.Halt | None = None  # while the shell carries it out
         self._queued: deque[msg.Order] = deque()  # orders that wait for the halt
@@ -60,11 +61,13 @@ class AgentMachine:
             case msg.AgentMessage():
                 self._on_news(event)
             case ev.Stopped():
-                self._on_stopped(event.rendezvous_port)
+                self._on_stopped(event)
             case ev.Connection():
                 self._on_connection(event.is_open)
             case _ if self.group:
                 self.group.on_event(event)
+            case ev.WorkerExited():
+                self._survivors.discard(event.rank)
         while self._queued and not self._halt:
             self._obey(self._queued.popleft())
         actions, self._actions[:] = self._actions[:], []
@@ -81,14 +84,17 @@ class AgentMachine:
                 if self._warm:
                     self._halt, self.standing = order, None
                     grace_seconds = self.group.on_halt(order) if self.group else 0.0
-                    self._act(ev.Stop(order.kill, grace_seconds))
+                    able = self.group.reentrant() if self.group else self._survivors
+                    spare = sorted(able.difference(order.blamed)) if order.in_place else []
+                    self._act(ev.Stop(order.kill, grace_seconds, spare))
             case msg.Start():
                 self._start(order)
             case msg.Replay():
                 self._replay(order)
-            case msg.Preflight() if not (self.group or self._checking or self._auditing):
-                self._checking = True
-                self._act(order)
+            case msg.Preflight() if not (self.group or self._survivors):
+                if not (self._checking or self._auditing):
+                    self._checking = True
+                    self._act(order)
             case msg.Repeat() if self._warm:
                 self._auditing = True
                 self._act(order)
@@ -97,14 +103,15 @@ class AgentMachine:
             case msg.ForWorkers() if self.group:
                 self.group.tell(order)
 
-    def _on_stopped(self, rendezvous_port: int) -> None:
+    def _on_stopped(self, stopped: ev.Stopped) -> None:
         halt, self._halt = self._halt, None
         assert halt
         if halt.kill:
             if self.group:
                 self.group.close()
             self.group, self._checking, self._auditing = None, False, False
-        self._report(msg.Halted(halt.generation, self.cache.holdings(), rendezvous_port))
+            self._survivors = set(stopped.survivors)
+        self._report(msg.Halted(halt.generation, self.cache.holdings(), stopped.rendezvous_port))
 
     def _start(self, order: msg.Start) -> None:
         node_rank, count = order.node_rank, self._ranks_per_host
@@ -116,9 +123,14 @@ class AgentMachine:
         self.cache.begin(ranks, [rank for _, some in order.mirrors for rank in some], order.retain)
         if self.group and not order.fork:
             self.group.begin(order, waiting=True)
-        elif ranks:
-            self.group = WorkerGroup(order, ranks, self.cache, self._act, self._report)
-            self._act(ev.StartWorkers(order, ranks))
+        elif ranks or self._survivors:
+            # Only a new process has the initial weights, so a start from step 0 forks every rank.
+            may_stay = order.in_place and order.restore
+            kept = sorted(self._survivors.intersection(ranks)) if may_stay else []
+            self._survivors = set()
+            if ranks:
+                self.group = WorkerGroup(order, ranks, self.cache, self._act, self._report, kept)
+            self._act(ev.StartWorkers(order, ranks, kept))
 
     def _retain(self, order: msg.Retain) -> None:
         self.cache.retain(order)

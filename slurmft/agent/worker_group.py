@@ -1,7 +1,7 @@
 """A host's workers, as the agent's state machine sees them. Nothing here does I/O."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from signal import SIGKILL
 from typing import Any
@@ -23,6 +23,7 @@ class WorkerState:
     stopping: bool = False
     exited: bool = False
     raised: bool = False
+    reentrant: bool = False
 
 
 @dataclass
@@ -47,9 +48,10 @@ class WorkerGroup:
         cache: SnapshotCache,
         act: Callable[[ev.Action], None],
         report: Callable[[msg.AgentMessage], None],
+        kept: Collection[int] = (),
     ) -> None:
         self._cache, self._act, self._report = cache, act, report
-        self._workers = {rank: WorkerState() for rank in ranks}
+        self._workers = {rank: WorkerState(reentrant=rank in kept) for rank in ranks}
         self._claims: dict[int, local.Claim] = {}
         self._forked: Barrier[int, int] = Barrier(ranks)
         self._paused: Barrier[int, int] = Barrier(ranks)
@@ -92,6 +94,9 @@ class WorkerGroup:
         self.on_sigterm()
         self.tell(local.Terminate())
         return halt.grace_seconds
+
+    def reentrant(self) -> set[int]:
+        return {rank for rank, w in self._workers.items() if w.reentrant and not w.exited}
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -165,6 +170,8 @@ class WorkerGroup:
             case msg.Section() if (message.step, now + message.seconds - 1) > self._section:
                 self._section = (message.step, now + message.seconds)
                 self._report(message)
+            case local.Reentrant():
+                worker.reentrant = message.is_able
             case local.Stopping():
                 worker.stopping = True
             case msg.Failed() if not self._terminated:

@@ -31,6 +31,8 @@ class WorkerProcess:
         asyncio.get_running_loop().add_reader(ours, self._drain)
         self.pid: int | None = None
         self.exited = asyncio.Event()
+        self._left = asyncio.Event()  # It has left its generation, or has exited.
+        self._has_failed = False
         self._evidence_fd: int | None = None
         self._answer: RankState | None = None
         self._described = asyncio.Event()
@@ -45,7 +47,25 @@ class WorkerProcess:
         self._hang_up()
         self.pid = None
         self.exited.set()
+        self._left.set()
         self._post(ev.WorkerExited(self._rank, status))
+
+    async def leave(self, seconds: float) -> None:
+        """Tells the worker to leave its step, and waits for it for so long."""
+        if not self._left.is_set():
+            self.send(local.Leave())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._left.wait(), seconds)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._left.is_set() and not self.exited.is_set()
+
+    def rejoin(self, order: local.Rejoin) -> None:
+        self._left.clear()
+        self._has_failed = False
+        _close(self.swap_evidence())
+        self.send(order)
 
     def swap_evidence(self, fd: int | None = None) -> int | None:
         """Returns the file that came with the latest claim, which the caller must close."""
@@ -54,6 +74,8 @@ class WorkerProcess:
 
     async def examine(self, folder: Path) -> RankState:
         """Asks the worker where it is, and saves its stacks and flight record in `folder`."""
+        if self._has_failed:  # It may live on, to recover in place, but it takes no part.
+            return RankState(self._rank, False, "X")
         self._answer = None
         self._described.clear()
         stem = folder / f"rank-{self._rank:05}"
@@ -81,6 +103,10 @@ class WorkerProcess:
                 message, fd = self._channel.receive()
                 if isinstance(message, local.Claim):
                     _close(self.swap_evidence(fd))
+                elif isinstance(message, local.Left):
+                    self._left.set()
+                elif isinstance(message, msg.Failed):
+                    self._has_failed = True
                 elif isinstance(message, local.Described):
                     self._answer = message.state
                     if message.done:

@@ -35,6 +35,13 @@ def watch(world_size: int) -> None:
         _find_wrappers()
 
 
+def forget() -> None:
+    """The wrappers so far have lost their process groups, and new ones will take their names."""
+    global _restored
+    _restored = None
+    _orders.clear()
+
+
 class Buckets:
     """Owns the wrappers' names in one state, and the restored orders that none has taken up."""
 

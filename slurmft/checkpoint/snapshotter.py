@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from slurmft.checkpoint import buckets, declared, loaders, restore, rng, shard, tensors, values
 from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
 from slurmft.checkpoint.capture import Capture
-from slurmft.checkpoint.changes import History
+from slurmft.checkpoint.changes import Form, History
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.layout import Layout, Sources
 from slurmft.checkpoint.repository import Repository
@@ -64,6 +64,7 @@ class Snapshotter:
         self._rank = rank
         buckets.watch(world_size)
         self._begun = self._rebound = self._has_run = False
+        self._first: dict[str, Form] | None = None  # as it was built, if it has started over
         self.bind(state)
         self.fence_seconds = 0.0
         self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
@@ -88,6 +89,17 @@ class Snapshotter:
         self._rebound = self._begun
         if not self._begun:
             self._history = History(Capture(state, survey=True))
+            if self._first is not None:
+                self._history.start = self._first
+
+    def start_over(self) -> None:
+        """Lets go of the state. The next one is the same run's, built anew or kept in part."""
+        for slot in {snapshot.slot for snapshot in self._snapshots}:
+            self._settle(slot)
+        self._first, self._layout = self._history.start, None
+        self._begun = self._has_run = False
+        buckets.forget()
+        self.bind({})
 
     def begin(self) -> None:
         """The first call takes the state, as it is now, for the one that a new process builds."""

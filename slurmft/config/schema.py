@@ -280,6 +280,13 @@ class Health(Section, frozen=True, kw_only=True):
         float,
         Meta(gt=0, description="Allowance for workers to end a step, save on SIGTERM or die."),
     ] = 90.0
+    in_place: Annotated[
+        Literal["auto", "always", "never"],
+        Meta(description="Whether survivors keep their process. auto: unless they use CUDA."),
+    ] = "auto"
+    leave_seconds: Annotated[
+        float, Meta(gt=0, description="A survivor that takes longer to leave its step is forked.")
+    ] = 5.0
     max_restarts: Annotated[
         int, Meta(ge=0, description="Restarts in a row without progress before the run fails.")
     ] = 5

@@ -34,7 +34,12 @@ class Generation:
         self.rewind_to: int | None = None  # every rank waits in Worker.restore for this step
 
     def start(
-        self, inventory: Inventory, fork: bool, trace_step: int | None, snapshot_every_steps: int
+        self,
+        inventory: Inventory,
+        fork: bool,
+        in_place: bool,
+        trace_step: int | None,
+        snapshot_every_steps: int,
     ) -> None:
         """Tells each host its node rank, who holds its shards, and which hosts it mirrors."""
         hosts, record, restore = self._hosts, self._context.record, self._pins.restore_point
@@ -71,5 +76,6 @@ class Generation:
                 overrides=record.overrides,
                 trace_step=trace_step,
                 snapshot_every_steps=snapshot_every_steps,
+                in_place=in_place,
             )
             self._context.act(Send(host, start))

@@ -47,6 +47,7 @@ ALIKE_SECONDS = 1.0  # how long one rank's error waits to see if the others meet
 EXAMINE_SECONDS = 6.0
 # These do not use up the restart budget, since each has a limit of its own.
 FREE_KINDS = ("storage", "operator", "straggler", "nan", "loss_spike", "sdc")
+SUSPECT_KINDS = ("hang", "sdc")  # After these, a rank that is blamed never keeps its process.
 # When there are two reasons to end, the later in this list decides how.
 EXIT_PRECEDENCE: tuple[State, ...] = ("recovering", "requeued", "failed", "stopped", "completed")
 
@@ -337,8 +338,21 @@ class Recovery(Component):
         """Orders every agent to list its snapshots and, except for a rewind, to end its workers."""
         record, kill = self._record, rewind_step is None
         self.phase = Halting(math.inf, self._new_inventory(), set(), grace_seconds, rewind_step)
-        self._context.act(Broadcast(msg.Halt(record.generation, kill, record.step, grace_seconds)))
+        halt = msg.Halt(record.generation, kill, record.step, grace_seconds)
+        verdict = self._evidence.detected or self._evidence.planned
+        if kill and self._survivors_may_stay(verdict):
+            blamed = verdict.ranks if verdict and verdict.kind in SUSPECT_KINDS else []
+            halt = replace(halt, in_place=True, blamed=list(blamed))
+        self._context.act(Broadcast(halt))
         self.assign_spares_and_await_hosts()
+
+    def _survivors_may_stay(self, verdict: Verdict | None) -> bool:
+        """An operator's restart is to give new processes. So is a fault that may be in any."""
+        if self._record.exit_plan or self._health.in_place == "never":
+            return False
+        if verdict and verdict.kind in SUSPECT_KINDS:
+            return bool(verdict.ranks)
+        return not verdict or verdict.kind != "operator"
 
     # Time, in any phase.
 
@@ -551,9 +565,10 @@ class Recovery(Component):
         state.intervals.on_generation()
         self._hangs.on_generation()
         generation = Generation(self._context, self._hosts, state.uploads)
-        generation.start(
-            phase.inventory, fork, self._trace_step, state.intervals.snapshot_every_steps
-        )
+        # If a recovery in place has made no progress, what the survivors kept may be the cause.
+        in_place = restarts <= 1 and self._survivors_may_stay(verdict)
+        every_steps = state.intervals.snapshot_every_steps
+        generation.start(phase.inventory, fork, in_place, self._trace_step, every_steps)
         state.generation, state.started_at = generation, now
         self.phase = Restoring(self._start_deadline(), generation, phase.inventory)
 

@@ -39,6 +39,16 @@ class Stopping(FromWorker, frozen=True):
     """The worker is about to exit because of StopAt, not because its work is done."""
 
 
+class Reentrant(FromWorker, frozen=True):
+    """Whether the process can now be told to Leave, in place of being killed."""
+
+    is_able: bool
+
+
+class Left(FromWorker, frozen=True):
+    """The process has dropped its step, its groups and its slot, and waits to Rejoin."""
+
+
 class Claim(FromWorker, frozen=True):
     """The results of an audited step's products. Comes with the evidence's descriptor, if any."""
 
@@ -70,6 +80,17 @@ class Describe(ToWorker, frozen=True):
 
 class Terminate(ToWorker, frozen=True):
     """Sends SIGTERM to a script that has no Worker, as torchrun would."""
+
+
+class Leave(ToWorker, frozen=True):
+    """Aborts the process groups and the step."""
+
+
+class Rejoin(ToWorker, frozen=True):
+    """Stands for a fork: from here on the process says all that a new one would."""
+
+    generation: int
+    env: dict[str, str]
 
 
 class Source(ToWorker, frozen=True):

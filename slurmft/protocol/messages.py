@@ -290,6 +290,8 @@ class Halt(Order, frozen=True):
     kill: bool  # False: the workers wait in Worker.restore, and go on into the next generation
     step: int  # the last that was measured, for an agent that has reports to replay
     grace_seconds: float = 0.0  # workers first get SIGTERM, and this long to end by themselves
+    in_place: bool = False  # Workers that can leave their step are spared, but for the `blamed`.
+    blamed: list[int] = []
 
 
 class Retain(Order, frozen=True):
@@ -321,6 +323,7 @@ class Start(Order, frozen=True):
     snapshot_every_steps: int
     overrides: ScheduleOverrides
     trace_step: int | None
+    in_place: bool = False  # Workers that the halt spared go on, and only the others are forked.
 
 
 class Persist(Order, frozen=True):

@@ -79,4 +79,7 @@ class Cluster:
             "peak_flops": config.assume.chip_flops * config.parallel.world_size,
         }
         self.jitter: Callable[[], float] = lambda: 0.0  # seconds that are added to each message
+        self.is_reentrant = False  # whether the script can recover in place
+        self.misses_deadline: Callable[[], bool] = lambda: False  # asked of each survivor
+        self.kept_ranks = 0  # how often a rank has recovered in place
         self.start_ticking: Callable[[], None] = lambda: None  # called when something goes wrong

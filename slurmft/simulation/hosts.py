@@ -41,6 +41,7 @@ class Host:
         self.machine = AgentMachine(join, ranks_per_host, self.cache)
         self.workers: dict[int, Worker] = {}  # the latest, whether or not they are alive
         self.rotten: set[tuple[int, SnapshotId]] = set()  # shards here that fail verification
+        self._survivors: set[int] = set()
         self.alive = True
         self.connected = self.joined = False
         self._sent: deque[msg.AgentMessage] = deque(maxlen=6)  # any of which may be duplicated
@@ -73,7 +74,7 @@ class Host:
             case agent.StartWorkers():
                 self.start_workers(action)
             case agent.Stop():
-                self.stop()
+                self.stop(action.spare)
             case msg.Preflight():
                 after(cluster.config.simulate.agent_start_seconds, self._check)
             case msg.Repeat():
@@ -121,17 +122,28 @@ class Host:
 
     def start_workers(self, action: agent.StartWorkers) -> None:
         fleet, node_rank = self._fleet, action.start.node_rank
-        assert node_rank is not None
+        if lost := set(action.kept) - self._survivors:
+            raise AssertionError(f"{self.name} was to keep ranks {lost}, which have no process")
+        if action.kept and not action.start.restore:
+            raise AssertionError(f"{self.name} kept processes that cannot go back to step 0")
+        self._cluster.kept_ranks += len(action.kept)
+        self._survivors = set()
+        if node_rank is None:
+            return
         job = fleet.job_for(action.start)
         self.workers = {r: fleet.new_worker(job, self.name, r, self.post) for r in action.ranks}
         job.join(list(self.workers.values()), {self.name: node_rank})
         for rank in action.ranks:
             self.post(agent.WorkerForked(rank, 1))
 
-    def stop(self) -> None:
+    def stop(self, spare: Collection[int] = ()) -> None:
+        """A survivor says all that a new process would, so a new simulated worker stands for it."""
         seconds = self._cluster.timings.stop_seconds * bool(self.machine.group)
         self._kill_workers()
-        self._clock.after(seconds, self.post, agent.Stopped(0))
+        late = {rank for rank in spare if self._cluster.misses_deadline()}
+        self._survivors = set(spare) - late
+        seconds += self._cluster.config.health.leave_seconds * bool(late)
+        self._clock.after(seconds, self.post, agent.Stopped(0, sorted(self._survivors)))
 
     def die(self) -> None:
         self.alive = False

@@ -65,6 +65,10 @@ def settings(seed: int) -> Config:
     return Config.load("demo", *(f"{key}={value}" for key, value in values.items()))
 
 
+def _one_in_ten(rng: random.Random) -> bool:
+    return rng.random() < 0.1
+
+
 class Trial:
     """One seed's run. Owns its schedule of faults, and plays the person who restarts the run."""
 
@@ -93,6 +97,8 @@ class Trial:
         }
         self.kinds = rng.sample(sorted(self._faults), rng.randint(1, 6))
         world.cluster.hardware.wrong_in_self_test = seed % 2 == 0
+        world.cluster.is_reentrant = seed % 3 != 0
+        world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
         self.say: Callable[[str], None] = lambda line: None
         self.pages = self._late_pages = 0
         seconds = self._calm_at = 0.0

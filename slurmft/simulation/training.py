@@ -105,6 +105,7 @@ class Job:
 
     def _restore(self) -> None:
         for worker in self.workers:
+            worker.send(local.Reentrant(self.cluster.is_reentrant))
             worker.send(local.Open())
 
     def _end_step(self, seconds: float) -> None:

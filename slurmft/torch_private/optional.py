@@ -36,6 +36,9 @@ PATHS = {
     "flatten_state_dict": "torch.distributed.checkpoint._nested_dict:flatten_state_dict",
     "StorageInfo": "torch.distributed.checkpoint.filesystem:_StorageInfo",
     "group_ranks": "torch.distributed.distributed_c10d:_world.pg_group_ranks",
+    "world": "torch.distributed.distributed_c10d:_world",
+    "abort_groups": "torch.distributed.distributed_c10d:_abort_process_group",
+    "TrainingState": "torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState",
     "dump_flight_record": "torch._C._distributed_c10d:_dump_fr_trace_json",
     "dump_nccl_flight_record": "torch._C._distributed_c10d:_dump_nccl_trace_json",
     "module_states": "torch.distributed._composable_state:_module_state_mapping",
@@ -164,15 +167,87 @@ def fsdp_groups(modules: Iterable[nn.Module]) -> list[FsdpGroup]:
     """In the order of `modules`. A group's FSDP module need not be among them: a pipeline stage
     may hold parameters that belong to a model."""
     owned: dict[nn.Module, list[Any]] = {}
-    kind = _find("FSDPState")
-    for reference in list(_find("module_states").values()):
-        if isinstance(state := reference(), kind):
-            several = hasattr(state, "_fsdp_param_groups")  # torch 2.11 has one at most.
-            groups = state._fsdp_param_groups if several else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                for parameter in group.fsdp_params:
-                    owned.setdefault(parameter._module_info.module, []).append(group)
+    for state in _fsdp_states():
+        for group in _groups_of(state):
+            for parameter in group.fsdp_params:
+                owned.setdefault(parameter._module_info.module, []).append(group)
     return list(map(FsdpGroup, dict.fromkeys(g for m in modules for g in owned.get(m, ()))))
+
+
+def _fsdp_states() -> list[Any]:
+    kind, found = _find("FSDPState"), [each() for each in list(_find("module_states").values())]
+    return list(dict.fromkeys(state for state in found if isinstance(state, kind)))
+
+
+def _groups_of(state: Any) -> list[Any]:
+    several = hasattr(state, "_fsdp_param_groups")  # torch 2.11 has one at most.
+    return list(filter(None, state._fsdp_param_groups if several else [state._fsdp_param_group]))
+
+
+def fsdp_settings() -> list[tuple[Any, tuple[str, ...]]]:
+    """The attributes that FSDP's setters change between microbatches, each with their owner."""
+    states, names = _fsdp_states(), ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
+    contexts = [(state._state_ctx, ("is_last_backward",)) for state in states]
+    return [*contexts, *((group, names) for state in states for group in _groups_of(state))]
+
+
+def reset_fsdp() -> None:
+    """Drops every pass in flight, with its gathered weights and unreduced gradients.
+
+    torch's own reset, from 2.13, would wait for aborted gathers, and keeps some gradients.
+    """
+    states, idle = _fsdp_states(), _find("TrainingState").IDLE
+    for state in states:
+        _blank(state, "_modules_to_run_forward")
+        _blank(state._state_ctx, "iter_forward_root", "post_backward_final_callback_queued")
+        shared = ("all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
+        _blank(state._comm_ctx, *vars(state._comm_ctx).keys() & {*shared, "post_forward_order"})
+        state._training_state = idle
+        for group in _groups_of(state):
+            _blank(group, "_all_gather_result", "_all_reduce_state", "_partial_reduce_output")
+            _blank(group, "_post_forward_indices")
+            group._training_state = idle
+            group._to_sharded()
+            for parameter in group.fsdp_params:
+                parameter.sharded_param.grad = None
+                if "_unsharded_param" in vars(parameter):
+                    parameter._unsharded_param.grad = None
+                _blank(parameter, *vars(parameter).keys() & {"unsharded_accumulated_grad"})
+    for state in states:
+        if state._is_root and hasattr(state, "_reset_iter_state"):
+            state._reset_iter_state()
+
+
+def _blank(owner: Any, *names: str) -> None:
+    for name in names:
+        if type(value := getattr(owner, name)) in (list, set):
+            value.clear()
+        else:
+            setattr(owner, name, False if isinstance(value, bool) else None)
+
+
+def rebind_groups(meshes: list[Any]) -> None:
+    """Replaces each destroyed group that FSDP or a mesh holds with the new one of its name."""
+    groups = [group for state in _fsdp_states() for group in _groups_of(state)]
+    infos = [info for g in groups for info in (g.mesh_info, g.post_forward_mesh_info) if info]
+    roots = [mesh._get_root_mesh() for mesh in (*meshes, *(info.mesh for info in infos))]
+    named = {name: group for group, name in _find("world").pg_names.items()}
+    for holder in (*map(vars, infos), *(root._pg_registry for root in roots)):
+        for key, old in list(holder.items()):
+            if isinstance(old, torch.distributed.ProcessGroup):
+                new = named.get(old.group_name, old)
+                if (new.rank(), new.size()) == (old.rank(), old.size()):
+                    holder[key] = new
+
+
+def forget_group_names() -> None:
+    """A failed `init_process_group` has used up a name, and leaves no group to destroy."""
+    _find("world").group_count = 0
+
+
+def detach_ddp(ddp: Any) -> None:
+    """Takes a wrapper's hooks off the parameters, which the next wrapper is to reduce."""
+    ddp._remove_autograd_hooks()
 
 
 def after_parameter_gather(parameter: Any, call: Callable[[Tensor], None]) -> Undo:

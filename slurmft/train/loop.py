@@ -6,12 +6,13 @@ import time
 import torch
 import torch.distributed as dist
 
-from slurmft import Config, Worker
+from slurmft import Config, Worker, in_place
 from slurmft.torch_private import optional, required
 from slurmft.train import layout
 from slurmft.train.batches import batch_at, open_loader
 from slurmft.train.flops import peak_flops, step_flops
 from slurmft.train.mesh import Mesh, connect
+from slurmft.train.model import Llama, Stage
 from slurmft.train.optimizer import ShardedAdamW, learning_rate
 from slurmft.train.parallelize import allocate, build
 from slurmft.train.passes import Passes
@@ -22,27 +23,46 @@ from slurmft.train.tying import sum_tied_gradients
 optional.preload()  # A zygote imports this module, and so pays for it once.
 
 
+Built = tuple[Llama, dict[int, Stage], ShardedAdamW]
+
+
 def main(config: Config) -> None:
-    train, seed, tied = config.train, config.run.seed, config.model.tie_embeddings
     required.check()
     layout.check(config)
     gc.disable()  # Ranks collect together, below, since one rank's pause would hold up the rest.
+    _train(config, [])
+
+
+def _build(config: Config, mesh: Mesh) -> Built:
+    """This involves no other rank, so a survivor of a failure need not repeat it."""
+    tied = config.model.tie_embeddings
+    model, stages = build(config, mesh)
+    allocate(model, mesh.device)
+    if not _is_pretrained(config):
+        initialize(model, config.run.seed, config.model.init_std, tied)
+    optimizer = ShardedAdamW(model, tied)
+    gc.freeze()
+    return model, stages, optimizer
+
+
+def _is_pretrained(config: Config) -> bool:
+    return bool(config.model.pretrained) and not config.checkpoint.warm_start
+
+
+@in_place
+def _train(config: Config, kept: list[Built]) -> None:
+    train, seed, tied = config.train, config.run.seed, config.model.tie_embeddings
     mesh = connect(config)
     samples = open_loader(config, mesh, "train")
     held_out = open_loader(config, mesh, "validation") if train.validate_every_steps else None
-
-    model, stages = build(config, mesh)
-    allocate(model, mesh.device)
-    from_pretrained = config.model.pretrained and not config.checkpoint.warm_start
-    if not from_pretrained:
-        initialize(model, seed, config.model.init_std, tied)
-    optimizer = ShardedAdamW(model, tied)
+    if not kept:
+        kept.append(_build(config, mesh))
+    model, stages, optimizer = kept[0]
     passes = Passes(config, mesh, stages)
     work = _work(config, mesh)
-    gc.freeze()
 
     with Worker({"model": model, "optimizer": optimizer}, lazy=config.checkpoint.lazy) as worker:
-        if from_pretrained and worker.step == 0:  # there was nothing to resume from
+        if _is_pretrained(config) and worker.step == 0:  # there was nothing to resume from
             load_pretrained(model, config)
         for step in worker.steps(train.steps):
             seed_dropout(seed, step, mesh.device)

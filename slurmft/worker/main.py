@@ -6,9 +6,7 @@ import runpy
 import socket
 import sys
 import time
-import traceback
 import zipfile
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -17,17 +15,14 @@ import torch
 
 from slurmft.checkpoint.slot import Slot
 from slurmft.config import Config
-from slurmft.errors import InputError
-from slurmft.health.blame import Failure, is_from_communication, is_transient
 from slurmft.protocol import local
 from slurmft.protocol.messages import Failed, Found
 from slurmft.system.packets import Packets
 from slurmft.worker import link, preflight
 from slurmft.worker.drills.drills import apply_host_faults
+from slurmft.worker.failures import describe, printable, show
 from slurmft.worker.guards import introspection, replay, switch
 from slurmft.worker.guards.matmul_settings import machine
-
-MAX_TRACEBACK_CHARACTERS = 16_000
 
 
 def run(end: socket.socket, generation: int, script: list[str]) -> None:
@@ -48,11 +43,8 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     except Exception as error:
         if os.getpid() != pid:
             raise
-        failure = _describe(error)
-        with suppress(OSError, ValueError):
-            heading = f"slurmft: rank {failure.rank} raised"
-            print(heading, failure.evidence, sep="\n", file=sys.stderr, flush=True)
-            sys.stdout.flush()
+        failure = describe(error)
+        show(failure)
         agent.send(Failed(agent.generation, failure))
         os._exit(1)  # A normal exit could block forever on a broken process group.
 
@@ -81,32 +73,6 @@ def _run_as_main(script: list[str]) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def _describe(error: Exception) -> Failure:
-    at = time.time()
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
-        frames = frames.tb_next
-    text = _printable("".join(traceback.format_exception(type(error), error, frames)).rstrip())
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__) and cause not in causes:
-        causes.append(cause)
-    root = causes[-1]
-    headline = _printable(f"{type(root).__name__}: {root}").splitlines()[0]
-    return Failure(
-        rank=int(os.environ["RANK"]),
-        at=at,
-        summary=f"raised {headline[:400]}",
-        evidence=text[-MAX_TRACEBACK_CHARACTERS:],
-        communication=any(map(is_from_communication, causes)),
-        fatal=any(isinstance(cause, InputError) for cause in causes),
-        transient=any(map(is_transient, causes)),
-    )
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
 def run_preflight(end: socket.socket, rank: int, count: str, path: str, device: str) -> None:
     Packets(end, None).send(preflight.check(rank, int(count), path, device))
     os._exit(0)
@@ -122,7 +88,7 @@ def run_audit(end: socket.socket, local_rank: str, choice: str) -> None:
         device = torch.device("cuda", int(local_rank) % gpus) if gpus else torch.device("cpu")
         answer = local.Recomputed(replay(Slot(fd).view, device), machine(device))
     except Exception as error:
-        answer = local.Recomputed([], "", _printable(f"{type(error).__name__}: {error}")[:2000])
+        answer = local.Recomputed([], "", printable(f"{type(error).__name__}: {error}")[:2000])
     agent.send(answer)
     os._exit(0)
 

@@ -5,7 +5,7 @@
     `with`      Session      the guards' hooks in the script's model, and the step's timing
 
 A process may see several generations and several `with Worker(...)` blocks. Each block after the
-first starts a generation, and so does `Worker.restore`.
+first starts a generation, and so do `Worker.restore` and a recovery in place.
 """
 
 import atexit
@@ -14,6 +14,8 @@ import os
 import time
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
@@ -27,6 +29,8 @@ from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.worker.blocks import models_in, tensors_in
 from slurmft.worker.drills.drills import Drills
+from slurmft.worker.guards.switch import Switch
+from slurmft.worker.kept import Kept
 from slurmft.worker.link import Link
 from slurmft.worker.repeats import Repeats
 from slurmft.worker.slots import Slots
@@ -60,11 +64,13 @@ class Runtime:
         self.generation = Generation()
         self._trained: list[Any] = []  # the models, or else the tensors, of the first block
         self._entered = self._left_by_error = False
+        self._kept: Kept | None = None  # from the first block that may be entered again in place
 
     def enter(self, state: dict[str, Any]) -> None:
         """Makes `state` the one that is saved and restored, until `leave`."""
         if self._entered:
             raise InputError("a script may be in only one slurmft.Worker; put all state in it")
+        self._offer_to_stay(state)
         self.snapshotter.bind(state)
         trained = list(models_in(state)) or tensors_in(state)
         # A second training, as in a sweep, would silently start from the first one's weights.
@@ -75,6 +81,27 @@ class Runtime:
             )
         self._trained, self._entered = trained, True
         atexit.unregister(self.snapshotter.close)
+
+    def _offer_to_stay(self, state: dict[str, Any]) -> None:
+        mode = self.config.health.in_place
+        wanted = mode == "always" or (mode == "auto" and not torch.cuda.is_initialized())
+        if self._kept:
+            self._kept.enter(state)
+        elif self.link.in_place and wanted:
+            with Switch("recovery in place"):
+                (kept := Kept()).enter(state)
+                self._kept = kept
+        self.link.set_reentrant(self.link.in_place and self._kept is not None)
+
+    def start_over(self) -> None:
+        """Lets go of an aborted generation. The next block is then entered as the first was."""
+        assert self._kept
+        self._kept.reset()
+        self.slots.start_over()
+        self.snapshotter.start_over()
+        self.repeats = Repeats(self.config, self.link.rank)
+        self.generation, self._trained = Generation(), []
+        self._entered = self._left_by_error = False
 
     def resume(self) -> None:
         """Restores the state as a block begins. A later block gets the newest snapshot."""
@@ -113,7 +140,7 @@ class Runtime:
         link = self.link
         link.phase = phase
         while True:
-            source, fd = link.sources.get()
+            source, fd = link.take(link.sources)
             if isinstance(source, msg.RewindRefused):
                 raise InputError(f"cannot restore: {source.reason}")
             link.phase = "restore"

@@ -71,6 +71,7 @@ class Session:
         runtime, link = self._runtime, self._link
         runtime.drills.after(step)
         outcome = self._checks.end_step(step, scalars)
+        link.check()
         timed = self._timer.take()
         if outcome.alarm:
             runtime.slots.flush()

@@ -14,7 +14,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshotter import Snapshot, Snapshotter
 from slurmft.protocol import local
-from slurmft.worker.link import Link
+from slurmft.worker.link import Interrupted, Link
 
 # A slot comes free when the controller hears that every rank has a newer snapshot. If that takes
 # longer than this, the controller is away, and training goes on without snapshots until it is back.
@@ -76,6 +76,12 @@ class Slots:
         """Waits until the agent has been told of the last snapshot."""
         self._sealed.wait(timeout_seconds)
 
+    def start_over(self) -> None:
+        """Waits for the thread, and gives up the next slot, which the agent has taken back."""
+        if self._next:
+            self._next.exception()
+        self._next, self._starved = None, False
+
     def _submit(self, snapshot: Snapshot | None, step: int, nbytes: int) -> Future[Slot]:
         self._next = Future()
         self._jobs.put((snapshot, step, nbytes, self._next))
@@ -90,13 +96,14 @@ class Slots:
                     self._link.send(local.Sealed(step, nbytes))
                     self._sealed.set()
                 result.set_result(self._reserve(nbytes))
-            except Exception as error:
+            except (Exception, Interrupted) as error:
                 result.set_exception(error)  # The next snapshot raises it in the training thread.
                 self._sealed.set()
 
     def _reserve(self, nbytes: int) -> Slot:
         self._link.send(local.Reserve(nbytes))
-        grant, fd = self._link.grants.get()
+        grant, fd = self._link.take(self._link.grants)
+        assert fd is not None
         slot = self.adopt(grant.slot_number, fd)
         for number in self._mapped.keys() - grant.live_slots:
             retired = self._mapped.pop(number)

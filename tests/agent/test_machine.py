@@ -4,6 +4,7 @@ import signal
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from slurmft.agent import events as ev
 from slurmft.agent.machine import AgentMachine
@@ -109,3 +110,29 @@ def test_a_new_controller_gets_the_signals_at_once_and_the_steps_that_it_asks_fo
     join, signalled = agent(ev.Connection(True), *step(4))
     assert (join.warm, join.standing.node_rank, signalled.name) == (True, 0, "SIGUSR1")
     assert [report.step for report in agent(msg.Replay(1, 1), *step(5))] == [2, 3, 4, 5]
+
+
+def test_only_workers_that_can_leave_and_are_not_blamed_are_spared(agent):
+    halt = msg.Halt(1, kill=True, step=0, in_place=True)
+    agent(start(), ev.FromWorker(1, local.Reentrant(True)))
+    assert agent(halt) == [ev.Stop(True, 0, [1])]
+    agent(ev.Stopped(99), start(), *both(local.Reentrant(True)))
+    assert agent(replace(halt, blamed=[1])) == [ev.Stop(True, 0, [0])]
+    assert agent(ev.Stopped(99, [0]), msg.Preflight([])) == [msg.Halted(1, [], 99)]
+    assert agent(halt) == [ev.Stop(True, 0, [0])], "a survivor outlasts a second halt"
+    agent(ev.Stopped(99, [0]))
+    assert agent(replace(halt, in_place=False)) == [ev.Stop(True, 0, [])]
+
+
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [({}, [0]), ({"in_place": False}, []), ({"restore": None}, []), ({"node_rank": None}, [])],
+)
+def test_a_survivor_goes_on_only_if_it_lives_keeps_its_rank_and_has_a_snapshot(
+    agent, changes, kept
+):
+    agent(start(), *both(local.Reentrant(True)), msg.Halt(1, kill=True, step=7, in_place=True))
+    agent(ev.Stopped(99, [0, 1]), ev.WorkerExited(1, -signal.SIGKILL))
+    order = replace(start(2, msg.Restore(ID, {0: [], 1: []}, durable=True)), in_place=True)
+    (action,) = agent(replace(order, **changes))
+    assert action.kept == kept

@@ -19,8 +19,8 @@ def test_every_part_passes(tmp_path):
     status = gpu_sh("--out", tmp_path)
     report = (tmp_path / "report.md").read_text()
     assert status == 0, report
-    assert report.startswith("# Rehearsal on CPUs") and report.count("| passed") == 12
-    assert report.count("ok     both end as") == 4
+    assert report.startswith("# Rehearsal on CPUs") and report.count("| passed") == 13
+    assert report.count("ok     both end as") == 5
 
 
 def test_it_goes_on_after_a_part_fails(tmp_path):

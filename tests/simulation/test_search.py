@@ -27,15 +27,17 @@ ONCE_FAILED = [1457, 1485, 3845]
 
 
 def test_no_schedule_of_faults_breaks_an_invariant_or_stops_progress():
-    kinds, tiers = set(), set()
+    kinds, tiers, kept_ranks = set(), set(), 0
     for seed in (*range(SEEDS), *ONCE_FAILED):
         try:
-            record = Trial(seed).run()
+            record = (trial := Trial(seed)).run()
         except Exception as error:
             error.add_note(f"replay it: python -m slurmft.simulation.search {seed}")
             raise
         kinds.update(incident.kind for incident in record.incidents)
         tiers.update(tier for incident in record.incidents for tier in incident.restored_from)
+        kept_ranks += trial.world.cluster.kept_ranks
+    assert kept_ranks > SEEDS, "survivors recover in place"
     assert tiers == {"memory", "peer", "store"}
     assert kinds == {
         *("worker_exit", "host_lost", "hang", "straggler", "hardware", "nan", "loss_spike", "sdc"),

@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ _TORCH = os.path.dirname(torch.__file__) + "/"
 Entry = dict[str, Any]  # one operation in a flight record
 
 _switch = Switch("the reading of flight records")
+_since_ns = 0
+
+
+def forget_past() -> None:
+    """Leaves out the operations so far, since the next process groups take the same names."""
+    global _since_ns
+    _since_ns = time.time_ns()
 
 
 def check() -> None:
@@ -55,6 +63,7 @@ def describe(rank: int, step: int, phase: str) -> hangs.RankState:
 def _with_flight_records(state: hangs.RankState, stack: traceback.StackSummary) -> hangs.RankState:
     records = _flight_records()
     entries = [entry for record in records.values() for entry in record["entries"]]
+    entries = [entry for entry in entries if entry["time_created_ns"] >= _since_ns]
     unfinished = _unfinished(entries)
     names = _group_names()
     group = operation = ""
@@ -62,7 +71,8 @@ def _with_flight_records(state: hangs.RankState, stack: traceback.StackSummary) 
         oldest = unfinished[0]
         operation = oldest["profiling_name"].partition(":")[2]
         group = "" if oldest["is_p2p"] else names.get(oldest["process_group"][0], "")
-    whole = all(record["entries"][0]["record_id"] == 0 for record in records.values())
+    firsts = [record["entries"][0] for record in records.values()]
+    whole = all(first["record_id"] == 0 or first["time_created_ns"] < _since_ns for first in firsts)
     return replace(
         state,
         waiting=_is_waiting(stack, unfinished),
