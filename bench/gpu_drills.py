@@ -76,8 +76,8 @@ def has_a_survivor(run: Run, status: dict[str, Any]) -> bool:
     """Ranks that kept their process say so, in each generation that follows an abort."""
     logs = "".join(log.read_text() for log in run.path.glob("logs/rank-*.log"))
     kept = re.findall(r"^slurmft: generation (\d+), pid \d+, in place$", logs, re.MULTILINE)
-    # A drain ends the workers at a step, and a mismatch of two copies may blame any rank.
-    wanted = sum(i["kind"] not in ("straggler", "sdc") for i in status["incidents"])
+    # A mismatch of two copies may blame any rank.
+    wanted = sum(i["kind"] != "sdc" for i in status["incidents"])
     what = f"ranks kept their process {len(kept)} times, in {len(set(kept))} generations"
     return expect(len(set(kept)) >= wanted and "cannot be kept" not in logs, what)
 

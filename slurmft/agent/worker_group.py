@@ -174,6 +174,8 @@ class WorkerGroup:
                 worker.reentrant = message.is_able
             case local.Stopping():
                 worker.stopping = True
+                if message.waits:
+                    self._on_finished(rank, stopped=True)
             case msg.Failed() if not self._terminated:
                 worker.raised = True
                 self._report(msg.Failed(generation, message.failure))
@@ -262,6 +264,10 @@ class WorkerGroup:
         if steps := self._paused.add(rank, step):
             self._report(msg.Paused(self.generation, max(steps.values())))
 
+    def _on_finished(self, rank: int, stopped: bool) -> None:
+        if ranks := self._finished.add(rank, stopped):
+            self._report(msg.Finished(self.generation, any(ranks.values())))
+
     def _on_exited(self, rank: int, status: int) -> None:
         worker = self._workers[rank]
         worker.exited, worker.wanted_bytes = True, None
@@ -269,7 +275,6 @@ class WorkerGroup:
         if status == 0 or self._terminated:
             if self._pausing:
                 self._on_paused(rank, 0)
-            if stopped := self._finished.add(rank, worker.stopping or self._terminated):
-                self._report(msg.Finished(self.generation, any(stopped.values())))
+            self._on_finished(rank, worker.stopping or self._terminated)
         elif not worker.raised and not (self._killing and status == -SIGKILL):
             self._act(ev.ExplainExit(self.generation, rank, status))

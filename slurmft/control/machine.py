@@ -335,7 +335,8 @@ class Machine:
                 if not phase.pausing:  # The last controller may have told only some hosts to pause.
                     recovery.halt_after_step()
                 if steps := generation.paused.add(host, message.step, count=count):
-                    self._context.act(ev.Broadcast(msg.StopAt(max(steps.values()))))
+                    stop = msg.StopAt(max(steps.values()), recovery.may_stop_in_place())
+                    self._context.act(ev.Broadcast(stop))
             case msg.Rewind():
                 if generation.rewinding.add(host, message.step, message.step, count):
                     generation.rewind_to = message.step

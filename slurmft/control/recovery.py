@@ -346,13 +346,16 @@ class Recovery(Component):
         self._context.act(Broadcast(halt))
         self.assign_spares_and_await_hosts()
 
+    def may_stop_in_place(self) -> bool:
+        return self._survivors_may_stay(self._evidence.planned)
+
     def _survivors_may_stay(self, verdict: Verdict | None) -> bool:
         """An operator's restart is to give new processes. So is a fault that may be in any."""
         if self._record.exit_plan or self._health.in_place == "never":
             return False
         if verdict and verdict.kind in SUSPECT_KINDS:
             return bool(verdict.ranks)
-        return not verdict or verdict.kind != "operator"
+        return not verdict or verdict.kind != "operator" or bool(verdict.hosts)
 
     # Time, in any phase.
 

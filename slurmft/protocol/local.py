@@ -38,6 +38,8 @@ class Skipped(FromWorker, frozen=True):
 class Stopping(FromWorker, frozen=True):
     """The worker is about to exit because of StopAt, not because its work is done."""
 
+    waits: bool = False  # It does not exit, but waits to be told to Leave.
+
 
 class Reentrant(FromWorker, frozen=True):
     """Whether the process can now be told to Leave, in place of being killed."""

@@ -366,6 +366,7 @@ class Pause(ForWorkers, frozen=True):
 
 class StopAt(ForWorkers, frozen=True):
     step: int
+    in_place: bool = False  # The run goes on, so a worker that can waits there and does not exit.
 
 
 class RewindRefused(ForWorkers, frozen=True):

@@ -145,6 +145,7 @@ class Worker:
         self._stall_seconds = 0.0
         self._stop_at: int | None = None
         self._has_slot = self._paused = self._waiting = self._is_saving = False
+        self._stops_in_place = False
 
     def send(self, message: msg.FromWorker) -> None:
         if self.alive:
@@ -164,6 +165,7 @@ class Worker:
                 self.send(msg.Paused(self._generation, self._stop_at or step))
             case msg.StopAt():
                 self._paused, self._stop_at = False, message.step
+                self._stops_in_place = message.in_place and self._cluster.is_reentrant
             case msg.Cadence():
                 self.cadence = message
             case local.Terminate():
@@ -197,7 +199,8 @@ class Worker:
             self.begin_step()
         elif self._snapshot_step == step or self._snapshot():
             if step < total:
-                self.send(local.Stopping())
+                self.send(local.Stopping(waits=self._stops_in_place))
+                self.alive = not self._stops_in_place  # Its process waits, and does no more.
             self._exit(0)
         else:
             self._waiting = True  # The last snapshot is required, so it waits for a slot.

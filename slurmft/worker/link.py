@@ -52,6 +52,7 @@ class Link:
         self.cadence: msg.Cadence | None = None
         self.audit_step: int | None = None
         self.stop_at: int | None = None
+        self.stops_in_place = False
         self.in_use = False  # whether the script has entered a Worker
         self.phase = "start-up"
         self._drills: list[str] = []
@@ -157,6 +158,7 @@ class Link:
                 case msg.StopAt():
                     with self._gate:
                         self._paused, self.stop_at = False, order.step
+                        self.stops_in_place = order.in_place
                         self._gate.notify_all()
 
     def _leave(self) -> None:

@@ -55,6 +55,11 @@ class Session:
         link.phase = "pause"
         if not link.may_begin(step):
             self.snapshot(step - 1, required=True)
+            if link.stops_in_place and link.reentrant:
+                self._runtime.slots.flush()
+                link.send(local.Stopping(waits=True))
+                link.leaving.wait()
+                link.check()
             link.send(local.Stopping())
             raise SystemExit(0)
         link.phase, self._total = "step", total
