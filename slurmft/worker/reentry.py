@@ -50,6 +50,7 @@ def in_place(train: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         try:
             while True:
                 try:
+                    agent.check()
                     result = train(*args, **kwargs)
                     agent.stop_reentering()
                     return result
