@@ -89,7 +89,7 @@ def through_drills(subject: str, options: argparse.Namespace, drills: list[Drill
         config, keys, script = SMALL, [], [str(EXAMPLES / SCRIPTS[subject]), f"--steps={steps}"]
     keys += [f"train.device={device}", *WATCHFUL]
     if options.in_place:
-        keys.append("health.in_place=always")
+        keys += ["health.in_place=always", "health.leave_seconds=10"]
 
     if device == "cuda":
         keys.append("health.hang_seconds=10")

@@ -286,7 +286,7 @@ class Health(Section, frozen=True, kw_only=True):
     ] = "auto"
     leave_seconds: Annotated[
         float, Meta(gt=0, description="A survivor that takes longer to leave its step is forked.")
-    ] = 5.0
+    ] = 2.0
     max_restarts: Annotated[
         int, Meta(ge=0, description="Restarts in a row without progress before the run fails.")
     ] = 5

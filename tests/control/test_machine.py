@@ -111,7 +111,7 @@ def test_a_host_that_never_joins_is_replaced_at_the_deadline():
 def test_a_host_that_cannot_end_its_workers_is_replaced():
     world = Scenario()
     world.run_to(5)
-    world.hosts["h3"].stop = lambda: None
+    world.hosts["h3"].stop = lambda spare: None
     world.crash(0)
     world.run()
     assert world.record.state == "completed"
