@@ -68,7 +68,8 @@ def test_a_loop_may_build_its_model_anew(new_run, tmp_path):
 
 def test_the_trainer_recovers_in_place_from_each_phase_of_a_step(new_run, layout=THREE_AXES):
     faults = ["reading:1", "forward:2", "backward:1", "reducing:3", "updating:2", "validation:1"]
-    keys = ("model.dropout=0.1", "train.steps=16", "train.validate_every_steps=1")
+    keys = ("model.dropout=0.1", "train.steps=14", "train.validate_every_steps=1")
+    keys += ("train.global_batch=8", "train.micro_batch=2", "data.seq_len=16")
     keys += ("health.leave_seconds=5", "health.hang_seconds=300")
     keys += ("train.validation_batches=1", "data.validation_fraction=0.2", *PATIENT, *layout)
     run = broken_and_unbroken(new_run, keys, [SCRIPTS / "dying_trainer.py"], faults)
