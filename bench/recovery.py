@@ -1,7 +1,8 @@
-"""From a fault to the next completed step: slurmft, torchrun + DCP and ft_launcher + DCP.
+"""From a fault to the next completed step: slurmft and its peers.
 
-All three run the demo preset through the built-in trainer's loop. This process causes the faults,
-and reads its own clock when each rank's messages arrive.
+All run the demo preset through the built-in trainer's loop: as it is, compiled, and in a script
+that also imports transformers. This process causes the faults, and reads its own clock when each
+rank's messages arrive.
 """
 
 import argparse
@@ -18,12 +19,20 @@ from itertools import pairwise
 from pathlib import Path
 
 from common import at_least, at_most, positive, print_table, workspace
-from recovery_jobs import Job, family, kill
+from recovery_jobs import Job, kill
 from recovery_rank import HANG_SIGNAL
 
 KINDS = {"worker kill": "worker_exit", "hang": "hang", "host loss": "host_lost"}
 STAGES = ("launch", "imports", "connect", "build", "restore", "step")
 PHASES = ("detect", "stop", "fork", "rendezvous", "build", "restore", "first_step")
+SURVIVORS = 3  # of the demo's four ranks
+WORKLOADS = ("toy", "compiled", "transformers")
+PEERS = {  # and the package that each needs
+    "torchrun": "torch",
+    "ft_launcher": "nvidia_resiliency_ext",
+    "inprocess": "nvidia_resiliency_ext",
+    "lm_resiliency": "lm_resiliency",
+}
 PATIENCE_SECONDS = 180
 
 
@@ -31,8 +40,10 @@ class Stuck(Exception):
     pass
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
+    """A rank from one start to the next. One that recovers in place has several, with one pid."""
+
     rank: int
     agent: int
     reached: dict[str, float] = field(default_factory=dict)
@@ -46,6 +57,7 @@ class Recovery:
     fault_at: float  # Unix time, as in slurmft's incidents
     stages: list[float]
     redone: int
+    kept: int  # ranks that still have the process that they had
     phases: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -68,16 +80,17 @@ class Observer:
             self._await_step()
         old = self._workers
         pid = next(pid for pid, process in old.items() if process.rank == rank)
-        victims = family(old[pid].agent) if kind == "host loss" else [pid]
+        victims = self._job.host(old[pid].agent) if kind == "host loss" else [pid]
         time.sleep(delay)  # into the next step
         fault_at, began_at = time.time(), time.monotonic()
         kill(victims, HANG_SIGNAL if kind == "hang" else signal.SIGKILL)
-        while old.keys() & self._workers.keys():
+        while set(old.values()) & set(self._workers.values()):
             self._await_step()
         new = self._workers.values()
         ends = [max(process.reached[stage] for process in new) for stage in STAGES]
         redone = min(p.step for p in old.values()) - min(p.resumed_step for p in new)
-        return Recovery(kind, fault_at, [b - a for a, b in pairwise([began_at, *ends])], redone)
+        stages = [b - a for a, b in pairwise([began_at, *ends])]
+        return Recovery(kind, fault_at, stages, redone, len(old.keys() & self._workers.keys()))
 
     def train_until(self, moment: float) -> tuple[int, float]:
         """The first step that is completed after `moment`, and when."""
@@ -126,11 +139,15 @@ class Observer:
 def measure(job: Job, counts: dict[str, int], losses: dict[int, float]) -> list[Recovery]:
     observer, found = Observer(job, losses), []
     try:
+        while job.launcher == "slurmft":  # As in a long run, no fault comes in the first moments.
+            observer.settle()
+            if job.is_warm():
+                break
         for kind, count in counts.items():
             for index in range(count):
                 # Spread evenly over the ten steps between two of the peers' checkpoints.
                 after_steps = 10 + int(10 * (index + 0.5) / count)
-                if kind == "host loss" and index and job.launcher != "slurmft":
+                if kind == "host loss" and index and job.launcher not in ("slurmft", "inprocess"):
                     job.start_agent()
                     after_steps += 30  # for the new spare to join
                 found.append(
@@ -158,29 +175,35 @@ def medians(rows: list[list[float]]) -> list[float]:
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
-def report(results: dict[tuple[str, str], list[Recovery]]) -> None:
+def report(workload: str, results: dict[tuple[str, str], list[Recovery]]) -> dict[str, float]:
+    """Returns slurmft's median seconds for each kind of fault."""
+    print(f"\n== {workload}")
     totals, stages, phases = {}, {}, {}
     for kind, launcher in sorted(results, key=lambda key: list(KINDS).index(key[0])):
         found, name = results[kind, launcher], f"{kind}, {launcher}"
         seconds = [one.seconds for one in found]
         redone = statistics.median(one.redone for one in found)
         totals[name] = [statistics.median(seconds), min(seconds), max(seconds), redone, len(found)]
+        totals[name].append(min(one.kept for one in found))
         stages[name] = medians([one.stages for one in found])
         if launcher == "slurmft":
             phases[kind] = medians([[one.phases.get(p, 0.0) for p in PHASES] for one in found])
     if not phases:
         raise SystemExit("slurmft recovered from no fault")
-    columns = ("median", "least", "most", "steps redone", "faults")
+    columns = ("median", "least", "most", "steps redone", "faults", "processes kept")
     print_table("Fault to first completed step, in seconds", columns, totals)
     print_table("By stage, until the last rank has passed it", STAGES, stages)
     print_table("slurmft by phase, from its incidents", PHASES, phases)
 
-    ours = totals["worker kill, slurmft"][0]
-    for peer, factor in (("torchrun", 8), ("ft_launcher", 3)):
-        if row := totals.get(f"worker kill, {peer}"):
-            at_least(f"worker kill, times faster than {peer}", row[0] / ours, factor)
-        else:
-            print(f"NO DATA worker kill under {peer}")
+    ours = {kind: totals[f"{kind}, slurmft"][0] for kind in phases}
+    for kind in [kind for kind in ours if kind != "hang"]:  # A hang is mostly its timeout.
+        peers = {peer: row[0] for peer in PEERS if (row := totals.get(f"{kind}, {peer}"))}
+        if missing := [peer for peer in PEERS if peer not in peers]:
+            print(f"NO DATA {kind} under {', '.join(missing)}")
+        if peers:
+            best = min(peers, key=peers.__getitem__)
+            at_least(f"{kind}, times faster than {best}, the best", peers[best] / ours[kind], 3)
+        at_least(f"{kind}, processes kept", totals[f"{kind}, slurmft"][-1], SURVIVORS)
     if ("host loss", "slurmft") in results:
         lost, killed = (
             statistics.median(one.seconds - one.phases["detect"] for one in results[k, "slurmft"])
@@ -189,38 +212,60 @@ def report(results: dict[tuple[str, str], list[Recovery]]) -> None:
         at_most("host loss over worker kill, detection aside", lost / killed, 2)
     else:
         print("NO DATA host loss under slurmft")
+    return ours
+
+
+def plan_of(options: argparse.Namespace) -> list[tuple[str, Counter, int]]:
+    """Each job's launcher, its faults, and its spares."""
+    staying = Counter({"worker kill": options.kills, "hang": options.hangs})
+    moving = Counter({"host loss": options.losses})
+    plan = [("slurmft", staying + moving, options.losses)]
+    for peer in options.peers:
+        if peer == "inprocess":
+            # Each fault uses up a spare. It has no hangs, since it would end one by a timeout that
+            # also applies to a rank that waits for a compiler.
+            kills = Counter({"worker kill": options.kills})
+            plan += [(peer, kills, options.kills), (peer, moving, options.losses)]
+        else:
+            # A peer restarts soonest with one agent for all ranks. It has more only to lose some.
+            plan += [(peer, staying, 0), (peer, moving, options.losses)]
+    return plan
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    launchers = ["torchrun", "ft_launcher"]
-    parser.add_argument("--peers", nargs="*", choices=launchers, default=launchers, help="to run")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="to run")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="jobs")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="more settings")
     parser.add_argument("--kills", type=positive, default=3, help="worker kills")
     parser.add_argument("--hangs", type=positive, default=2, help="hangs")
     parser.add_argument("--losses", type=positive, default=2, help="host losses")
     parser.add_argument("--hang-seconds", type=positive, default=3, help="everyone's timeout")
     parser.add_argument("--dir", default=tempfile.gettempdir(), help="where checkpoints go")
     options = parser.parse_args()
-    if "ft_launcher" in options.peers and not importlib.util.find_spec("nvidia_resiliency_ext"):
-        parser.error("pip install nvidia-resiliency-ext==0.4.1, or pass --peers torchrun")
+    if not all(importlib.util.find_spec(PEERS[peer]) for peer in options.peers):
+        packages = "nvidia-resiliency-ext==0.4.1 lm-resiliency==0.2.0"
+        parser.error(f"pip install {packages}, or pass --peers torchrun")
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the jobs are ended
 
-    in_place = Counter({"worker kill": options.kills, "hang": options.hangs})
-    moving = Counter({"host loss": options.losses})
-    # A peer restarts soonest with one agent for all ranks, so it has more only to lose some.
-    plan = [("slurmft", in_place + moving)]
-    plan += [(peer, counts) for peer in options.peers for counts in (in_place, moving)]
-    results, losses = defaultdict(list), {}
+    ours = {}
     with workspace(options) as folder:
-        for index, (launcher, counts) in enumerate(plan):
-            where = Path(folder, str(index)).resolve()
-            with Job(launcher, where, counts["host loss"], options.hang_seconds) as job:
-                for found in measure(job, counts, losses):
-                    results[found.kind, launcher].append(found)
-    report(results)
+        for workload in options.workloads:
+            results, losses = defaultdict(list), {}
+            for index, (launcher, counts, spares) in enumerate(plan_of(options)):
+                where = Path(folder, f"{workload}-{index}").resolve()
+                settings = (spares, options.hang_seconds, *options.set)
+                with Job(launcher, where, *settings, workload=workload) as job:
+                    for found in measure(job, counts, losses):
+                        results[found.kind, launcher].append(found)
+            ours[workload] = report(workload, results)
+    print()
+    for workload, kind in (("compiled", "host loss"), ("transformers", "worker kill")):
+        if kind in ours.get("toy", {}) and kind in ours.get(workload, {}):
+            at_most(f"{kind}, {workload} over toy", ours[workload][kind] / ours["toy"][kind], 1.5)
 
 
 if __name__ == "__main__":

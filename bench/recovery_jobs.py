@@ -1,11 +1,13 @@
 """Starts recovery.py's training jobs under each launcher, and ends them."""
 
+import getpass
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +19,11 @@ from slurmft import Config
 from slurmft.config.render import to_toml
 
 RANK_SCRIPT = str(Path(__file__).resolve().with_name("recovery_rank.py"))
+CACHE = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")  # torch's default
 MODULES = {
     "torchrun": "torch.distributed.run",
     "ft_launcher": "nvidia_resiliency_ext.fault_tolerance.launcher",
+    "lm_resiliency": "torch.distributed.run",
 }
 
 
@@ -27,11 +31,17 @@ class Job:
     """Its ranks report to `events`. With no spares, one of a peer's agents runs all of them."""
 
     def __init__(
-        self, launcher: str, folder: Path, spares: int, hang_seconds: float, *settings: str
+        self,
+        launcher: str,
+        folder: Path,
+        spares: int,
+        hang_seconds: float,
+        *settings: str,
+        workload: str = "toy",
     ) -> None:
         folder.mkdir()
         self.launcher, self.log = launcher, folder / "log"
-        self._folder, self._spares = folder, spares
+        self._folder, self._spares, self._workload = folder, spares, workload
         self._config = Config.load(
             "demo",
             f"run.dir={folder / 'run'}",
@@ -39,6 +49,7 @@ class Job:
             f"cluster.spares={spares}",
             f"health.hang_seconds={hang_seconds}",
             "health.max_host_crashes=1000",  # or else a second fault would move a rank to a spare
+            f"train.compile={str(workload == 'compiled').lower()}",
             *settings,
         )
         self.world_size = self._config.parallel.world_size
@@ -52,20 +63,27 @@ class Job:
         env = os.environ | {
             "BENCH_LAUNCHER": self.launcher,
             "BENCH_SOCKET": self.events.getsockname(),
+            "BENCH_WORKLOAD": self._workload,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "",  # or else a peer would compile at every restart
         }
         if self.launcher == "slurmft":
-            command, count = ["slurmft", "run", str(config), "--"], 1
+            command, count = ["-m", "slurmft", "run", str(config), "--"], 1
+        elif self.launcher == "inprocess":  # It has no agents, and its spares start with the ranks.
+            command, count = [], self.world_size + self._spares
+            ip, port = self._start_store()
+            env |= {"SLURMFT_CONFIG": str(config), "WORLD_SIZE": str(count)}
+            env |= {"MASTER_ADDR": ip, "MASTER_PORT": str(port)}
         else:
             command, count = self._agent_command(), self.world_size + 1 if self._spares else 1
             env |= {
                 "SLURMFT_CONFIG": str(config),
                 "TMPDIR": str(self._folder),
+                "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", CACHE),
                 "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             }
-        self._command, self._env = [sys.executable, "-m", *command, RANK_SCRIPT], env
+        self._command, self._env = [sys.executable, *command, RANK_SCRIPT], env
         for _ in range(count):
             self.start_agent()
         return self
@@ -78,9 +96,24 @@ class Job:
 
     def start_agent(self) -> None:
         """A peer gets its spares one at a time: with two waiting, torchrun was far slower."""
+        env = self._env | {"BENCH_HOST": (number := str(len(self._processes)))}
+        if self.launcher == "inprocess":
+            env |= {"RANK": number, "LOCAL_RANK": "0"}
         with self.log.open("a") as log:
-            agent = subprocess.Popen(self._command, env=self._env, stdout=log, stderr=log)
+            agent = subprocess.Popen(self._command, env=env, stdout=log, stderr=log)
         self._processes.append(agent)
+
+    def host(self, agent: int) -> list[int]:
+        """The processes of a host, which slurmft's ranks name by its agent and peers' by number."""
+        if self.launcher == "slurmft":
+            return family(agent)
+        ours = marked(f"BENCH_SOCKET={self.events.getsockname()}")
+        return [pid for pid in marked(f"BENCH_HOST={agent}") if pid in ours]
+
+    def is_warm(self) -> bool:
+        """Whether each of slurmft's agents has its warm zygote, or knows that it will have none."""
+        logs = Path(self._config.run.dir, "logs").glob("agent-*.log")
+        return all("warm zygote" in log.read_text() for log in logs)
 
     def is_alive(self) -> bool:
         return any(process.poll() is None for process in self._processes)
@@ -89,15 +122,20 @@ class Job:
         command = [sys.executable, "-m", "slurmft", "status", self._config.run.dir, "--json"]
         return json.loads(subprocess.check_output(command))["incidents"]
 
-    def _agent_command(self) -> list[str]:
+    def _start_store(self) -> tuple[str, int]:
         # The rendezvous store is here, on loopback, where no fault can take it from the agents.
         listener = socket.create_server(("127.0.0.1", 0))
         ip, port = listener.getsockname()
         self._store = TCPStore(
             ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
+        return ip, port
+
+    def _agent_command(self) -> list[str]:
+        ip, port = self._start_store()
         hosts = self.world_size if self._spares else 1
         command = [
+            "-m",
             MODULES[self.launcher],
             f"--nnodes={hosts}",
             f"--nproc-per-node={self.world_size // hosts}",

@@ -1,14 +1,16 @@
 """One rank of recovery.py: the built-in trainer's own loop, telling the benchmark where it is.
 
-Under `slurmft run` the loop keeps its Worker. Under the other launchers DCP takes its place.
+Under `slurmft run` the loop keeps its Worker. Under the others a peer's checkpoints take its place.
 """
 
 import gc
+import itertools
 import json
 import os
 import signal
 import socket
 import threading
+from functools import partial
 
 HANG_SIGNAL = signal.SIGWINCH  # which none of the launchers uses
 
@@ -20,16 +22,22 @@ def tell(event: str, **details: float) -> None:
 
 
 def main() -> None:
-    tell("launch", agent=int(os.environ.get("SLURMFT_AGENT_PID", os.getppid())))
+    launcher, agent = os.environ["BENCH_LAUNCHER"], os.environ.get("SLURMFT_AGENT_PID")
+    launch = partial(tell, "launch", agent=int(agent or os.environ["BENCH_HOST"]))
+    launch()
     gc.disable()  # as the loop does anyway; this early, it shortens the imports
     signal.signal(HANG_SIGNAL, lambda *_: threading.Event().wait())
     from slurmft.train import loop
 
-    if os.environ["BENCH_LAUNCHER"] == "slurmft":
+    if os.environ["BENCH_WORKLOAD"] == "transformers":
+        from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
+    if launcher == "slurmft":
         base, connect = loop.Worker, loop.connect
     else:
-        from recovery_dcp import DcpWorker as base
-        from recovery_dcp import connect
+        import recovery_peers as peers
+
+        base = peers.LmWorker if launcher == "lm_resiliency" else peers.DcpWorker
+        connect = peers.connect
     tell("imports")
 
     class Worker(base):
@@ -44,13 +52,22 @@ def main() -> None:
             if "loss" in scalars:
                 tell("step", step=self.step + 1, loss=float(scalars["loss"]))
 
+    calls = itertools.count()
+
     def connect_and_tell(config):
+        if next(calls) or launcher == "inprocess":  # A process that is kept begins a new life here.
+            launch()
+            tell("imports")
         mesh = connect(config)
         tell("connect")
         return mesh
 
     loop.Worker, loop.connect = Worker, connect_and_tell
-    loop.main(loop.Config.load(os.environ["SLURMFT_CONFIG"]))
+    config = loop.Config.load(os.environ["SLURMFT_CONFIG"])
+    if launcher == "inprocess":
+        peers.restart_in_process(lambda: loop.main(config), config)
+    else:
+        loop.main(config)
 
 
 if __name__ == "__main__":
