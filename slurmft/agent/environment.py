@@ -1,6 +1,7 @@
 """The environment variables that workers get: torchrun's, and a few of our own."""
 
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def zygote_environment(
         "TORCH_FR_BUFFER_SIZE": "2000",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "PYTHONFAULTHANDLER": "1",
+        # With the same order of sets on every host, an import gives the same values on each.
+        "PYTHONHASHSEED": str(zlib.crc32(os.fsencode(launch.config_file))),
     }
     # Without a fixed workspace, cuBLAS's results may depend on what other streams do.
     if config.numerics.audit:

@@ -3,6 +3,9 @@
 It stays single-threaded and never touches CUDA, since neither survives a fork. Each child leads a
 process group, which is killed when the child ends or the agent does, so nothing that a script
 started can outlive the run.
+
+The zygote forks a second, warm one, which waits for the first start to end and then imports and
+compiles what that needed. It takes over the workers once it is ready, so no fork ever waits for it.
 """
 
 import gc
@@ -13,8 +16,9 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -23,12 +27,13 @@ from slurmft.system.orphans import die_with
 from slurmft.system.packets import Packets
 
 SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
+_zygotes: set[int] = set()  # this process, if it is one, and those that it descends from
 
 
 class Fork(Struct, tag=True):
     """Comes with the child's socket to the agent, or with the rendezvous listener."""
 
-    role: Literal["worker", "preflight", "audit", "rendezvous"]
+    role: Literal["worker", "preflight", "audit", "rendezvous", "zygote"]
     rank: int | None
     generation: int
     arguments: list[str]
@@ -42,6 +47,10 @@ class KillAll(Struct, tag=True):
 
 class Ready(Struct, tag=True):
     pass
+
+
+class Retired(Struct, tag=True):
+    """A worker could not use the warm zygote's modules, so no more should be forked from it."""
 
 
 class Forked(Struct, tag=True):
@@ -62,7 +71,7 @@ def kill_group(pid: int) -> None:
 def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
     """Returns only in a child."""
     children: dict[int, int | None] = {}
-    zygote = os.getpid()
+    _zygotes.add(zygote := os.getpid())
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, _ignore)
     signal.set_wakeup_fd(wake)
@@ -82,17 +91,20 @@ def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
             assert fd is not None
             if (pid := os.fork()) == 0:
                 die_with(zygote)
-                os.setpgid(0, 0)
+                if order.role != "zygote":
+                    os.setpgid(0, 0)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for own in (woken, wake, agent.socket.detach()):
                     os.close(own)
                 os.set_inheritable(fd, False)
                 return order, socket.socket(fileno=fd)
+            os.close(fd)
+            if order.role == "zygote":
+                continue
             with suppress(OSError):
                 # The parent sets the group too, so that no kill can come before it exists.
                 os.setpgid(pid, pid)
-            os.close(fd)
             children[pid] = order.rank
             agent.send(Forked(order.rank, pid))
     for pid in children:
@@ -101,11 +113,34 @@ def serve(agent: Packets[Fork | KillAll]) -> tuple[Fork, socket.socket]:
 
 
 def _reap(agent: Packets[Fork | KillAll], children: dict[int, int | None]) -> None:
-    while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+    while ended := _next_ended():
         kill_group(ended.si_pid)  # Kill before reaping, while no other process can have this pid.
         status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
         if ended.si_pid in children:
             agent.send(Exited(children.pop(ended.si_pid), status))
+
+
+def _next_ended() -> os.waitid_result | None:
+    with suppress(ChildProcessError):
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return None
+
+
+def _serve_warm(agent: Packets[Fork | KillAll], warmth: Any) -> tuple[Fork, socket.socket]:
+    """Returns only in a child."""
+    if not (warmth.is_wanted and warmth.acquire(_rehearse)):
+        os._exit(0)
+    gc.collect()
+    gc.freeze()
+    die_with(None)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: agent.send(Retired()))
+    order, end = serve(agent)
+    signal.signal(signal.SIGUSR1, usual)
+    return order, end
+
+
+def _rehearse(config: Any) -> Any:
+    return importlib.import_module("slurmft.train.rehearsal").rehearse(config)
 
 
 def _outlast_slurms_signals() -> None:
@@ -113,10 +148,9 @@ def _outlast_slurms_signals() -> None:
 
     A worker's own children get the default again, since multiprocessing ends them by SIGTERM.
     """
-    zygote = os.getpid()
 
     def restore() -> None:
-        if os.getppid() != zygote and signal.getsignal(signal.SIGTERM) is _ignore:
+        if os.getppid() not in _zygotes and signal.getsignal(signal.SIGTERM) is _ignore:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     for number in SLURM_SIGNALS:
@@ -144,7 +178,7 @@ def main() -> None:
     gc.disable()  # imports make many objects and little garbage
     # By name, so that the agent can import this module's messages without importing torch.
     importlib.import_module("slurmft.train.loop")
-    importlib.import_module("slurmft.config.loading").load(os.environ["SLURMFT_CONFIG"])  # warms it
+    warmth = importlib.import_module("slurmft.worker.warmth").Warmth(os.environ["SLURMFT_CONFIG"])
     worker = importlib.import_module("slurmft.worker.main")
     gc.freeze()  # Without this, each child's first collection would copy every page.
     gc.enable()
@@ -152,13 +186,16 @@ def main() -> None:
     die_with(None)
 
     order, end = serve(Packets(socket.socket(fileno=fd), Fork | KillAll))
-    os.environ.update(order.env)
+    if order.role == "zygote":
+        order, end = _serve_warm(Packets(end, Fork | KillAll), warmth)
     if order.log:
         _redirect_output(order)
     # A worker could not read its script during an outage of the file system, so it waits here.
     with suppress(OSError):
         files.status_of(Path(os.environ["SLURMFT_CONFIG"]))
     files.forgive_output()
+    if order.role == "worker":
+        warmth.enter_worker(order.rank, order.env, partial(os.kill, os.getppid(), signal.SIGUSR1))
     if order.role == "rendezvous":
         worker.serve_rendezvous(end)
     elif order.role == "audit":

@@ -25,6 +25,7 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # The standard library's, and the suffix that torch documents for `get_extra_state`.
 NOT_TORCHS = {"_exit", "_current_frames", "_run_module_as_main", "_extra_state"}
 NOT_TORCHS |= {"_asdict", "_fields", "_make", "_replace"}
+NOT_TORCHS |= {"_frozen_importlib", "_find_and_load"}
 # These have no underscore, but belong to private classes.
 OF_PRIVATE_CLASSES = {"fsdp_params", "mesh_info", "sharded_param", "all_gather_outputs"}
 OF_PRIVATE_CLASSES |= {"pipeline_order_with_comms"}
@@ -53,7 +54,7 @@ def private_names(source):
                 yield name
 
 
-def test_only_two_modules_use_private_names():
+def test_only_one_package_uses_private_names():
     samples = ("import torch._a", "from torch.b import _a", "x.y._a()", "getattr(x, '_a')")
     assert [list(private_names(sample)) for sample in samples] == [["_a"]] * 4
     packages = {"checkpoint", "convert", "train", "worker"}
