@@ -68,6 +68,10 @@ def restart_in_process(train: Callable[[], None], config: Config) -> None:
     """Calls `train` under NVIDIA's wrapper. Survivors keep their ranks, and spares wait inside."""
     often, ranks = timedelta(seconds=0.1), inprocess.rank_assignment
 
+    # The wrapper's collections must find the old groups, and need not walk the imports.
+    gc.freeze()
+    gc.freeze = lambda: None
+
     @inprocess.Wrapper(
         store_factory=Store,
         store_kwargs={"wait_for_workers": False},
@@ -87,7 +91,6 @@ def restart_in_process(train: Callable[[], None], config: Config) -> None:
             train()
         finally:
             _groups.clear()
-            gc.unfreeze()  # The wrapper collects the old groups, which closes their sockets.
 
     wrapped()
 

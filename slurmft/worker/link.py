@@ -111,10 +111,6 @@ class Link:
         """Whether it has begun a step after this generation's first."""
         return self._begun > self._first_step
 
-    @property
-    def has_stepped(self) -> bool:
-        return self._begun > 1
-
     def take_drills(self) -> list[str]:
         return [self._drills.pop() for _ in range(len(self._drills))]
 
