@@ -27,6 +27,7 @@ class Checkpointer:
 
     In a distributed job, make it after `init_process_group`, and make the same calls on every
     rank. It keeps the last `keep_last` checkpoints and, with `keep_daily`, the last of each day.
+    By default `keep_last` is 3, or what the store's last writer had if that is more.
     Its first save takes the place over from any earlier Checkpointer, whose saves then raise.
     It owns two slots of memory and a thread that writes them, until `close`.
     """
@@ -36,11 +37,11 @@ class Checkpointer:
         uri: str | os.PathLike[str],
         state: Mapping[Any, Any],
         *,
-        keep_last: int = 3,
+        keep_last: int | None = None,
         keep_daily: bool = True,
         compression: Compression = "auto",
     ) -> None:
-        keep_last = _whole_number("keep_last", keep_last, 1)
+        keep_last = None if keep_last is None else _whole_number("keep_last", keep_last, 1)
         self._repository = Repository(os.fspath(uri), compression)
         self._coordinator = coordinator = Coordinator()
         self._last: SaveRef | None = None
@@ -87,14 +88,16 @@ class Checkpointer:
         return id.step if id else None
 
     def save(self, step: int, *, lazy: bool = False) -> SaveRef:
-        """Takes a snapshot, which is then written unless newer ones overtake it.
+        """Takes a snapshot, which is then written. If two saves are unwritten, it waits for one.
 
         A lazy save returns before its copy is done. Optimizers then wait for it by themselves;
-        call `fence` before changing the state in any other way.
+        call `fence` before changing the state in any other way. It is for saving as often as
+        the store allows, so it gives way to a newer save if its write has not begun.
         """
         step = _whole_number("step", step, 0)
         self._check_open()
-        self._last = self._writer.save(self._tenure.next_id(step), lazy)
+        with self._patience(PATIENCE_SECONDS):
+            self._last = self._writer.save(self._tenure.next_id(step), lazy)
         return self._last
 
     def fence(self) -> None:

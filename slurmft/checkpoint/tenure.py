@@ -6,7 +6,7 @@ The claim is made, and later steps are marked as left, only when there is a save
 
 import contextlib
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slurmft.checkpoint import claims, marks
 from slurmft.checkpoint.coordinator import Coordinator
@@ -14,6 +14,8 @@ from slurmft.checkpoint.ids import Branch, SnapshotId
 from slurmft.checkpoint.repository import Repository
 from slurmft.errors import CorruptError, OwnershipError, StoreError
 
+DEFAULT_KEEP_LAST = 3
+_KEEP_LAST = "checkpoint.keep_last"  # A run's manifests have it under this key too.
 log = logging.getLogger(__name__)
 
 
@@ -22,6 +24,7 @@ class _Seen(NamedTuple):
     generation: int  # The highest that the store has.
     checkpoints: list[SnapshotId]
     run: str  # The run that owns the store, if one does.
+    keep_last: int  # That of the newest checkpoint's writer, or the default if that is more.
 
 
 def _gone(uri: str) -> StoreError:
@@ -36,7 +39,11 @@ class Tenure:
     """
 
     def __init__(
-        self, repository: Repository, coordinator: Coordinator, keep_last: int, keep_daily: bool
+        self,
+        repository: Repository,
+        coordinator: Coordinator,
+        keep_last: int | None,
+        keep_daily: bool,
     ) -> None:
         self._repository, self._coordinator = repository, coordinator
         self._keep_last, self._keep_daily = keep_last, keep_daily
@@ -49,6 +56,16 @@ class Tenure:
         self.refusal = ""  # Why it may not save.
         self.look()
         self._inherited = self._seen.checkpoints  # Retention spares them until a restore.
+
+    @property
+    def keep_last(self) -> int:
+        """What protects data stays until a script changes it by name."""
+        return self._keep_last or self._seen.keep_last
+
+    def identity(self) -> dict[str, Any] | None:
+        """What a manifest tells the next writer."""
+        is_raised = self.keep_last > DEFAULT_KEEP_LAST
+        return {"settings": {_KEEP_LAST: self.keep_last}} if is_raised else None
 
     def look(self) -> None:
         """Notes who has the store. A save takes it over only from that writer."""
@@ -107,17 +124,22 @@ class Tenure:
 
     def prune(self) -> None:
         repository = self._repository
-        repository.prune(self._keep_last, self._keep_daily, self._inherited, self.damaged)
+        repository.prune(self.keep_last, self._keep_daily, self._inherited, self.damaged)
         repository.reconcile({}, known=())
 
     def _survey(self) -> _Seen:
         repository = self._repository
         number, claim = claims.standing(repository.store)
         ids, run = repository.find(), str(claim) if claim and claim.kind == "run" else ""
-        with contextlib.suppress(CorruptError):
-            if ids and not claim and repository.manifest(ids[-1]).identity:
-                run = "a run of `slurmft run`"  # It is from before claims were made.
-        return _Seen(number, repository.newest_generation(), ids, run)
+        identity: dict[str, Any] = {}
+        for id in reversed(ids):
+            with contextlib.suppress(CorruptError):
+                identity = repository.manifest(id).identity or {}
+                break
+        if not claim and identity.keys() - {"settings"}:
+            run = "a run of `slurmft run`"  # It is from before claims were made.
+        keep_last = max(DEFAULT_KEEP_LAST, identity.get("settings", {}).get(_KEEP_LAST, 0))
+        return _Seen(number, repository.newest_generation(), ids, run, keep_last)
 
     def _take(self) -> claims.Token:
         repository, seen = self._repository, self._seen

@@ -1,6 +1,7 @@
 """A Checkpointer's background half: two slots, and the thread that makes their snapshots durable.
 
-The oldest save in the queue is being written, and the other waits for its turn or to be overtaken.
+The oldest save in the queue is being written, and the other waits for its turn. A third waits for
+a slot, unless the second is lazy or retention would keep only the third: then it overtakes it.
 Ranks may have dropped different saves, so before each write they agree on the newest one that any
 of them has at the front.
 """
@@ -58,6 +59,7 @@ class _Save(NamedTuple):
     id: SnapshotId
     snapshot: Snapshot
     ref: SaveRef
+    may_be_overtaken: bool
 
 
 def _probe(repository: Repository) -> None:
@@ -100,7 +102,7 @@ class Writer:
     def save(self, id: SnapshotId, lazy: bool) -> SaveRef:
         snapshot = self._snapshotter.take(id, self._acquire, lazy=lazy)
         assert snapshot
-        save = _Save(id, snapshot, SaveRef(id.step))
+        save = _Save(id, snapshot, SaveRef(id.step), lazy or self._tenure.keep_last == 1)
         with self._changed:
             if self._closed:
                 raise Error("cannot save: the Checkpointer is closed")
@@ -136,10 +138,12 @@ class Writer:
                 os.sched_setaffinity(self._thread.native_id, others)
 
     def _acquire(self, nbytes: int) -> Slot:
+        queue = self._queue
         with self._changed:
-            if len(self._queue) == _SLOTS:
-                self._queue.pop().ref._settle("overtaken")
-            taken = [save.snapshot.slot for save in self._queue]
+            self._changed.wait_for(lambda: len(queue) < _SLOTS or queue[-1].may_be_overtaken)
+            if len(queue) == _SLOTS:
+                queue.pop().ref._settle("overtaken")
+            taken = [save.snapshot.slot for save in queue]
         for slot in [slot for slot in self._slots if slot not in taken]:
             if slot.capacity >= nbytes:
                 return slot
@@ -165,6 +169,7 @@ class Writer:
     def _drop_unwanted(self) -> None:
         while self._queue and self._queue[0].id < self._oldest_wanted:
             self._queue.pop(0).ref._settle("overtaken")
+            self._changed.notify_all()
 
     def _run(self) -> None:
         while save := self._next():
@@ -180,6 +185,7 @@ class Writer:
                     self._tenure.refusal = str(caught)
             with self._changed:
                 self._queue.pop(0).ref._settle("failed" if error else "written", error)
+                self._changed.notify_all()
             if not error and self._coordinator.rank == 0:
                 try:
                     self._tenure.prune()
@@ -225,7 +231,7 @@ class Writer:
             nonlocal committing
             committing = True
             self._tenure.mark_branch(save.id)
-            return self._repository.commit(save.id, parts).uri
+            return self._repository.commit(save.id, parts, self._tenure.identity()).uri
 
         self._tenure.claim()
         try:

@@ -16,12 +16,13 @@ import msgspec
 from slurmft.data import mixups
 from slurmft.data.formats import files_of, open_source
 from slurmft.data.source import Source
-from slurmft.data.stamps import stamped
+from slurmft.data.stamps import stamped, windows_for
 from slurmft.errors import InputError
 from slurmft.system.files import exists, raise_if_transient, replace_file, retrying
 
 FORMAT_VERSION = 2  # Format 1 had no vocabularies and no stamps.
 MAX_BYTES = 512 << 20
+USED_SUFFIX = ".used"  # An empty file beside a run's catalog: a script has trained on that list.
 
 _THREADS = 16
 _FILES_PER_TASK = 256
@@ -64,7 +65,8 @@ class Catalog(_Versioned, kw_only=True):
     def stamp(self) -> None:
         """Records what each file holds. Raises InputError if one has changed since its stamp."""
         listed = [source for sources in self.entries.values() for source in sources]
-        fresh = iter(in_threads(lambda some: [stamped(s, len(listed)) for s in some], listed))
+        windows = windows_for(listed)
+        fresh = iter(in_threads(lambda some: [stamped(s, windows) for s in some], listed))
         self.entries = {path: [next(fresh) for _ in old] for path, old in self.entries.items()}
 
     def save(self, file: Path) -> None:

@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Self, get_args
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from slurmft.config.schema import Dtype
-from slurmft.data.catalog import Catalog
+from slurmft.data.catalog import USED_SUFFIX, Catalog
 from slurmft.data.samples import Samples, Split
 from slurmft.errors import InputError
 from slurmft.system.files import exists
@@ -114,6 +115,8 @@ class DataLoader:
             dp_rank * global_batch // dp_size, (dp_rank + 1) * global_batch // dp_size
         )
         self._step = 0
+        is_of_run = catalog is None and dp_rank == 0
+        self._used_marker = file.with_suffix(USED_SUFFIX) if file and is_of_run else None
 
     def seek(self, step: int) -> None:
         """The next batch will be the one that follows `step` completed steps."""
@@ -126,6 +129,10 @@ class DataLoader:
 
     def __next__(self) -> tuple[torch.Tensor, torch.Tensor]:
         rows = [self._stream.read(start, self._sample_tokens) for start in self._batch_starts()]
+        if self._step and self._used_marker:
+            with suppress(OSError):  # The next batch tries again.
+                self._used_marker.touch()
+                self._used_marker = None
         self._step += 1
         for start in self._batch_starts():
             self._stream.prefetch(start, self._sample_tokens)

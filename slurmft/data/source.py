@@ -16,6 +16,7 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     changed_ns: int
     windows: Annotated[int, Meta(ge=0, le=2**16)]
     digest: str
+    modified_ns: int = 0  # only if the digest does not cover the whole file
 
 
 class Source(Struct, frozen=True, array_like=True, gc=False):

@@ -1,21 +1,28 @@
 """Opens the catalog of the checkpoints that a user names, with what their run knows of them."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from slurmft.checkpoint.catalog import CheckpointCatalog
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
-from slurmft.errors import InputError
+from slurmft.errors import CorruptError, InputError
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
 from slurmft.report.locate import checkpoint_uri, find_run
+
+log = logging.getLogger(__name__)
 
 
 def open_catalog(run_or_uri: str) -> CheckpointCatalog:
     def abandoned() -> set[SnapshotId]:
         run = run_of(run_or_uri)
-        return {c.id for c in read_record(run).checkpoints if c.abandoned} if run else set()
+        try:
+            return {c.id for c in read_record(run).checkpoints if c.abandoned} if run else set()
+        except CorruptError as error:  # A damaged journal must not lock the weights away.
+            log.warning("only the store can tell which checkpoints are abandoned: %s", error)
+            return set()
 
     return CheckpointCatalog(Repository(checkpoint_uri(run_or_uri)), abandoned)
 
@@ -26,6 +33,8 @@ def run_of(run_or_uri: str) -> RunDir | None:
         return find_run(run_or_uri)
     folder = Path(run_or_uri).expanduser().resolve()
     run = RunDir(folder.parent)
-    if run.exists() and Path(run.checkpoint_uri(run.info().checkpoint_uri)).resolve() == folder:
-        return run
+    with suppress(InputError):  # Its run.json may be damaged, or the user's own.
+        uri = run.exists() and run.checkpoint_uri(run.info().checkpoint_uri)
+        if uri and Path(uri).resolve() == folder:
+            return run
     return None

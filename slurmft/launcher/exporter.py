@@ -6,9 +6,10 @@ import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from slurmft.config import Config
+from slurmft.history.lease import DisplacedError
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.signals import signals_blocked
 from slurmft.report import export
@@ -44,6 +45,11 @@ async def exporting(run: RunDir) -> AsyncIterator[None]:
     reviver = asyncio.create_task(revive())
     try:
         yield
+    except DisplacedError as error:
+        assert process.stdin
+        with suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), str(error).encode(errors="replace"))
+        raise
     finally:
         reviver.cancel()
         # Restart a dead exporter once more, to send the alert about how the launch ended.

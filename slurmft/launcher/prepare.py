@@ -17,6 +17,7 @@ from slurmft.config.checks import check_cluster, check_same_run, identity
 from slurmft.config.faults import parse_fault
 from slurmft.config.render import to_toml
 from slurmft.control.hosts.placement import Allocation
+from slurmft.data.catalog import USED_SUFFIX
 from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record
@@ -27,6 +28,7 @@ from slurmft.launcher import warm_start as origins
 from slurmft.launcher.resume import Lines, next_settings
 from slurmft.report import export
 from slurmft.system.files import (
+    exists,
     list_folder,
     raise_if_transient,
     remove_file,
@@ -63,10 +65,8 @@ class Plan:
         run, encode = self.run, msgspec.json.encode
         run.logs.mkdir(exist_ok=True)
         settings = next_settings(self.config, self.script, self.lines)
-        if self.script and not (run.exists() and read_record(run).has_trained):
-            run.catalogs.mkdir(exist_ok=True)
-            for catalog in list_folder(run.catalogs, ".json"):
-                remove_file(catalog)  # a false start's, whose data may have been mended since
+        if self.script:
+            _clear_unused_catalogs(run)
         if self.data:
             self.data.save(self.config)
         if self.pretrained_files:
@@ -101,6 +101,17 @@ class Plan:
         # The claim names the run, so it comes after the run's id is durable.
         launch.claim = ownership.claim(run, run.checkpoint_uri(checkpoint.uri), self.standing)
         replace_file(run.launch_file, encode(launch), private=True)
+
+
+def _clear_unused_catalogs(run: RunDir) -> None:
+    """Lets the data be mended after a false start. A script with no Worker reports no steps."""
+    record = read_record(run) if run.exists() else RunRecord()
+    is_from_before_catalogs = record.seconds["useful"] and not exists(run.catalogs)
+    if not record.has_trained and not is_from_before_catalogs:
+        run.catalogs.mkdir(exist_ok=True)
+        for catalog in list_folder(run.catalogs, ".json"):
+            if not exists(catalog.with_suffix(USED_SUFFIX)):
+                remove_file(catalog)
 
 
 def check(config: Config, script: Sequence[str]) -> None:

@@ -94,7 +94,7 @@ def render(
             *_training(status, rows, now),
             *_changes(status),
         ],
-        [*_hosts(status), *_tiers(status, now), *_changes(status)],
+        [*_hosts(status), *_tiers(status, now)],
         list(_goodput(status)),
         list(_incidents(status, now)),
     )

@@ -72,7 +72,9 @@ class Invariants:
         record = msgspec.json.encode(self._controller.record)
         self._fold = msgspec.json.decode(record, type=RunRecord)
         self._newest, self.has_forgotten = None, True
-        self._lost.clear()  # A journal that is behind cannot tell a loss from a pruning.
+        # A journal that has missed a checkpoint has missed its pruning too, which a loss resembles.
+        known = {checkpoint.id for checkpoint in self._fold.checkpoints}
+        self._lost &= known if known.issuperset(self._cluster.store.committed_at) else set()
         trained = {id.generation for id in self._cluster.states}
         for generation in [g for g in self._ranks if g > self._fold.generation]:
             if generation not in trained:  # Its number may be used again.

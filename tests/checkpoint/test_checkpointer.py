@@ -84,6 +84,29 @@ def fill_the_disk(folder):
         checkpointer.save(4)
 
 
+def test_only_a_lazy_save_gives_way_and_any_other_waits_for_a_slot(tmp_path):
+    state, refs = counter(), []
+    with Checkpointer(tmp_path, state, keep_last=9) as checkpointer, slow_storage() as gate:
+        for step in range(1, 7):
+            if step == 4:  # Both slots now hold saves that must be written.
+                threading.Timer(0.2, gate.set).start()
+            checkpointer.fence()
+            state["x"].fill_(step)
+            refs.append(checkpointer.save(step, lazy=step == 2))
+    assert [ref.step for ref in refs if ref.status == "overtaken"] == [2]
+    assert [restored_step(tmp_path, step) for step in steps_in(tmp_path)] == [1, 3, 4, 5, 6]
+
+
+def test_a_stores_retention_stays_until_a_script_changes_it_by_name(tmp_path):
+    save_steps(tmp_path, range(1, 6), keep_last=100)
+    for step in (6, 7):
+        save_steps(tmp_path, [step])
+    assert steps_in(tmp_path) == list(range(1, 8))
+    save_steps(tmp_path, [8], keep_last=2)
+    save_steps(tmp_path, [9, 10])
+    assert steps_in(tmp_path) == [8, 9, 10]
+
+
 def test_a_full_disk_fails_one_save_and_the_next_works(tmp_path):
     assert run_process(fill_the_disk, tmp_path) == 0
     assert restored_step(tmp_path) == 4

@@ -1,9 +1,13 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from slurmft import Checkpointer
 from slurmft.checkpoint.declared import Declared
+from tests.checkpoint.support import steps_in
 
 
 def build(lr=0.5, decay=0.1, period=10, smoothing=0.1):
@@ -42,6 +46,14 @@ def test_a_restore_says_what_it_overrides_for_as_long_as_it_does(tmp_path, caplo
     caplog.clear()
     train(tmp_path)
     assert not caplog.text
+
+
+def test_stored_declarations_and_settings_are_read(tmp_path, caplog):
+    """Never regenerate settings-v1. It has four steps, and was saved with keep_last=5."""
+    store = shutil.copytree(Path(__file__).parent / "settings-v1", tmp_path / "store")
+    train(store, lr=0.25)
+    assert "optimizer.param_groups.0.lr = 0.25 (the run's: 0.5)" in caplog.text
+    assert steps_in(store) == [1, 2, 3, 4, 5]
 
 
 def test_an_older_checkpoint_is_compared_by_its_schedulers_first_rate():

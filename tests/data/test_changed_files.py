@@ -14,6 +14,8 @@ from slurmft.data import stamps
 from slurmft.data.catalog import Catalog
 from slurmft.data.corpus import catalog_file, survey
 from slurmft.errors import InputError
+from slurmft.history.rundir import RunDir
+from slurmft.launcher.prepare import _clear_unused_catalogs
 from slurmft.train.batches import batch_at, open_loader
 from tests.data import megatron
 
@@ -80,6 +82,24 @@ def test_an_old_file_is_not_hashed_again_until_it_changes(tmp_path, folder, monk
         batch_at(rank(config), 0)
 
 
+@pytest.mark.parametrize("is_read_whole", [True, False])
+def test_an_edit_of_one_token_is_seen_in_a_large_file(tmp_path, monkeypatch, is_read_whole):
+    if not is_read_whole:
+        monkeypatch.setattr(stamps, "_WHOLE_WINDOWS", 1)
+    (file := tmp_path / "large.bin").write_bytes(bytes(64 << 20))
+    os.utime(file, (1000, 1000))
+    (catalog := Catalog(dtype="uint16")).sources([str(file)])
+    catalog.stamp()
+    os.link(file, tmp_path / "link")  # This changes no token, and only the time of change.
+    catalog.stamp()
+    with file.open("r+b") as opened:
+        opened.seek(32 << 10)
+        opened.write(b"\1")
+    message = "has changed" if is_read_whole else "has been modified.*touch -m -d @1000"
+    with pytest.raises(InputError, match=message):
+        catalog.stamp()
+
+
 def test_a_copy_of_a_file_a_new_name_or_a_longer_text_is_the_same_data(tmp_path, folder):
     config, fingerprint = launched(tmp_path, folder)
     expected, _ = batch_at(rank(config), 1)
@@ -119,6 +139,23 @@ def test_a_scripts_loader_keeps_its_list_in_the_run(tmp_path, folder, monkeypatc
     megatron.write(folder / "b", TOKENS[::-1])
     with pytest.raises(InputError, match=r"b\.bin has changed"):
         first_batch()
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_launch_lists_a_plain_scripts_data_again_only_after_a_false_start(
+    tmp_path, folder, monkeypatch, batches
+):
+    run = RunDir(tmp_path)
+    monkeypatch.setenv("SLURMFT_CATALOGS", str(run.catalogs))
+
+    def launch():
+        _clear_unused_catalogs(run)
+        loader = DataLoader(folder, seq_len=8, global_batch=4)
+        return [next(loader)[0].tolist() for _ in range(batches)]
+
+    before = launch()
+    megatron.write(folder / "a", TOKENS[::-1])
+    assert (launch() == before) == (batches == 2)
 
 
 @pytest.mark.parametrize("stored", [V1, V2])

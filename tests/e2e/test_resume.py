@@ -31,6 +31,7 @@ def test_a_script_resumes_as_the_same_run_and_each_difference_is_told(new_run, t
     assert run.metrics("token", "lr") == [(ord("b"), 0.5)] * 8
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]][: len(kept)] == kept
     assert [(c["step"], c["key"]) for c in status["changes"]] == [(4, "faults"), (4, "script")]
+    assert cli("status", run.path)[1].count("the script was") == 1
     assert "lr = 0.25 (the run's: 0.5)" in json.dumps(status["notes"])
     assert "changed: the script was" in run.output()
     assert "step=2 never fired: this launch did not train that step" in run.output()

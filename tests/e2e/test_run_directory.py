@@ -123,7 +123,8 @@ def test_a_full_disk_and_a_reader_that_has_stopped_cost_nothing(steered, small_d
 
 def test_a_run_outlasts_a_short_move_and_never_touches_its_successor(steered, tmp_path):
     path, moved = tmp_path / "run", tmp_path / "moved"
-    old = steered(path, hold=(3, 7, 10)).start()
+    alert = f'alerts.command=["tee", "-a", "{(pages := tmp_path / "pages")}"]'
+    old = steered(path, alert, hold=(3, 7, 10)).start()
     old.until_step(2)
     path.rename(moved)
     old.go_on(3, to=7)
@@ -137,6 +138,7 @@ def test_a_run_outlasts_a_short_move_and_never_touches_its_successor(steered, tm
     old.go_on(10)
     assert "was moved, deleted or unmounted" in old.finish(expect=1).output()
     assert not path.exists()
+    assert pages.read_text().count("[page]") == pages.read_text().count("was moved, deleted") == 1
 
     # It resumes where it is. There it is deleted while frozen, and a new run takes its place.
     again = steered(moved, hold=(10,)).start()
@@ -149,6 +151,7 @@ def test_a_run_outlasts_a_short_move_and_never_touches_its_successor(steered, tm
     os.killpg(again.process.pid, signal.SIGCONT)
     again.go_on(10)
     assert "was deleted or replaced" in again.finish(expect=1).output()
+    assert pages.read_text().count("[page]") == 2 and "deleted or replaced" in pages.read_text()
     new.go_on(2)
     status = new.finish().status()
     assert (status["generation"], status["incidents"], new.metrics("loss")) == (1, [], SUMS)

@@ -60,6 +60,16 @@ def test_format_2_is_read_and_has_checksums(tmp_path):
     assert "fails its checksum" in cli("status", stored.path)[2]
 
 
+@pytest.mark.parametrize("damaged", ["journal/000001.jsonl", "run.json"])
+def test_checkpoints_can_be_read_from_a_damaged_directory(tmp_path, damaged):
+    path = shutil.copytree(STORED.with_name("run-v2"), tmp_path / "run")
+    sound = cli("ckpt", "digest", path)[1]
+    (path / "summary.json").unlink()
+    (path / damaged).write_text("damaged\n")
+    assert cli("status", path)[0] != 0
+    assert cli("ckpt", "digest", path / "checkpoints")[:2] == (0, sound)
+
+
 def test_a_jobs_entry_is_read(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (tmp_path / "slurmft" / "jobs").mkdir(parents=True)

@@ -56,9 +56,12 @@ def main(run_dir: str, parent: int) -> None:
     ]
     for thread in threads:
         thread.start()
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
-    watch.end()
+    watch.end(displacement=sys.stdin.buffer.read().decode())
+    if watch.displacement:  # The directory is not this launch's, so no exporter may go by it.
+        with _importing:
+            from slurmft.report.export import alerts
+        alerts.page(watch, f"the run has failed: {watch.displacement}")
+        os._exit(0)
     for thread in threads:
         thread.join(watch.seconds_left() + GRACE_SECONDS)
         if thread.is_alive():

@@ -20,6 +20,7 @@ from slurmft.report.export import state
 from slurmft.report.export.channels import Undelivered, post_to_webhook, run_command
 from slurmft.report.export.rules import Alert, Memory, Moment, review
 from slurmft.report.export.watch import Watch
+from slurmft.report.text import printable
 from slurmft.system import files
 
 MAX_QUEUED = 20
@@ -72,10 +73,23 @@ class Outbox:
             state.save(self._file, self._saved)
 
 
-def serve(watch: Watch) -> None:
+def _channels(watch: Watch) -> dict[str, Send]:
     settings = watch.config.alerts
     channels: dict[str, Send] = {"webhook": post_to_webhook} if settings.webhook_from else {}
-    channels |= {"command": run_command} if settings.command else {}
+    return channels | ({"command": run_command} if settings.command else {})
+
+
+def page(watch: Watch, text: str) -> None:
+    """Tells of a failure at once, for a launch that has no directory to keep a queue in."""
+    for name, send in _channels(watch).items():
+        try:
+            send(watch, Alert("page", "failed", printable(text), time.time()))
+        except (Error, OSError) as error:
+            log.warning("the %s never took the last alert: %s", name, error)
+
+
+def serve(watch: Watch) -> None:
+    settings, channels = watch.config.alerts, _channels(watch)
     launched_at = watch.run.launch().launched_at
     outbox = Outbox(watch.run, list(channels))
     couriers = [

@@ -23,8 +23,10 @@ class Watch:
         self.ended = threading.Event()
         self._supervisor = (socket.gethostname(), supervisor_pid)
         self._deadline = math.inf
+        self.displacement = ""  # how the launch lost its run directory, if it did
 
-    def end(self) -> None:
+    def end(self, displacement: str = "") -> None:
+        self.displacement = displacement
         self._deadline = time.monotonic() + CLOSING_SECONDS
         self.ended.set()
 
@@ -34,6 +36,8 @@ class Watch:
 
     def is_replaced(self) -> bool:
         """Whether another supervisor has the run, so that its exporter owns the files."""
+        if self.displacement:
+            return True
         lease = holder(self.run)
         if lease is None or lease.is_alive() is False:
             return False
