@@ -61,9 +61,11 @@ def test_a_ddp_loop_mixes_survivors_with_new_processes_even_during_a_recovery(ne
     assert len(set(other)) <= 5 and len(other) == 8
 
 
-def test_a_loop_may_build_its_model_anew(new_run, tmp_path):
-    run, _ = users_loop(new_run, tmp_path, "rebuilt", ["backward", "accumulating"])
-    assert len(set(processes(run, 0))) < 3
+def test_a_loop_may_build_its_model_anew_and_is_forked_if_torch_lacks_a_name(new_run, tmp_path):
+    run, _ = users_loop(new_run, tmp_path, "rebuilt", ["backward", "accumulating", "updating"])
+    pids = processes(run, 0)
+    assert len(set(pids[:3])) < 3 and pids[3] != pids[2]
+    assert "TrainingState" in (run.path / "logs" / "rank-00000.log").read_text()
 
 
 def test_the_trainer_recovers_in_place_from_each_phase_of_a_step(new_run, layout=THREE_AXES):

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import slurmft
+from slurmft.torch_private import optional
 
 folder, kind, steps, *faults = sys.argv[1:]
 rank, last = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
@@ -72,6 +73,8 @@ def log_holdings(model):
 def train():
     global begun
     begun = 0
+    if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) == 2 and kind == "rebuilt":
+        del optional.PATHS["TrainingState"]  # as if torch had lost the name
     reach("connecting", 0)
     dist.init_process_group("gloo")
     reach("building", 0)
