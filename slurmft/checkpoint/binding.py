@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from slurmft.checkpoint import loaders, objects, optimizers, rng, values, walk
 from slurmft.checkpoint.capture import Capture
-from slurmft.checkpoint.changes import Form, History, groups_key
+from slurmft.checkpoint.changes import FROZEN, Form, History, groups_key
 from slurmft.checkpoint.matching import ABSENT, Match, Saved
 from slurmft.checkpoint.optimizers import Grouping
 from slurmft.errors import MismatchError
@@ -44,7 +44,9 @@ class Binding(walk.Walk):
         self._made: set[str] = set()  # The prefixes of containers that are made from what is saved.
         self._resized: dict[int, Tensor] = {}
         self._named: dict[str, Tensor] = {}
+        self._to_freeze: list[Tensor] = []
         self.walk(state)
+        self._freeze_unnamed()
         groupings = self._regroup(known, survey)
         for key, owner in self.objects.items():
             self._object_state(key, owner, groupings)
@@ -53,6 +55,8 @@ class Binding(walk.Walk):
             grouping = groupings.get(id(optimizer)) or Grouping.of(optimizer)
             wrapped = key in self.wrapped
             optimizers.bind(self.match, key, optimizer, grouping, names, self._resized, wrapped)
+        for parameter in self._to_freeze:  # This is last, as DCP drops a frozen one's moments.
+            self.match.later(parameter.requires_grad_, False)
 
     def value(self, key: str, container: Any, name: Any) -> None:
         if self.match.warm_start:
@@ -99,6 +103,20 @@ class Binding(walk.Walk):
         if edits or contents is not None or any(map(_reacts_to_loading, module.modules())):
             match.later(_reload, key, module, contents, edits)
 
+    def _object(self, key: str, owner: Any) -> None:
+        """Training may change how an optimizer is saved, as when it counts steps in its `state`."""
+        count = len(self.optimizers)
+        super()._object(key, owner)
+        if not isinstance(owner, Optimizer) or key in self.wrapped or self.match.warm_start:
+            return
+        if type(owner).load_state_dict is not Optimizer.load_state_dict:
+            return
+        whole = key + "/" in self._saved.value_keys
+        if whole and key not in self.objects:
+            self.objects[key] = self.optimizers.pop(count)[1]
+        elif not whole and key in self.objects and self._saved.under(groups_key(key) + "/"):
+            self.optimizers.insert(count, (key, self.objects.pop(key)))
+
     def _may_differ(self, key: str) -> bool:
         """Whether both runs began with the same thing at a key."""
         if self.history is None:
@@ -125,7 +143,24 @@ class Binding(walk.Walk):
         changed = start and start.requires_grad != tensor.requires_grad
         form = self._form(key) if changed or self._saved.note(key) else None
         if form and isinstance(tensor, nn.Parameter):
-            self.match.later(tensor.requires_grad_, form.requires_grad)
+            self._set_trainable(tensor, form.requires_grad)
+
+    def _freeze_unnamed(self) -> None:
+        """Does the same for the parameters inside objects."""
+        if self.history is None:
+            return
+        frozen = set(self.history.start[FROZEN].children)
+        if (note := self._saved.note(FROZEN)) and note.start and note.now:
+            frozen = frozen - set(note.start.children) | set(note.now.children)
+        for path, parameter in self.history.unnamed.items():
+            if parameter.requires_grad == (path in frozen):
+                self._set_trainable(parameter, path not in frozen)
+
+    def _set_trainable(self, parameter: Tensor, trainable: bool) -> None:
+        if trainable:
+            self.match.later(parameter.requires_grad_)
+        else:
+            self._to_freeze.append(parameter)
 
     def _resize(self, key: str, live: Tensor | None) -> Any:
         """Has a new tensor filled, for a key whose tensor does not fit or is not there."""
@@ -252,13 +287,22 @@ class Binding(walk.Walk):
         """Each optimizer's parameters after the restore, by its id."""
         if self.history is None:
             return {}
-        forms, parameters, found = known.forms(survey), self._named | known.unnamed, {}
+        forms, parameters = known.forms(survey), self._named | known.unnamed
+        found: dict[int, Grouping] = {}
         plain = {key for key, _ in self.optimizers} - self.wrapped
         for path, optimizer in known.optimizers(self).items():
             if (live := forms.get(key := groups_key(path))) is None:
                 continue
             start = known.start.get(key)
-            if path in plain and self._lenient and start == live and not self._saved.note(key):
+            outer = dict(self.optimizers).get(path.rpartition("/")[0])
+            resized = self._saved.own_values is None
+            if resized and outer and hasattr(outer, "consolidate_state_dict"):
+                # ZeRO deals its groups out by world size, and hands its local optimizer new ones.
+                groups = (found.get(id(outer)) or Grouping.of(outer)).groups
+                grouping = Grouping.of(optimizer)
+                added = required.zero_share(outer, groups)[len(grouping.groups) :]
+                grouping.groups.extend(added)
+            elif path in plain and self._lenient and start == live and not self._saved.note(key):
                 grouping = optimizers.adopt(self.match, path, optimizer, self._named)
             else:
                 grouping = optimizers.regroup(self.match, path, optimizer, start, live, parameters)
@@ -266,11 +310,15 @@ class Binding(walk.Walk):
         return found
 
     def _object_state(self, key: str, owner: Any, groupings: dict[int, Grouping]) -> None:
+        inside = [part for _, part in objects.parts(key, owner) if isinstance(part, Optimizer)]
+        fresh = [part for part in inside if vars(part).get("state") == {}]
         # DCP's helpers may step a fresh optimizer here, which makes the tensors to fill.
         current = loaders.state_dict(owner)
+        for optimizer in fresh:
+            if optimizer.state:
+                self.match.later(_start_again_if_grown, optimizer)
         if self.match.warm_start and walk.is_plain(current):
             return
-        inside = [part for _, part in objects.parts(key, owner) if isinstance(part, Optimizer)]
         numbered = [
             [parameter for group in grouping.groups for parameter in group]
             for part in inside
@@ -301,6 +349,12 @@ def _can_take(live: Tensor, tensor: Tensor) -> bool:
     """Whether `live.data = tensor` is allowed."""
     ordinary = type(live) is type(tensor) is Tensor and live.device == tensor.device
     return ordinary and not (live.requires_grad or live.is_inference())
+
+
+def _start_again_if_grown(optimizer: Optimizer) -> None:
+    """DCP's flat form loads only the moments that exist, and makes them only if there are none."""
+    if any(p.requires_grad and p not in optimizer.state for p in objects.parameters_of(optimizer)):
+        optimizer.state.clear()
 
 
 def _load(

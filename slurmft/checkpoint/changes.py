@@ -24,6 +24,8 @@ from slurmft.errors import CorruptError, InputError
 VERSION = 1
 NOTES = "/"
 """The prefix of the keys of notes. No other key starts with it."""
+FROZEN = "/frozen"
+"""The key of the form that lists which of the parameters that have no key are frozen."""
 
 
 class Form(Struct, frozen=True, omit_defaults=True):
@@ -40,6 +42,7 @@ class Form(Struct, frozen=True, omit_defaults=True):
     children: tuple[str, ...] = ()  # For "groups", the parameters that have state but no group.
     groups: tuple[tuple[str, ...], ...] = ()
     param_names: tuple[tuple[str, ...], ...] = ()
+    settings: tuple[str, ...] = ()  # The names that any of the groups has.
 
     @property
     def gist(self) -> object:
@@ -93,6 +96,8 @@ class History:
                 self.unnamed[path] = parameter
         self._shared = {key for key in _sharing(survey) if not survey.is_member(key)}
         self.start = self.forms(survey)
+        self._keys = set(self._names(survey).values())  # Of tied tensors, only the first.
+        self._schedules = {key: objects.schedule(owner) for key, owner in survey.objects.items()}
         self.buckets = Buckets(self._names(survey))
         self._submodules = {key: set(walk.submodules(m)) for key, m in survey.modules.items()}
 
@@ -116,16 +121,19 @@ class History:
         forms |= {key: _container_form(container) for key, container in found.containers.items()}
         owned, shared = found.owned(), self._still_shared(found)
         forms |= {key: _tensor_form(tensor, key in shared) for key, tensor in owned.items()}
+        forms[FROZEN] = Form("container", children=self._frozen())
         names = self._names(found)
         for path, optimizer in self.optimizers(found).items():
             groups = optimizer.param_groups
             used = set(map(id, objects.parameters_of(optimizer)))
-            idle = [id(p) for p, state in optimizer.state.items() if state and id(p) not in used]
+            states = (item for item in optimizer.state.items() if isinstance(item[0], Tensor))
+            idle = [id(p) for p, state in states if id(p) not in used and state]
             forms[groups_key(path)] = Form(
                 "groups",
                 children=tuple(names[p] for p in idle if p in names),
                 groups=tuple(tuple(names.get(id(p), "") for p in g["params"]) for g in groups),
                 param_names=tuple(tuple(g.get("param_names", ())) for g in groups),
+                settings=tuple(sorted({str(name) for group in groups for name in group})),
             )
         return forms
 
@@ -134,7 +142,9 @@ class History:
         optimizers = self.optimizers(capture).values()
         groups = [list(map(id, group["params"])) for o in optimizers for group in o.param_groups]
         seen: tuple[Any, ...] = layout, list(capture.kinds.items()), capture.trainable, groups
-        seen += (self._still_shared(capture),)
+        settings = [list(group) for o in optimizers for group in o.param_groups]
+        schedules = list(map(objects.schedule, capture.objects.values()))
+        seen += self._still_shared(capture), settings, schedules, self._frozen()
         if seen != self._seen:
             keys: dict[Note, list[str]] = {}
             for key, note in self._compare(capture):
@@ -148,6 +158,9 @@ class History:
 
     def _names(self, found: walk.Walk) -> dict[int, str]:
         return {id(t): key for key, t in reversed((found.owned() | self.unnamed).items())}
+
+    def _frozen(self) -> tuple[str, ...]:
+        return tuple(path for path, tensor in self.unnamed.items() if not tensor.requires_grad)
 
     def _still_shared(self, found: walk.Walk) -> set[str]:
         return self._shared and self._shared & _sharing(found)
@@ -171,6 +184,12 @@ class History:
                 yield key, Note(VERSION, now=Form("tensor", on_gpu=True))
         saved = set(map(id, capture.tensors))
         for key, owner in capture.objects.items():
+            if objects.schedule(owner) != self._schedules.get(key):
+                raise InputError(
+                    f"cannot save {key}: it follows other functions than when the run began, and "
+                    "its state_dict does not hold them. Give it its whole schedule before you "
+                    "enter the Worker or call restore()"
+                )
             if any(_is_converted(part, saved) for _, part in objects.parts(key, owner)):
                 yield key + "/", Note(VERSION, converts=True)
 
@@ -190,7 +209,7 @@ class History:
             )
         if now.kind == "groups":
             names = {name for group in now.groups for name in group}
-            late = names - self.start.keys() - self.unnamed.keys()
+            late = names - self._keys
             if "" in names or any(map(capture.is_member, late)):
                 return (
                     "it has gained a parameter that a restore could not find. Put the parameter's "
@@ -253,7 +272,7 @@ def _tensor_form(tensor: Tensor, shared: bool) -> Form:
     return Form(
         "flattened" if tensors.inner(tensor) else "tensor",
         values.dtype_name(tensor.dtype),
-        tuple(tensor.shape),
+        () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
         parameter=isinstance(tensor, nn.Parameter),
         requires_grad=tensor.requires_grad and tensor.is_leaf,
         on_gpu=tensor.is_cuda,

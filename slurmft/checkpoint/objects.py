@@ -6,16 +6,19 @@ when they are asked for its state, and `Optimizer.load_state_dict` converts what
 """
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
 from itertools import chain
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiplicativeLR
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slurmft.checkpoint import loaders
+from slurmft.checkpoint import loaders, walk
 from slurmft.errors import MismatchError
 
 _DEPTH = 3
@@ -28,6 +31,10 @@ def state_dict(owner: Any) -> Any:
 
 
 def load_state_dict(key: str, owner: Any, contents: Any, keep_dtypes: bool = True) -> None:
+    _name_stateless_parameters(contents)
+    if isinstance(owner, LambdaLR | MultiplicativeLR):  # Each added group has the last function.
+        count = len(contents.get("lr_lambdas", owner.lr_lambdas))
+        owner.lr_lambdas = (owner.lr_lambdas + owner.lr_lambdas[-1:] * count)[:count]
     try:
         with _exact_optimizers(keep_dtypes):
             loaders.load_state_dict(owner, contents)
@@ -44,14 +51,70 @@ def parts(path: str, owner: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Any
     if isinstance(owner, list | tuple | dict):
         held = owner.values() if isinstance(owner, dict) else owner
         items: Any = enumerate(held) if len(held) <= _MAX_ITEMS else ()
+    elif isinstance(owner, MethodType):
+        items = [("__self__", owner.__self__)]
     else:
-        items = getattr(owner, "__dict__", {}).items()
+        items = [*getattr(owner, "__dict__", {}).items(), *_named_in_state_dict(owner)]
     for name, item in items:
         yield from parts(f"{path}.{name}", item, depth - 1)
 
 
+def schedule(owner: Any, depth: int = _DEPTH) -> object:
+    """The functions that a scheduler follows. Its `state_dict` leaves them out."""
+    if not (depth and isinstance(owner, LRScheduler)):
+        return None
+    fields = (v if isinstance(v, list) else [v] for v in vars(owner).values())
+    held = [item for items in fields for item in items[:_MAX_ITEMS] if _has_formula(item)]
+    if depth == _DEPTH and isinstance(owner, LambdaLR | MultiplicativeLR):
+        held = list(owner.lr_lambdas)
+        while len(held) > 1 and held[-1] is held[-2]:
+            held.pop()
+    return [schedule(item, depth - 1) or _formula(item) for item in held]
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def _has_formula(item: Any) -> bool:
+    return isinstance(item, LRScheduler | FunctionType | functools.partial)
+
+
+def _formula(item: Any) -> object:
+    if isinstance(item, functools.partial):
+        given = [*item.args, *item.keywords.values()]
+        return _formula(item.func), [number for number in given if isinstance(number, int | float)]
+    return getattr(item, "__code__", None)
+
+
+def _named_in_state_dict(owner: Any) -> Iterator[tuple[str, Any]]:
+    """The optimizers and modules that an object's `state_dict` finds in a closure or a global."""
+    method = getattr(owner, "__dict__", {}).get("state_dict")
+    method = method or getattr(type(owner), "state_dict", None)
+    if isinstance(method, FunctionType):
+        with contextlib.suppress(ValueError):  # One of its variables has no value yet.
+            scopes = inspect.getclosurevars(method)
+            for name, item in sorted({**scopes.globals, **scopes.nonlocals}.items()):
+                if isinstance(item, Optimizer | nn.Module):
+                    yield f"<{name}>", item
+
+
+def _name_stateless_parameters(tree: Any) -> None:
+    """DCP refuses to load its own state if a parameter has had no gradient yet."""
+    if not walk.is_container(tree):
+        return
+    match tree:
+        case {"state": dict() as state, "param_groups": [{"params": [str(), *_]}, *_] as groups}:
+            for name in chain.from_iterable(group["params"] for group in groups) if state else ():
+                state.setdefault(name, {})
+        case _:
+            for _, child in walk.children(tree):
+                _name_stateless_parameters(child)
+
+
+def _is_placeholder(state: Any) -> bool:
+    """Whether it stands for no state. DCP's flat form gives an empty dict for each moment."""
+    return isinstance(state, dict) and all(type(v) is dict and not v for v in state.values())
 
 
 def _void_first_step(optimizer: Optimizer, *_: object) -> None:
@@ -73,6 +136,10 @@ def _exact_optimizers(keep_dtypes: bool) -> Iterator[None]:
     def load(optimizer: Optimizer, state_dict: Any) -> None:
         given: dict[str, Any] = {}
         state, groups = optimizer.state, optimizer.param_groups
+
+        if isinstance(moments := state_dict.get("state"), dict):
+            moments = {name: item for name, item in moments.items() if not _is_placeholder(item)}
+            state_dict = {**state_dict, "state": moments}
 
         def undo(_: Optimizer) -> None:
             numbers = chain.from_iterable(group["params"] for group in given["param_groups"])

@@ -1,7 +1,7 @@
 """Restores an optimizer's groups, hyperparameters and state, by the names of its parameters."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ class Grouping(NamedTuple):
 
     groups: list[list[Tensor]]
     idle: list[Tensor]  # These have state, but are in no group.
+    passing: frozenset[str] = frozenset()  # The settings that training has added or removed.
 
     @staticmethod
     def of(optimizer: Optimizer) -> "Grouping":
@@ -35,9 +36,12 @@ def regroup(
     """Has an optimizer's groups made as they were saved, if both runs began with the same."""
     note = match.saved.note(groups_key(path))
     wanted = note.now if note else start
+    passing = frozenset(live.settings).difference((start or live).settings)
+    if note and note.start and note.now:
+        passing |= set(note.start.settings) ^ set(note.now.settings)
     if wanted is None or (wanted.groups, wanted.children) == (live.groups, live.children):
         idle = [parameters[name] for name in live.children if name in parameters]
-        return Grouping.of(optimizer)._replace(idle=idle)
+        return Grouping.of(optimizer)._replace(idle=idle, passing=passing)
     names = {*wanted.children, *(name for group in wanted.groups for name in group)}
     began_alike = not note or (start and note.start and note.start.groups == start.groups)
     if not (began_alike and names <= parameters.keys()):
@@ -46,7 +50,7 @@ def regroup(
         )
         return Grouping.of(optimizer)
     groups = [[parameters[name] for name in group] for group in wanted.groups]
-    grouping = Grouping(groups, [parameters[name] for name in wanted.children])
+    grouping = Grouping(groups, [parameters[name] for name in wanted.children], passing)
     match.later(_set_groups, optimizer, grouping, wanted.param_names)
     return grouping
 
@@ -93,15 +97,16 @@ def bind(
             saved = _hyperparameters(match, keys)
             saved |= _tensor_settings(match, f"{groups_key(key)}/[{number}]/", group, saved)
             # A newer torch, or a scheduler, adds names on one side only.
-            if (new := group.keys() - saved.keys() - {"params", "param_names"}) and (
-                old := saved.keys() - group.keys() - {"initial_lr"}
+            gone = grouping.passing - saved.keys() - {"params", "param_names"} if saved else set()
+            if (new := group.keys() - saved.keys() - gone - {"params", "param_names"}) and (
+                old := saved.keys() - group.keys() - grouping.passing - {"initial_lr"}
             ):
                 match.problems.append(
                     f"{key} is another kind of optimizer: it has {min(new)}, "
                     f"and the saved one has {min(old)}"
                 )
             settings |= saved
-            match.later(_update_group, match, optimizer, number, saved)
+            match.later(_update_group, match, optimizer, number, saved, gone)
         members += [(p, name, settings) for p, name in zip(parameters, group_names, strict=True)]
     for parameter, name, settings in members:
         like = resized.get(id(parameter), parameter)
@@ -110,6 +115,13 @@ def bind(
             match.later(_set_state, match, optimizer, parameter, state)
         else:
             match.later(optimizer.state.pop, parameter, None)
+    for name in optimizer.state if not (wrapped or match.warm_start) else ():
+        if not isinstance(name, Tensor):  # With such an entry it would have been saved whole.
+            match.later(optimizer.state.pop, name)
+    if not type(optimizer).__setstate__.__module__.startswith("torch."):
+        # This is how `load_state_dict` tells a subclass of its new state.
+        fields = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+        match.later(optimizer.__setstate__, fields)
 
 
 def _set_groups(optimizer: Optimizer, grouping: Grouping, param_names: Any) -> None:
@@ -132,8 +144,10 @@ def _set_groups(optimizer: Optimizer, grouping: Grouping, param_names: Any) -> N
 
 
 def _update_group(
-    match: Match, optimizer: Optimizer, number: int, settings: dict[str, Any]
+    match: Match, optimizer: Optimizer, number: int, settings: dict[str, Any], gone: Iterable[str]
 ) -> None:
+    for name in gone:
+        optimizer.param_groups[number].pop(name, None)
     optimizer.param_groups[number].update({k: match.untwinned(v) for k, v in settings.items()})
 
 

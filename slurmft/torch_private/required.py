@@ -76,8 +76,20 @@ _ddp_new_reducer = _getter(_DDP, "_ddp_init_helper")
 _ddp_parameters = _getter(_DDP, "_build_params_for_reducer")
 _ddp_parameter_names = _getter(_DDP, "_build_debug_param_to_name_mapping")
 _ddp_remove_hooks = _getter(_DDP, "_remove_autograd_hooks")
+_ddp_builtin_hook = _getter(_DDP, "_register_builtin_comm_hook")
 _push_all_parameters = _getter("torch.distributed:Reducer", "_push_all_rebuilt_params")
+_zero_partition = _getter(
+    "torch.distributed.optim:ZeroRedundancyOptimizer", "_partition_parameters"
+)
 _register_comm_hook = _getter("torch.distributed:", "_register_comm_hook")
+
+
+def zero_share(zero: Any, groups: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+    """The parameters of each group that ZeRO would deal to this rank. It is left unchanged."""
+    twin = object.__new__(type(zero))
+    vars(twin).update(vars(zero), _partition_parameters_cache=[])
+    twin.param_groups = [{"params": group} for group in groups]
+    return [group["params"] for group in _zero_partition(twin)()[zero.rank]]
 
 
 def ddp_reorders(ddp: Any) -> bool:
@@ -98,6 +110,8 @@ def ddp_gradient_order(ddp: Any) -> list[int] | None:
     data = _ddp_logging_data(ddp)()
     for name in ("rebuilt_per_bucket_param_indices", "prev_iteration_grad_ready_order_indices"):
         order = list(map(int, data.get(name, "").replace(",", " ").split()))
+        if order and ddp.static_graph:  # Its unused parameters go last.
+            order += sorted(set(range(data["num_parameter_tensors"])) - set(order))
         if order and sorted(order) == list(range(data["num_parameter_tensors"])):
             return order
     return [] if getattr(ddp, "_static_graph_delay_allreduce_enqueued", False) else None
@@ -110,11 +124,14 @@ def ddp_reset(ddp: Any, order: list[int] | None) -> None:
         if sorted(order) != list(range(len(parameters))):
             return  # The script has frozen some since it made the wrapper.
         parameters, sparse = ([items[number] for number in order] for items in (parameters, sparse))
+    family, _, builtin = _ddp_logging_data(ddp)().get("comm_hook", "").partition(".")
     _ddp_remove_hooks(ddp)()
     names = _ddp_parameter_names(ddp)(parameters)
     _ddp_new_reducer(ddp)(parameters, sparse, names, ddp.static_graph)
     for hook, state in ddp._comm_hooks:
         _register_comm_hook(torch.distributed)(ddp.reducer, state, hook)
+    if family == "BuiltinCommHookType":
+        _ddp_builtin_hook(ddp)(getattr(torch.distributed.BuiltinCommHookType, builtin))
     if ddp.static_graph:
         ddp.reducer._set_static_graph()
         ddp._static_graph_delay_allreduce_enqueued = False
