@@ -3,7 +3,8 @@
 The layout decides the order in which more than two ranks' gradients are summed. DDP makes its first
 pass with a default layout, and then one that follows the order in which gradients became ready. So
 that order is saved beside the global generators, and a restored DDP takes it up before its next
-pass. A run that is never restored is left alone.
+pass. A run that is never restored is left alone. Also saved is whether the next pass shares the
+first rank's buffers, which it does not after an evaluation.
 
 A script need not put the DDP wrapper itself in its state, and may make it after the restore, so
 this module knows every wrapper in the process.
@@ -13,6 +14,7 @@ import functools
 import gc
 import hashlib
 from array import array
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,10 +30,11 @@ from slurmft.torch_private import required
 _orders: "WeakKeyDictionary[Any, bytes | None]" = WeakKeyDictionary()
 _restored: "Buckets | None" = None
 _UNKEYED = "/"
+_UNSYNCED = "//"  # After a wrapper's name, this says that its next pass shares no buffers.
 
 
 def watch(world_size: int) -> None:
-    if world_size > 2:  # A sum of two does not depend on their order.
+    if world_size > 1:
         _find_wrappers()
 
 
@@ -50,9 +53,14 @@ class Buckets:
         self._keys = keys
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._pending: dict[str, bytes] = {}
+        self._observed: list[Callable[[], None]] = []  # Each ends the watch over one pass.
 
     def capture(self) -> dict[str, bytes]:
+        self._end_observing()
         found: dict[str, bytes | None] = {}
+        for ddp in list(_orders):
+            if not getattr(ddp, "require_forward_param_sync", True):
+                found[self._name(ddp) + _UNSYNCED] = b""
         for ddp in filter(required.ddp_reorders, list(_orders)):
             if required.DDP_BEFORE_FORWARD in vars(ddp):
                 found[self._name(ddp)] = None
@@ -66,7 +74,12 @@ class Buckets:
 
     def restore(self, orders: dict[str, bytes]) -> None:
         global _restored
-        self._pending, _restored = dict(orders), self
+        self._end_observing()
+        self._pending = {name: o for name, o in orders.items() if not name.endswith(_UNSYNCED)}
+        _restored = self
+        for ddp in list(_orders):
+            if hasattr(ddp, "require_forward_param_sync"):
+                ddp.require_forward_param_sync = self._name(ddp) + _UNSYNCED not in orders
         for ddp in filter(required.ddp_reorders, list(_orders)):
             if (name := self._name(ddp)) in orders or not name.startswith(_UNKEYED):
                 self.arm(ddp)
@@ -77,6 +90,7 @@ class Buckets:
         def before_forward(ddp: Any, *inputs: Any, **keywords: Any) -> Any:
             if torch.is_grad_enabled():
                 delattr(ddp, required.DDP_BEFORE_FORWARD)
+                self._end_observing()
                 if required.ddp_reorders(ddp):
                     self._take_up(ddp, self._pending.pop(self._name(ddp), None))
             return getattr(type(ddp), required.DDP_BEFORE_FORWARD)(ddp, *inputs, **keywords)
@@ -96,18 +110,23 @@ class Buckets:
         return self._names[ddp]
 
     def _take_up(self, ddp: Any, packed: bytes | None) -> None:
-        if packed:
-            # Ranks may have seen different orders. DDP then takes its first rank's.
-            order = torch.tensor(array("I", packed).tolist(), device=ddp.device)
-            dist.broadcast(order, group=ddp.process_group, group_src=0)
-            required.ddp_reset(ddp, order.tolist())
-            _orders[ddp] = _pack(order.tolist())
+        # Ranks may have saved different orders, or some none. DDP takes its first rank's.
+        order = array("I", packed or b"").tolist()
+        (count,) = _first_ranks(ddp, [-1 if packed is None else len(order)])
+        if count > 0:
+            order = _first_ranks(ddp, (order + [0] * count)[:count])
+            required.ddp_reset(ddp, order)
+            _orders[ddp] = _pack(order)
             return
         if required.ddp_gradient_order(ddp) is not None:  # The run has gone back to its start.
             required.ddp_reset(ddp, None)
         _orders[ddp] = None
-        if packed is not None:
+        if count == 0:
             self._observe(ddp)
+
+    def _end_observing(self) -> None:
+        while self._observed:
+            self._observed.pop()()
 
     def _observe(self, ddp: Any) -> None:
         """A static graph shows its order in its second pass, which is a new wrapper's first."""
@@ -115,12 +134,16 @@ class Buckets:
         ready: dict[int, None] = {}
 
         def note(number: int, _: object) -> None:
-            ready[number] = None
-            if len(ready) == len(parameters):
-                self._pending[self._name(ddp)] = _pack(list(ready))
+            if not ready:
+                self._observed.append(end)
                 self.arm(ddp)
-                for hook in hooks:
-                    hook.remove()
+            ready[number] = None
+
+        def end() -> None:
+            unused = [number for number in range(len(parameters)) if number not in ready]
+            self._pending[self._name(ddp)] = _pack([*ready, *unused])
+            for hook in hooks:
+                hook.remove()
 
         hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(note, number))
@@ -142,6 +165,12 @@ def _on_new_submodule(module: Any, *_: object) -> None:
         _orders[module] = None
         if _restored:
             _restored.arm(module)
+
+
+def _first_ranks(ddp: Any, numbers: list[int]) -> list[int]:
+    shared = torch.tensor(numbers, device=ddp.device)
+    dist.broadcast(shared, group=ddp.process_group, group_src=0)
+    return shared.tolist()
 
 
 def _pack(order: list[int]) -> bytes:

@@ -1,5 +1,7 @@
 """Wrapped, sharded and quantized optimizers, and DDP's buckets, on real gloo ranks."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -123,6 +125,10 @@ def zero_on_one_rank(rank, folder):
     restore(folder / "cut zero", state)
     train(state, [2, 3])
     assert_same(state["model"].state_dict(), unbroken["model"].state_dict())
+    grown = loop(parts.model, lambda m: zero(parts.trained(m)))()[0]
+    assert restore(folder / "zero grows", grown) == 6
+    moments = grown["optimizer"].optim.state
+    assert [moments[p]["step"] for p in grown["model"].parameters()] == [6, 6, 4, 4, 6, 6]
     model = fully_shard(wide())
     with pytest.raises(MismatchError, match=r"exp_avg\S* differs between the ranks"):
         restore(folder / "8 bit", {"model": model, "optimizer": eight_bit(model)})
@@ -137,9 +143,9 @@ def test_wrapped_and_sharded_optimizers_resume_exactly_and_in_another_layout(tmp
 class Shuffled(nn.Module):
     """Its gradients become ready in an order that its parameters' does not tell."""
 
-    def __init__(self):
+    def __init__(self, unused=0):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(5 + unused))
 
     def forward(self, x):
         for number in (3, 0, 4, 1, 2):
@@ -153,6 +159,11 @@ def ddp_ranks(rank, folder):
         ddp.register_comm_hook(None, fp16_compress_hook)
         return ddp
 
+    def builtin(model):
+        ddp = DistributedDataParallel(model)
+        ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        return ddp
+
     def adam(model):
         return torch.optim.Adam(model.parameters(), 0.01)
 
@@ -161,10 +172,29 @@ def ddp_ranks(rank, folder):
     )
     for name, wrap in {
         "hooked": compressing,
+        "builtin": builtin,
         "unused": lambda model: DistributedDataParallel(model, find_unused_parameters=True),
         "static": lambda model: DistributedDataParallel(model, static_graph=True),
     }.items():
         resumes_exactly(folder / name, loop(Shuffled, adam, wrap=wrap))
+    static = functools.partial(DistributedDataParallel, static_graph=True, bucket_cap_mb=2e-4)
+    resumes_exactly(folder / "static unused", loop(lambda: Shuffled(2), adam, wrap=static))
+    resumes_exactly(folder / "evaluated", evaluated, stops=(2,))
+
+
+def evaluated():
+    """After a pass with no gradients, DDP leaves each rank its own buffers for the next."""
+    torch.manual_seed(0)
+    ddp = DistributedDataParallel(nn.BatchNorm1d(4))
+    torch.manual_seed(dist.get_rank())
+
+    def step(_):
+        ddp(torch.randn(4, 4)).sum().backward()
+        with torch.no_grad():
+            ddp(torch.randn(4, 4))
+        return ddp.module.running_mean.tolist()
+
+    return {"model": ddp}, step
 
 
 @pytest.mark.slow
