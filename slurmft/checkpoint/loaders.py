@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, dataloader
 from slurmft.checkpoint.replay.cursor import END, Record, Start, has_own_state, parts_of
 from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
 from slurmft.checkpoint.replay.saving import SavedCursor
-from slurmft.errors import InputError
+from slurmft.errors import Error, InputError
 from slurmft.torch_private import required
 
 _MAX_DEPTH = 8
@@ -82,6 +82,8 @@ class _Epoch:
 
     def __next__(self) -> Any:
         cursor = self._cursor
+        if cursor.record is not self._record and cursor.iterator is None:
+            self._follow_restore()
         if cursor.record is not self._record or self._record.finished:
             return next(self._iterator)
         self._iterator = None  # The cursor may replace it, and its workers must then end.
@@ -93,6 +95,15 @@ class _Epoch:
             raise StopIteration
         cursor.note_use([cursor.name, cursor.design, self._record.position])
         return batch
+
+    def _follow_restore(self) -> None:
+        """The run has gone back while the script held this iterator, which goes back with it."""
+        cursor = self._cursor
+        if cursor.record.finished:
+            raise Error(f"{cursor.name} has gone back to the end of an epoch: call iter() on it")
+        self._iterator = None
+        _prepare(cursor)
+        self._record, self._iterator = cursor.record, cursor.iterator
 
     def __del__(self) -> None:
         if self._cursor.record is self._record:
@@ -106,6 +117,12 @@ class _Epoch:
 
 
 def _iterate(loader: Any, cursor: SavedCursor) -> Iterator[Any]:
+    _prepare(cursor)
+    return _Epoch(loader, cursor)
+
+
+def _prepare(cursor: SavedCursor) -> None:
+    """Resumes the restored epoch, or else begins the next."""
     record = cursor.record
     _unguard_set_epoch(cursor)
     if cursor.iterator is None and (record.start.values or record.trusted is not None):
@@ -117,12 +134,11 @@ def _iterate(loader: Any, cursor: SavedCursor) -> Iterator[Any]:
             again = saved.keys() - set().union(*record.recording.changes.values())
             lists = {key for key in again if cursor.attributes.kind_of(key) == "containers"}
             cursor.redo({key: value for key, value in changes.items() if key not in lists})
-            return _Epoch(loader, cursor)
+            return
         if not cursor.record.finished and _is_at_its_end(cursor):
             cursor.next()
         cursor.redo(changes)
     cursor.open(None)
-    return _Epoch(loader, cursor)
 
 
 def _guard_set_epoch(cursor: SavedCursor) -> None:

@@ -4,8 +4,9 @@ A scan follows attributes from the loader to its samplers, datasets and transfor
 value by its path, such as `loader.sampler.ids`. Generators are always saved. Any other value is
 saved once it has changed, so settings and data stay as the script built them.
 
-A large container is watched through a sample of its items. That sees a shuffle, and may miss a
-single change. The batch's fingerprint is there for whatever this file misses.
+A large list or array, and any in a map-style dataset, is watched through a sample of its items.
+That sees a shuffle, and may miss a single change. The batch's fingerprint is there for whatever
+this file misses.
 """
 
 import copy
@@ -35,6 +36,7 @@ MAX_ITEMS = 256  # A longer list of objects is data, and its items are not looke
 SMALL_BYTES = 1 << 12  # What may be copied at every batch.
 DERIVED_BYTES = 1 << 20  # A larger value that the loader was not built with is a cache.
 MAX_BYTES = 1 << 28
+WATCHED_BYTES, WATCHED_ITEMS = 1 << 20, 1 << 14  # Up to these sizes, a scan reads every item.
 
 GLOBALS = {
     "torch": torch.default_generator,
@@ -170,6 +172,13 @@ class Attributes:
         self.scan()
         self.apply(frozen, passive=passive)
 
+    def undo(self, keys: Iterable[str]) -> None:
+        """Gives their first values to cells that the script has changed."""
+        for key in keys:
+            first = self._copies.get(key, _ABSENT)
+            if first is not _UNKNOWN and self._freeze([key]):
+                self._set(key, _copy_of(first), in_place=True)
+
     def _is_passive(self, key: str) -> bool:
         if cell := self._cells.get(key):
             return cell.passive
@@ -267,7 +276,8 @@ class Attributes:
                         seen.add(id(value))
                         queue.append((key, value, inner))
                     if settable and not (has_parts and isinstance(value, dict)):
-                        cells[key] = Cell(holder, name, value, _sample(value), inner)
+                        sample = _sample(value), None if inner else _witness(value)
+                        cells[key] = Cell(holder, name, value, sample, inner)
 
     def _fields_of(self, holder: Any) -> Iterator[tuple[Any, Any, bool]]:
         """Each name and value, and whether the name can be given another value."""
@@ -369,6 +379,7 @@ def _is_data(value: Any) -> bool:
     """A mapped file, a parameter or a GPU's tensor is too dear to look at, and is not state."""
     if isinstance(value, torch.Tensor):
         plain = type(value) is torch.Tensor and value.layout is torch.strided
+        plain = plain and not value.is_nested
         return plain and value.is_cpu and not value.requires_grad
     if isinstance(value, np.ndarray):
         return type(value) is np.ndarray and not isinstance(value.base, np.memmap | memoryview)
@@ -398,6 +409,23 @@ def _sample(value: Any, count: int = 64, identity: Any = id) -> Any:
         return value.shape, value.flat[:: value.size // count + 1].tobytes()
     items = _few(value.values() if isinstance(value, dict) else value, count)
     return len(value), *(_sample(item, count // 16, identity) for item in items)
+
+
+def _witness(value: Any) -> Any:
+    """Something that changes with any one item, as a sampler's weights do, if that is cheap."""
+    if not isinstance(value, _CONTAINERS) or not _is_data(value):
+        return None
+    if isinstance(value, torch.Tensor):
+        return None if value.is_inference() else required.version(value)
+    if isinstance(value, np.ndarray):
+        readable = value.flags.c_contiguous and not value.dtype.hasobject
+        whole = readable and 0 < value.nbytes <= WATCHED_BYTES
+        return crc32c(value.reshape(-1).view(np.uint8).data) if whole else None
+    items = value.values() if isinstance(value, dict) else value
+    if len(items) <= WATCHED_ITEMS and type(next(iter(items), None)) in (int, float):
+        with suppress(TypeError):
+            return hash(tuple(items))
+    return None
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -181,12 +181,15 @@ class Cursor:
         for tap in self._taps.values():
             tap.drop_iterator()
         self.record, attributes = record, self.attributes
+        later = attributes.driven - record.start.values.keys()
         attributes.driven |= record.driven
         if not record.start.values and record.trusted is None:  # It was saved before any epoch.
             attributes.rewind(record.generators)
         driven = {key: value for key, value in record.start.values.items() if key in record.driven}
         for position in sorted(record.recording.changes):
             driven |= record.recording.changes[position]
+        if record.marks:  # If the script makes these changes again, a scan must see them.
+            attributes.undo(later - driven.keys())
         attributes.apply(driven | record.generators)
         attributes.scan()
 
