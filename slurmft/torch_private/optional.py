@@ -232,7 +232,8 @@ def rebind_groups(meshes: list[Any]) -> None:
     infos = [info for g in groups for info in (g.mesh_info, g.post_forward_mesh_info) if info]
     roots = [mesh._get_root_mesh() for mesh in (*meshes, *(info.mesh for info in infos))]
     named = {name: group for group, name in _find("world").pg_names.items()}
-    for holder in (*map(vars, infos), *(root._pg_registry for root in roots)):
+    holders: list[Any] = [*map(vars, infos), *(root._pg_registry for root in roots)]
+    for holder in holders:
         for key, old in list(holder.items()):
             if isinstance(old, torch.distributed.ProcessGroup):
                 new = named.get(old.group_name, old)
