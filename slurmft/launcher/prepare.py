@@ -27,14 +27,7 @@ from slurmft.launcher import ownership
 from slurmft.launcher import warm_start as origins
 from slurmft.launcher.resume import Lines, next_settings
 from slurmft.report import export
-from slurmft.system.files import (
-    exists,
-    list_folder,
-    raise_if_transient,
-    remove_file,
-    replace_file,
-    retrying,
-)
+from slurmft.system import files
 from slurmft.train import layout
 
 log = logging.getLogger(__name__)
@@ -59,7 +52,7 @@ class Plan:
     def run(self) -> RunDir:
         return RunDir(self.config.run.dir)
 
-    @retrying
+    @files.retrying
     def write(self, fitted: Config, allocation: Allocation, controller_ip: str) -> None:
         """Only the holder of the lease may call this. `fitted` is the config after any shrink."""
         run, encode = self.run, msgspec.json.encode
@@ -75,11 +68,11 @@ class Plan:
                 # An earlier launch that never trained may have left another model's files.
                 (kept / name).unlink(missing_ok=True)
             for name, contents in self.pretrained_files.items():
-                replace_file(kept / name, contents)
+                files.replace_file(kept / name, contents)
         config_file = run.config_file if fitted == self.config else run.shrunk_config_file
         for path, config in {run.config_file: self.config, config_file: fitted}.items():
-            replace_file(path, to_toml(config).encode())
-        replace_file(run.allocation_file, encode(allocation))
+            files.replace_file(path, to_toml(config).encode())
+        files.replace_file(run.allocation_file, encode(allocation))
         id, checkpoint = run.id() or secrets.token_hex(8), self.config.checkpoint
         launch = Launch(
             secret=secrets.token_hex(32),
@@ -90,28 +83,28 @@ class Plan:
             one_machine=not allocation.hosts_per_srun,
             warm_start=origins.hold(run, id, self.warm_start, checkpoint.warm_start),
         )
-        replace_file(run.launch_file, encode(launch), private=True)
+        files.replace_file(run.launch_file, encode(launch), private=True)
         info = RunInfo(
             id=id,
             identity=self.identity,
             checkpoint_uri=self.config.checkpoint.uri,
             settings=settings,
         )
-        replace_file(run.info_file, encode(info))
+        files.replace_file(run.info_file, encode(info))
         # The claim names the run, so it comes after the run's id is durable.
         launch.claim = ownership.claim(run, run.checkpoint_uri(checkpoint.uri), self.standing)
-        replace_file(run.launch_file, encode(launch), private=True)
+        files.replace_file(run.launch_file, encode(launch), private=True)
 
 
 def _clear_unused_catalogs(run: RunDir) -> None:
     """Lets the data be mended after a false start. A script with no Worker reports no steps."""
     record = read_record(run) if run.exists() else RunRecord()
-    is_from_before_catalogs = record.seconds["useful"] and not exists(run.catalogs)
+    is_from_before_catalogs = record.seconds["useful"] and not files.exists(run.catalogs)
     if not record.has_trained and not is_from_before_catalogs:
         run.catalogs.mkdir(exist_ok=True)
-        for catalog in list_folder(run.catalogs, ".json"):
-            if not exists(catalog.with_suffix(USED_SUFFIX)):
-                remove_file(catalog)
+        for catalog in files.list_folder(run.catalogs, ".json"):
+            if not files.exists(catalog.with_suffix(USED_SUFFIX)):
+                files.remove_file(catalog)
 
 
 def check(config: Config, script: Sequence[str]) -> None:
@@ -130,7 +123,7 @@ def check(config: Config, script: Sequence[str]) -> None:
         raise InputError("model.pretrained is for the built-in trainer: a script loads its own")
 
 
-@retrying
+@files.retrying
 def prepare(config: Config, script: Sequence[str]) -> Plan:
     check(config, script)
     run = RunDir(config.run.dir)
@@ -168,14 +161,14 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
         warm_start = origins.choose(config.checkpoint.warm_start)
         if config.model.tie_embeddings and not script:
             _check_tied(*warm_start)
-    files = {}
+    companions = {}
     if config.model.pretrained and not stored:
         _check_kept_folder(run)
-        files = pretrained.gather(config.model, with_weights=not warm_start)
+        companions = pretrained.gather(config.model, with_weights=not warm_start)
     _check_directory(run)
     if not stored or repository.store.remote:
         _check_store(repository, resuming=bool(stored))
-    return Plan(config, list(script), current, warm_start, files, data, standing=standing)
+    return Plan(config, list(script), current, warm_start, companions, data, standing=standing)
 
 
 def _check_tied(uri: str, id: SnapshotId) -> None:
@@ -200,7 +193,7 @@ def _check_directory(run: RunDir) -> None:
     try:
         run.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise_if_transient(error)
+        files.raise_if_transient(error)
         raise InputError(f"cannot make run.dir {run.path}: {error.strerror}") from None
     if not run.exists() and not run.epochs():
         for file in run.replaced_files():
@@ -210,10 +203,10 @@ def _check_directory(run: RunDir) -> None:
                     f"{file.name}: choose another run.dir"
                 )
     try:  # On a full disk a live holder cannot renew its lease, and must not be taken for dead.
-        replace_file(probe := run.path / f".probe-{secrets.token_hex(4)}", b"\n")
-        remove_file(probe)
+        files.replace_file(probe := run.path / f".probe-{secrets.token_hex(4)}", b"\n")
+        files.remove_file(probe)
     except OSError as error:
-        raise_if_transient(error)
+        files.raise_if_transient(error)
         raise UnwritableError(f"cannot write to run.dir {run.path}: {error.strerror}") from None
 
 
