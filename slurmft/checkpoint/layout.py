@@ -1,10 +1,11 @@
 """Where each tensor goes in a shard, and the copy plans that put it there.
 
 Working this out costs far more than a lazy save may, so it is kept while it is valid. Most
-saves only compare names, dtypes and a native fingerprint. When that differs, torch is asked what
+saves only compare names and a native fingerprint. When that differs, torch is asked what
 has changed: if addresses alone, the plans are made again, and otherwise the layout too.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
@@ -16,16 +17,18 @@ import torch
 from torch import Tensor
 
 from slurmft.checkpoint import tensors
-from slurmft.checkpoint._copy import Plan, fingerprint
+from slurmft.checkpoint._copy import Plan, fingerprint, unwrap
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.shard import ALIGN_BYTES, CHUNK_BYTES, Entry
 from slurmft.checkpoint.values import dtype_name
-from slurmft.checkpoint.walk import BY_SIZE, LAZY
+from slurmft.checkpoint.walk import BY_SIZE, EAGER, LAZY
 from slurmft.errors import InputError
-from slurmft.torch_private.required import dtensor_spec, local_tensor
+from slurmft.torch_private.required import DTENSOR_SPEC, LOCAL_TENSOR
 
 SMALL_BYTES = 64 << 10
 """Up to this size, a tensor that no module or optimizer owns is copied at once in a lazy save."""
+TINY_BYTES, MANY_TINY = 4 << 10, 64
+"""So are tiny ones, if there are many: it takes less time to copy one than to watch it."""
 
 _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
@@ -42,16 +45,14 @@ class Sources:
         self.locals: list[Tensor] = walk.tensors
         specs: list[Any] = []
         if not tensors.ORDINARY.issuperset(map(type, self.locals)):
-            dtensor: Any = tensors.dtensor_type()
-            outer: list[Any] = walk.tensors
-            specs = [dtensor_spec(t) if type(t) is dtensor else None for t in outer]
-            self.locals = [local_tensor(t) if type(t) is dtensor else t for t in outer]
+            dtensor = tensors.dtensor_type()
+            self.locals = unwrap(walk.tensors, dtensor, LOCAL_TENSOR)
             if not tensors.ORDINARY.issuperset(map(type, self.locals)):
                 walk.flatten()
-                specs = [dtensor_spec(t) if type(t) is dtensor else None for t in walk.tensors]
                 self.locals = self.checked()
+            specs = unwrap(walk.tensors, dtensor, DTENSOR_SPEC, False)
         self.fingerprint = fingerprint(self.locals, Tensor)
-        self.structure = (walk.keys, walk.timings, specs, list(map(_dtype, self.locals)))
+        self.structure = (walk.keys, walk.timings, specs)
 
     @cached_property
     def addresses(self) -> list[int]:
@@ -59,7 +60,7 @@ class Sources:
 
     @cached_property
     def geometry(self) -> tuple[list[Any], ...]:
-        return self._each(_shape), self._each(Tensor.is_contiguous)
+        return self._each(_shape), self._each(_dtype), self._each(Tensor.is_contiguous)
 
     def checked(self) -> list[Tensor]:
         return list(map(tensors.local, self.walk.tensors, self.walk.keys))
@@ -95,16 +96,19 @@ class Layout:
         self._structure, self._geometry = sources.structure, sources.geometry
         self._devices = list(map(Tensor.get_device, held))
         self._strided = [i for i, tensor in enumerate(held) if not tensors.is_dense(tensor)]
-        self._complex = [i for i, tensor in enumerate(held) if tensor.is_complex()]
-        self._conjugates = [held[i].is_conj() for i in self._complex]
+        # A fingerprint does not show conjugation, nor tell all the dtypes of one byte apart.
+        self._odd = [i for i, t in enumerate(held) if t.is_complex() or t.itemsize == 1]
+        self._odd_kinds = self._kinds(held)
         self._addresses: list[int] | None = None
         self._fingerprint: bytes | None = None  # Of the sources that the plans were made for.
         self._plans: list[Plan] = []
 
         boxes = list(map(tensors.box, walk.tensors, walk.keys))
         members: dict[tuple[bool, int], list[int]] = defaultdict(list)
+        many = sum(tensor.nbytes <= TINY_BYTES for tensor in held) >= MANY_TINY
+        copied_at_once = {EAGER: math.inf, BY_SIZE: SMALL_BYTES, LAZY: TINY_BYTES if many else -1}
         for i, (tensor, timing) in enumerate(zip(held, walk.timings, strict=True)):
-            lazy = timing == LAZY or (timing == BY_SIZE and tensor.nbytes > SMALL_BYTES)
+            lazy = tensor.nbytes > copied_at_once[timing]
             if boxes[i] is not None:
                 # Inference tensors have no version counter to show a change during the copy.
                 members[lazy and not tensor.is_inference(), self._devices[i]].append(i)
@@ -136,7 +140,7 @@ class Layout:
     def holds(self, sources: Sources) -> bool:
         if sources.structure != self._structure:
             return False
-        if [sources.locals[i].is_conj() for i in self._complex] != self._conjugates:
+        if self._kinds(sources.locals) != self._odd_kinds:
             return False
         if self._unmoved(sources):
             return True
@@ -166,6 +170,9 @@ class Layout:
             self._addresses = addresses
         self._fingerprint = sources.fingerprint
         return self._plans, dense
+
+    def _kinds(self, held: list[Tensor]) -> list[tuple[torch.dtype, bool]]:
+        return [(held[i].dtype, held[i].is_conj()) for i in self._odd]
 
     def _unmoved(self, sources: Sources) -> bool:
         return sources.fingerprint is not None and sources.fingerprint == self._fingerprint

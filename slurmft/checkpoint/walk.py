@@ -5,6 +5,7 @@ a path joined by "/": `model/norm.weight`, `buffers/[0]`, `optimizer/state/model
 
 Every save walks the state afresh, so no change can go unnoticed, and the walk must be quick. It
 reads the dicts of modules and optimizers directly wherever `state_dict()` would do only that.
+Only keys are cached, as pure functions of the names that the walk has just read.
 """
 
 import ast
@@ -13,7 +14,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, contains
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from slurmft.checkpoint import loaders, values
+from slurmft.checkpoint._copy import descendants, entries
 from slurmft.checkpoint.rng import GENERATORS
 from slurmft.checkpoint.tensors import ORDINARY, is_distributed
 from slurmft.errors import InputError
@@ -97,13 +100,18 @@ def all_tensors(items: Iterable[Any]) -> bool:
 
 
 def _keys(prefix: str, names: Iterable[Any]) -> list[str]:
-    try:
-        joined = "".join(names)
-        if not ("/" in joined or "%" in joined or "[" in joined or "" in names):
-            return [prefix + name for name in names]
-    except TypeError:
-        pass
+    names = tuple(names)
+    if {str}.issuperset(map(type, names)):  # A cache would take 1, 1.0 and True for one name.
+        return _text_keys(prefix, names)
     return [prefix + segment(name) for name in names]
+
+
+@functools.lru_cache(maxsize=64)
+def _text_keys(prefix: str, names: tuple[str, ...]) -> list[str]:
+    joined = "".join(names)
+    if "/" in joined or "%" in joined or "[" in joined or "" in names:
+        return [prefix + segment(name) for name in names]
+    return [prefix + name for name in names]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -140,32 +148,48 @@ def _left_out(optimizer: Optimizer) -> list[tuple[str, Optimizer]]:
     return []
 
 
-def _gather(
-    module: Any, prefix: str, parameters: dict[str, Tensor], buffers: dict[str, Tensor]
-) -> bool:
-    """Does what `state_dict(keep_vars=True)` does. False if the module has its own way."""
-    kind: type = type(module)
-    if not _inherits(kind, nn.Module, _SAVE_METHODS) or "state_dict" in module.__dict__:
-        return False
-    pre_hooks, post_hooks = required.module_save_hooks(module)
-    for hook in post_hooks.values():
-        # Activation checkpointing's hook only drops its wrapper from the names, as we do.
-        if getattr(hook, "__qualname__", "") != required.CHECKPOINTED_HOOK:
-            return False
-    for hook in pre_hooks.values():  # FSDP2 reshards here.
-        hook(module, prefix, True)
-    own_parameters, own_buffers, unsaved = required.module_tensors(module)
-    for name, tensor in own_parameters.items():
-        if tensor is not None:
-            parameters[prefix + name] = tensor
-    for name, tensor in own_buffers.items():
-        if tensor is not None and name not in unsaved:
-            buffers[prefix + name] = tensor
-    for name, child in required.module_children(module).items():
-        inner = prefix if name in (COMPILED, CHECKPOINTED) else f"{prefix}{name}."
-        if child is not None and not _gather(child, inner, parameters, buffers):
-            return False
-    return True
+def _gather(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
+    """The parameters and buffers of `state_dict(keep_vars=True)`. None if it has its own way."""
+    modules, tree = descendants(module, required.MODULE_CHILDREN)
+    if not all(_inherits(kind, nn.Module, _SAVE_METHODS) for kind in set(map(type, modules))):
+        return None
+    if any(map(contains, map(vars, modules), repeat("state_dict"))):
+        return None
+    # Activation checkpointing's hook only drops its wrapper from the names, as we do.
+    after = _hooks(modules, required.MODULE_HOOKS_AFTER_SAVE, required.CHECKPOINTED_HOOK)
+    before = _hooks(modules, required.MODULE_HOOKS_BEFORE_SAVE, required.RESHARDING_HOOK)
+    if before is None or after is None:
+        return None
+    for reshard in before:
+        reshard()
+    parameters, outline = entries(modules, required.MODULE_PARAMETERS)
+    buffers, (names, owners) = entries(modules, required.MODULE_BUFFERS)
+    found = zip(_paths(tree, names, owners), buffers, names, _numbers(owners), strict=True)
+    return dict(zip(_paths(tree, *outline), parameters, strict=True)), {
+        path: buffer
+        for path, buffer, name, owner in found
+        if name not in required.module_unsaved_buffers(modules[owner])
+    }
+
+
+def _hooks(modules: list[nn.Module], attribute: str, known: str) -> Iterable[Any] | None:
+    """The different hooks of one kind. None unless all are the `known` function."""
+    found = entries(modules, attribute)[0]
+    hooks = dict(zip(map(id, found), found, strict=True)).values()
+    return hooks if all(getattr(hook, "__qualname__", "") == known for hook in hooks) else None
+
+
+def _numbers(packed: bytes) -> Iterable[int]:
+    return memoryview(packed).cast("I")
+
+
+@functools.lru_cache(maxsize=64)
+def _paths(tree: tuple[tuple[str, ...], bytes], names: tuple[str, ...], owners: bytes) -> list[str]:
+    """The names that tensors have in a state dict, from the outlines that the walk has read."""
+    prefixes = [""]
+    for name, parent in list(zip(tree[0], _numbers(tree[1]), strict=True))[1:]:
+        prefixes.append(prefixes[parent] + ("" if name in (COMPILED, CHECKPOINTED) else f"{name}."))
+    return [prefixes[owner] + name for name, owner in zip(names, _numbers(owners), strict=True)]
 
 
 def _unwrapped(module: Any) -> nn.Module:
@@ -302,13 +326,12 @@ class Walk(ABC):
     def _members(
         self, key: str, module: nn.Module
     ) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Any] | None]:
-        parameters: dict[str, Tensor] = {}
-        buffers: dict[str, Tensor] = {}
-        if _gather(module, "", parameters, buffers):
-            return parameters, buffers, None
+        if found := _gather(module):
+            return *found, None
         takes_keywords = type(module).state_dict is nn.Module.state_dict
         contents = module.state_dict(keep_vars=True) if takes_keywords else module.state_dict()
-        parameters, buffers = {}, {}
+        parameters: dict[str, Tensor] = {}
+        buffers: dict[str, Tensor] = {}
         own = {bare_name(n): p for n, p in module.named_parameters(remove_duplicate=False)}
         for name, item in contents.items():
             bare = bare_name(name)
@@ -326,7 +349,10 @@ def parameter_names(groups: Iterable[list[Tensor]], names: dict[int, str]) -> li
     """The names under which an optimizer's state goes: a parameter's key, or else its number."""
     found, count = [], 0
     for group in groups:
-        found.append([names.get(id(p)) or f"[{i}]" for i, p in enumerate(group, count)])
+        keys: list[Any] = list(map(names.get, map(id, group)))
+        if not all(keys):
+            keys = [key or f"[{number}]" for number, key in enumerate(keys, count)]
+        found.append(keys)
         count += len(group)
     return found
 
@@ -350,7 +376,12 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 def group_keys(key: str, number: int, names: list[str]) -> list[str]:
     """Hyperparameters are saved for each parameter, as groups differ between pipeline stages."""
     prefix = f"{key}/param_groups/"
-    return [prefix + name for name in names] or [f"{prefix}[{number}]/"]
+    return _prefixed(prefix, tuple(names)) or [f"{prefix}[{number}]/"]
+
+
+@functools.lru_cache(maxsize=64)
+def _prefixed(prefix: str, names: tuple[str, ...]) -> list[str]:
+    return [prefix + name for name in names]
 
 
 def leaves(key: str, tree: Any) -> Iterator[tuple[str, Any]]:

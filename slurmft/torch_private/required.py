@@ -29,16 +29,20 @@ def _getter(owner: str, *names: str) -> Callable[[Any], Any]:
 version = _getter("torch:Tensor", "_version")
 foreach_multiply = _getter("torch:", "_foreach_mul_")
 
-local_tensor = _getter("torch.distributed.tensor:DTensor", "_local_tensor")
-dtensor_spec = _getter("torch.distributed.tensor:DTensor", "_spec")
+LOCAL_TENSOR = _name("torch.distributed.tensor:DTensor", "_local_tensor")
+local_tensor: Callable[[Any], Any] = attrgetter(LOCAL_TENSOR)
+DTENSOR_SPEC = _name("torch.distributed.tensor:DTensor", "_spec")
 SPLIT_FACTOR = _name("torch.distributed.tensor:placement_types._StridedShard", "split_factor")
 
 module_apply = _getter("torch.nn:Module", "_apply")
-module_children = _getter("torch.nn:Module", "_modules")
-module_tensors = _getter(
-    "torch.nn:Module", "_parameters", "_buffers", "_non_persistent_buffers_set"
-)
-module_save_hooks = _getter("torch.nn:Module", "_state_dict_pre_hooks", "_state_dict_hooks")
+MODULE_CHILDREN = _name("torch.nn:Module", "_modules")
+MODULE_PARAMETERS = _name("torch.nn:Module", "_parameters")
+MODULE_BUFFERS = _name("torch.nn:Module", "_buffers")
+MODULE_HOOKS_BEFORE_SAVE = _name("torch.nn:Module", "_state_dict_pre_hooks")
+MODULE_HOOKS_AFTER_SAVE = _name("torch.nn:Module", "_state_dict_hooks")
+module_children: Callable[[Any], Any] = attrgetter(MODULE_CHILDREN)
+module_tensors: Callable[[Any], Any] = attrgetter(MODULE_PARAMETERS, MODULE_BUFFERS)
+module_unsaved_buffers = _getter("torch.nn:Module", "_non_persistent_buffers_set")
 module_load_hooks = _getter(
     "torch.nn:Module", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
 )
@@ -68,6 +72,8 @@ LOADER_ITERATOR_UNUSED = "_initial_iter_for_state_dict"
 # would stay in the keys, and a checkpoint without it would be refused as a mismatch.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 CHECKPOINTED_HOOK = "ActivationWrapper._post_state_dict_hook"
+# Nor is this: under another name, FSDP2's modules would be asked for their state dicts.
+RESHARDING_HOOK = "FSDPParamGroup._register_state_dict_hooks.<locals>.to_sharded_hook"
 
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 DDP_BEFORE_FORWARD = _name(_DDP, "_pre_forward")

@@ -22,6 +22,10 @@ def models_in(value: Any, wrapped: bool = False) -> Iterator[nn.Module]:
             yield from models_in(item, wrapped)
     elif isinstance(getattr(value, "submod", None), nn.Module):  # a pipeline stage of either kind
         yield value.submod
+    elif isinstance(value, torch.optim.Optimizer) and not wrapped:
+        # Its state and its groups have thousands of entries, and none is a model.
+        held = [item for name, item in vars(value).items() if name not in ("state", "param_groups")]
+        yield from models_in(held, wrapped=True)
     elif hasattr(value, "state_dict") and not wrapped:  # a wrapper such as DCP's AppState
         yield from models_in(getattr(value, "__dict__", None), wrapped=True)
 

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from itertools import compress
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from slurmft.torch_private import optional
+from slurmft.checkpoint._copy import descendants, entries, maybe_not_finite, unwrap
+from slurmft.checkpoint.tensors import ORDINARY
+from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import models_in, tensors_in, values_in
 
 
@@ -37,8 +41,7 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
     for name, words in (("loss", "the loss"), ("grad_norm", "the gradient norm")):
         if not scaled and not math.isfinite(scalars.get(name, 0.0)):
             return words
-    found = (w for model in models_in(state) for w in model.parameters() if w.requires_grad)
-    trained = _local(found)
+    trained = _local(_unproven(list(models_in(state))))
     # The norm is the quickest test, but it may overflow, so an exact test confirms it.
     if (
         trained
@@ -47,6 +50,20 @@ def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
     ):
         return "a parameter"
     return ""
+
+
+def _unproven(models: list[torch.nn.Module]) -> list[torch.Tensor]:
+    """The trained parameters' local parts, less those that one native pass finds to be finite."""
+    modules = [m for model in models for m in descendants(model, required.MODULE_CHILDREN, True)[0]]
+    found = entries(modules, required.MODULE_PARAMETERS)[0]
+    found = unwrap(list(filter(attrgetter("requires_grad"), found)), DTensor, required.LOCAL_TENSOR)
+    if not ORDINARY.issuperset(map(type, found)):
+        found = _local(found)
+    try:  # FSDP's first version leaves views of memory that it has freed.
+        sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, found)))
+    except NotImplementedError:  # A sparse tensor has no storage.
+        return found
+    return maybe_not_finite(list(compress(found, sizes)), torch.Tensor)
 
 
 class Tracer:
