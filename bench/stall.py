@@ -6,9 +6,12 @@ docs/benchmarks.md gives the method. Needs `pip install '.[bench]'`.
 import contextlib
 import ctypes
 import gc
+import json
 import math
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -169,6 +172,7 @@ def large_tensors(megabytes: int, rounds: int, folder: Path) -> None:
     at_least("fastest DCP blocking stall over ours", best_dcp / stall, 2)
     at_most("our blocking stall over the memcpy", stall / min(idle[n][0] for n in floors), 1.1)
     at_most("lazy call + fence, ms", busy[LAZY][0], 2)
+    at_most("that over torch-checkpointing's", busy[LAZY][0] / busy["torch-checkpointing"][0], 1)
     # Noise can make a small loss look like none, but it is never less than the stall.
     lost = {name: max(figures) for name, figures in busy.items()}
     at_least("best peer's training lost over ours", min(map(lost.get, PEERS)) / lost[LAZY], 3)
@@ -188,15 +192,42 @@ def small_tensors(rounds: int, folder: Path) -> None:
     at_least("fastest DCP blocking stall over ours", best_dcp / idle[BLOCKING][0], 30)
 
 
+def deep_model(rounds: int, folder: Path) -> None:
+    result = folder / "deep.json"
+    settings = [
+        f"run.dir={folder / 'deep'}",
+        "parallel.pp=1",
+        "parallel.dp=1",
+        "cluster.spares=0",
+        "checkpoint.durable_every_steps=1000000",
+    ]
+    script = [str(Path(__file__).with_name("stall_deep.py")), str(result), str(rounds)]
+    command = [sys.executable, "-m", "slurmft", "run", "demo", *settings, "--", *script]
+    run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode:
+        raise SystemExit(f"the deep model's run failed:\n{run.stdout}{run.stderr}")
+    rows = json.loads(result.read_text())
+    print_table(
+        "32 FSDP2 layers and AdamW, 1,536 tensors, saved after every step, in ms",
+        ["between steps", "of it, CPU", "fence", "step"],
+        rows,
+    )
+    between, _, _, step = rows["slurmft Worker, lazy"]
+    at_most("the Worker between steps, ms", between, 2)
+    at_most("the same, in percent of the step", 100 * between / step, 1)
+
+
 def main() -> None:
     parser = make_parser(__doc__, rounds=5)
-    parser.add_argument("--only", choices=["large", "small"], help="print one table, not both")
+    parser.add_argument("--only", choices=["large", "small", "deep"], help="print one table")
     options = parser.parse_args()
     with workspace(options) as folder, savers.process_group():
-        if options.only != "small":
+        if options.only in (None, "large"):
             large_tensors(options.megabytes, options.rounds, folder)
-        if options.only != "large":
+        if options.only in (None, "small"):
             small_tensors(min(3, options.rounds), folder)  # DCP takes seconds to write them.
+        if options.only in (None, "deep"):
+            deep_model(options.rounds, folder)
 
 
 if __name__ == "__main__":
