@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from slurmft import Config, Worker, in_place
-from slurmft.torch_private import optional, required
+from slurmft.torch_private import compiler, optional, required
 from slurmft.train import layout
 from slurmft.train.batches import batch_at, open_loader
 from slurmft.train.flops import peak_flops, step_flops
@@ -41,6 +41,8 @@ def _build(config: Config, mesh: Mesh) -> Built:
     if not _is_pretrained(config):
         initialize(model, config.run.seed, config.model.init_std, tied)
     optimizer = ShardedAdamW(model, tied)
+    if config.train.compile:
+        compiler.import_compiler()  # Its objects are then frozen too, and no collection walks them.
     gc.freeze()
     return model, stages, optimizer
 

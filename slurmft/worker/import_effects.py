@@ -39,14 +39,11 @@ class Effects:
     reads: dict[str, str | None]  # environment variables, as they were found
     changes: list[str]  # what else in the process is now different
 
-    @property
-    def files(self) -> list[str]:
-        return [file for module in self.modules.values() if (file := _file_of(module))]
-
-    @property
-    def is_native(self) -> bool:
-        """Compiled code can read the environment unseen."""
-        return any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in self.files)
+    def __post_init__(self) -> None:
+        # A worker that walked through the modules itself would have to copy their pages.
+        self.files = [file for module in self.modules.values() if (file := _file_of(module))]
+        # Compiled code can read the environment unseen.
+        self.is_native = any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in self.files)
 
     def digests(self) -> dict[str, str]:
         """A module's digest is the same in two processes if it came to hold the same values."""
