@@ -142,6 +142,7 @@ class Recovery(Component):
         self._hangs = HangPolicy(state)
         self._evidence = FailureEvidence()
         self._trace_step: int | None = None  # Workers are to replay it, and say where a NaN arose.
+        self._trace_crashes = 0
         self.phase: Phase = Halting(self._context.now, self._new_inventory())
 
     # The three ways in which a controller begins.
@@ -556,8 +557,12 @@ class Recovery(Component):
                 self._plan_exit("failed", f"{reason}: {verdict.summary}")
                 return
         # Stop tracing NaNs after a second crash: the tracer itself may be the cause.
-        if verdict and verdict.kind == "worker_exit" and restarts > 1:
-            self._trace_step = None
+        if self._trace_step is None:
+            self._trace_crashes = 0
+        elif verdict and verdict.kind == "worker_exit":
+            self._trace_crashes += 1
+            if self._trace_crashes > 1:
+                self._trace_step = None
         fork = phase.rewind_step is None
         why = verdict.summary if verdict else "a start" if fork else "a rewind"
         self._context.journal(

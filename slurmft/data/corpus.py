@@ -14,6 +14,7 @@ from slurmft.data.formats import files_of
 from slurmft.data.samples import Samples, Split
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
+from slurmft.data.vocabulary import BYTES
 from slurmft.errors import InputError
 from slurmft.system import lookup
 
@@ -22,6 +23,7 @@ _WINDOWS = 256
 _WINDOW_TOKENS = 1 << 15
 _TOKENS_PER_SOURCE = 256
 _WEIGHTS_SHOWN = 8
+_MAX_BYTE_VOCABULARY = 512  # A model of bytes has some special tokens too.
 log = logging.getLogger(__name__)
 
 
@@ -66,14 +68,8 @@ def survey(config: Config, resuming: bool = False) -> Survey:
         )
     catalog = _recorded(config) if resuming else Catalog(dtype=data.dtype)
     samples = samples_of(config, catalog, "train")
-    texts = (source.path for source in samples.stream.sources if source.kind != "tokens")
-    if config.model.pretrained and config.model.vocab_size > 256 and (text := next(texts, None)):
-        log.warning(
-            "%s is read as bytes, which are not the tokens that model.pretrained knows: run "
-            "`slurmft tokenize --tokenizer %s` first",
-            text,
-            config.model.pretrained,
-        )
+    if config.model.pretrained and not resuming:
+        _refuse_bytes(config, samples.stream.sources)
     if validates:
         held_out = samples_of(config, catalog, "validation")
         if data.validation_paths:
@@ -86,6 +82,15 @@ def survey(config: Config, resuming: bool = False) -> Survey:
         shown += ":..." * (len(weights) > _WEIGHTS_SHOWN)
         name += f", data.weights {shown}, blend {blake2b(parts, digest_size=8).hexdigest()}"
     return Survey(name, catalog)
+
+
+def _refuse_bytes(config: Config, sources: Sequence[Source]) -> None:
+    for source in sources if config.model.vocab_size > _MAX_BYTE_VOCABULARY else ():
+        if source.kind != "tokens" or source.vocabulary == BYTES:
+            raise InputError(
+                f"{source.path} is read as bytes, which are not the tokens that model.pretrained "
+                f"knows: run `slurmft tokenize --tokenizer {config.model.pretrained}` first"
+            )
 
 
 def _recorded(config: Config) -> Catalog:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from slurmft import Config, DataLoader
@@ -103,3 +104,11 @@ def test_a_run_that_has_trained_on_a_mixup_goes_on_as_it_began(tmp_path):
     config = Config.load("demo", f"run.dir={tmp_path / 'run'}", f"data.paths={tmp_path}")
     named = Config.load("demo", f"data.paths=[{tmp_path / 'train'},{tmp_path / 'val'}]")
     assert survey(config, resuming=True).fingerprint == survey(named).fingerprint
+
+
+def test_a_pretrained_model_is_not_trained_on_bytes(tmp_path):
+    config = Config.load("demo", f"run.dir={tmp_path}", "model.vocab_size=32000")
+    config = replace(config, model=replace(config.model, pretrained="lab/llama"))
+    with pytest.raises(InputError, match="tokenize --tokenizer lab/llama"):
+        survey(config)
+    assert survey(config, resuming=True).fingerprint, "a run goes on as it began"
