@@ -4,6 +4,9 @@ PIP := pip install --quiet --constraint constraints.txt
 PYTEST := .venv-test/bin/pytest --dist=loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 
+# The tests start thousands of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench gpu
 
 demo: .venv-demo/installed

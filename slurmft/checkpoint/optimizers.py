@@ -115,9 +115,9 @@ def bind(
             match.later(_set_state, match, optimizer, parameter, state)
         else:
             match.later(optimizer.state.pop, parameter, None)
-    for name in optimizer.state if not (wrapped or match.warm_start) else ():
-        if not isinstance(name, Tensor):  # With such an entry it would have been saved whole.
-            match.later(optimizer.state.pop, name)
+    for entry in optimizer.state if not (wrapped or match.warm_start) else ():
+        if not isinstance(entry, Tensor):  # With such an entry it would have been saved whole.
+            match.later(optimizer.state.pop, entry)
     if not type(optimizer).__setstate__.__module__.startswith("torch."):
         # This is how `load_state_dict` tells a subclass of its new state.
         fields = {"state": optimizer.state, "param_groups": optimizer.param_groups}
