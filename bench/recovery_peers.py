@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from slurmft import Config
 from slurmft.train.mesh import Mesh
+from slurmft.worker import groups
 
 LAUNCHER = os.environ["BENCH_LAUNCHER"]
 if LAUNCHER == "ft_launcher":
@@ -27,6 +28,13 @@ elif LAUNCHER == "inprocess":
 
     class Store(inprocess.store.TCPStore):
         TCP_STORE_HOST_RANK = -1  # The benchmark hosts it, where no fault can take it.
+
+    class AbortGloo(inprocess.abort.Abort):
+        """Its own abort reaches only NCCL, so on gloo a survivor would wait for its timeout."""
+
+        def __call__(self, state: Any) -> Any:
+            groups.abort()
+            return state
 
 
 _groups: list[dist.ProcessGroup] = []
@@ -74,6 +82,7 @@ def restart_in_process(train: Callable[[], None], config: Config) -> None:
 
     @inprocess.Wrapper(
         store_factory=Store,
+        abort=inprocess.Compose(inprocess.abort.AbortTorchDistributed(), AbortGloo()),  # last first
         store_kwargs={"wait_for_workers": False},
         rank_assignment=inprocess.Compose(
             ranks.MaxActiveWorldSize(config.parallel.world_size), ranks.FillGaps()
