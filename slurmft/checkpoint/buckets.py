@@ -17,7 +17,7 @@ from array import array
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -53,6 +53,13 @@ class Buckets:
         self._keys = keys
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._pending: dict[str, bytes] = {}
+        # One that has trained already, and has no parameter in this state, is another run's.
+        self._others = WeakSet(
+            ddp
+            for ddp in filter(required.ddp_reorders, list(_orders))
+            if keys.keys().isdisjoint(map(id, ddp.parameters()))
+            and required.ddp_gradient_order(ddp) is not None
+        )
         self._observed: list[Callable[[], None]] = []  # Each ends the watch over one pass.
 
     def capture(self) -> dict[str, bytes]:
@@ -62,6 +69,8 @@ class Buckets:
             if not getattr(ddp, "require_forward_param_sync", True):
                 found[self._name(ddp) + _UNSYNCED] = b""
         for ddp in filter(required.ddp_reorders, list(_orders)):
+            if ddp in self._others:
+                continue
             if required.DDP_BEFORE_FORWARD in vars(ddp):
                 found[self._name(ddp)] = None
                 continue
