@@ -148,6 +148,9 @@ class FsdpGroup:
             return None
         return [tensor for each in self.parameters for tensor in each.all_gather_outputs]
 
+    def defers_reduction(self) -> bool:
+        return not self._group.reduce_grads
+
     def unreduced_gradients(self) -> list[Tensor | None]:
         """The gradients that are about to be reduced. Call it only from `before_reduction`."""
         return list(map(_unreduced, self.parameters)) if self._group.reduce_grads else []

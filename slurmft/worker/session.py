@@ -26,6 +26,7 @@ class Session:
         self._timer = ComputeTimer(state if self._config.health.straggler_slowdown else {})
         self._checks = Checks(self._link, self._config.numerics, state)
         self._total: int | None = None
+        self._unresumable_step: int | None = None  # The run stopped there, amid an accumulation.
 
     def batch_of(self, step: int) -> int:
         return self._runtime.generation.overrides.batch_of(step)
@@ -49,11 +50,12 @@ class Session:
         self._step_began_at = time.perf_counter()
         return self._runtime.generation.snapshot_step
 
-    def begin_step(self, step: int, total: int | None = None) -> None:
-        """If the run stops here, this takes a snapshot and raises SystemExit."""
+    def begin_step(self, step: int, total: int | None = None, resumable: bool = True) -> None:
+        """If the run stops here, this takes a snapshot, if `resumable`, and raises SystemExit."""
         link, generation = self._link, self._runtime.generation
         link.phase = "pause"
         if not link.may_begin(step):
+            self._unresumable_step = None if resumable else step - 1
             self.snapshot(step - 1, required=True)
             if link.stops_in_place and link.reentrant:
                 self._runtime.slots.flush()
@@ -140,7 +142,7 @@ class Session:
         began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
         generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
         data_state = {"next_batch": self.batch_of(step + 1)} | self._runtime.repeats.data_state()
-        if step <= generation.snapshot_step:
+        if step <= generation.snapshot_step or step == self._unresumable_step:
             self._snapshotter.fence()
         elif self._runtime.slots.take(
             id, data_state, lazy=self._lazy and not required, required=required

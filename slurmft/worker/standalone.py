@@ -82,7 +82,7 @@ class StandaloneSession:
         self._next_look = self._looked_step + 1
         return restored or 0
 
-    def begin_step(self, step: int, total: int | None = None) -> None:
+    def begin_step(self, step: int, total: int | None = None, resumable: bool = True) -> None:
         pass
 
     def end_step(self, step: int, scalars: dict[str, float]) -> int | None:

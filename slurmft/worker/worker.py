@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slurmft.errors import Error, InputError
 from slurmft.worker import link
+from slurmft.worker.accumulation import Accumulation
 from slurmft.worker.repeats import Batch
 from slurmft.worker.runtime import runtime_of
 from slurmft.worker.session import Session
@@ -45,6 +46,8 @@ class Worker:
         self._current: int | None = None
         self._is_last = self._save_current = False
         self._updated_in: int | None = None  # the last step in which an optimizer stepped
+        self._accumulation = Accumulation(state)
+        self._is_midway = self._owes_snapshot = False  # while gradients await their optimizer
         self._scalars: dict[str, float] = {}
         self._may_ignore_skips = True  # until the script reads `batch_index`, or is warned
 
@@ -120,7 +123,8 @@ class Worker:
         if self._current is not None:
             raise InputError(f"cannot begin a step during step {self._current}: call end_step()")
         step = self._done + 1
-        self._session.begin_step(step, int(total) if total and total < 2**63 else None)
+        known_total = int(total) if total and total < 2**63 else None
+        self._session.begin_step(step, known_total, resumable=not self._is_midway)
         self._current, self._is_last = step, step == total
         return step
 
@@ -182,6 +186,8 @@ class Worker:
     def _resume_at(self, step: int) -> None:
         self._done, self._current, self._save_current, self._scalars = step, None, False, {}
         self._updated_in = self._updated_in and 0  # That step's update has been undone.
+        self._accumulation.restart(updated=False)
+        self._is_midway = self._owes_snapshot = False
 
     def _end_step(self, step: int, last: bool) -> None:
         scalars, self._scalars = self._scalars, {}
@@ -197,10 +203,16 @@ class Worker:
             )
         if (restored := session.end_step(step, scalars)) is not None:
             self._resume_at(restored)
-        elif save:
+            return
+        self._is_midway = self._accumulation.ends_midway()
+        if save:
+            if self._is_midway:
+                log.warning("slurmft: step %d is saved without its pending gradients", step)
             session.checkpoint(step)
-        elif last or session.is_snapshot_due(step):
-            session.snapshot(step, required=last)
+        elif last or session.is_snapshot_due(step) or self._owes_snapshot:
+            self._owes_snapshot = self._is_midway and not last
+            if not self._owes_snapshot:
+                session.snapshot(step, required=last)
 
     def _end_step_for_good(self, step: int, last: bool) -> None:
         """Ends a step that the script cannot repeat. If it must be, the error restarts the rank."""
@@ -210,6 +222,7 @@ class Worker:
 
     def _note_update(self) -> None:
         self._updated_in = self._current
+        self._accumulation.restart(updated=True)
 
     def _finish_broken_step(self) -> None:
         """Counts a step that was left with `break`, unless its update was still to come."""
