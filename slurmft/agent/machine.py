@@ -111,6 +111,7 @@ class AgentMachine:
                 self.group.close()
             self.group, self._checking, self._auditing = None, False, False
             self._survivors = set(stopped.survivors)
+        self.cache.is_listed = True
         self._report(msg.Halted(halt.generation, self.cache.holdings(), stopped.rendezvous_port))
 
     def _start(self, order: msg.Start) -> None:

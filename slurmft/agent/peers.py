@@ -69,6 +69,8 @@ class Peers:
             with connection:
                 if not nbytes:
                     raise CorruptError("the peer does not hold that shard")
+                if self._cache.is_listed:
+                    return None
                 entry = self._cache.claim_always(rank, nbytes)
                 try:
                     entry.nbytes = nbytes

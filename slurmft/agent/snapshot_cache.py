@@ -45,6 +45,9 @@ class SnapshotCache:
         self._own: Collection[int] = ()
         self._mirrored: Collection[int] = ()
         self._retain = Retain(0, 0, [], [], [])
+        # From a halt until the next pins, the controller may choose any snapshot that was listed.
+        # So a copy from a peer that was still on its way must not take a slot.
+        self.is_listed = False
         self.after_use: Callable[[], None] = lambda: None  # called when `using` ends
 
     def begin(self, own: Collection[int], mirrored: Collection[int], retain: Retain) -> None:
@@ -56,7 +59,7 @@ class SnapshotCache:
         self.retain(retain)
 
     def retain(self, retain: Retain) -> None:
-        self._retain = retain
+        self._retain, self.is_listed = retain, False
         for rank, entries in self._entries.items():
             if rank not in self._own and rank not in self._mirrored:
                 for entry in [

@@ -170,7 +170,7 @@ class Host:
         self.post(agent.Fetched(fetch, ok=len(copied) == len(fetch.shards)))
 
     def _can_copy(self, source: str, rank: int, id: SnapshotId) -> bool:
-        holder = self._fleet.hosts.get(source)
+        holder = None if self.cache.is_listed else self._fleet.hosts.get(source)
         if not (self.alive and holder and holder.alive and holder.cache.find(rank, id)):
             return False
         reachable = self._cluster.network.healed_at((source, self.name)) <= self._clock.now
