@@ -596,8 +596,11 @@ class Recovery(Component):
 
     def on_unrestorable(self, phase: Running, message: msg.Unrestorable) -> None:
         if id := self._state.pins.restore_point:
-            # The snapshot is not at fault if a host that held it has been lost since the halt.
-            if phase.generation.may_use_store or phase.inventory.is_complete(id):
+            # The snapshot is not at fault if a host that held it has been lost since the halt, or
+            # is out of reach just now. The next halt waits for that host, or loses it.
+            quiet = set(self._hosts.liveness.quiet(self._context.now))
+            in_reach = quiet.isdisjoint(host for host, _ in phase.inventory.holders(id))
+            if phase.generation.may_use_store or (phase.inventory.is_complete(id) and in_reach):
                 self._state.uploads.rejected.add(id)
             summary = f"step {self._record.resume_step} cannot be restored: {message.reason}"
             self.carry_out(decisions.RestartNow(Verdict("storage", summary, ranks=[message.rank])))

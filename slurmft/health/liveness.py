@@ -26,6 +26,10 @@ class Liveness:
     def silent(self, now: float) -> list[str]:
         return self._unheard_since(now - self._silence_seconds)
 
+    def quiet(self, now: float) -> list[str]:
+        """The hosts that have missed a few heartbeats."""
+        return self._unheard_since(now - self._silence_seconds / 4)
+
     def latest(self, count: int) -> list[str]:
         return list(islice(reversed(self._heard), count))
 
