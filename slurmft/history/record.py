@@ -47,6 +47,7 @@ from slurmft.history.entries import (
 )
 from slurmft.protocol.overrides import ScheduleOverrides, Span
 
+UNAUDITED_STEPS = 1000  # for which a host that has left still answers for its unaudited work
 LIVE_STATES = ("starting", "running", "recovering")
 MAX_ATTEMPTS = 16
 MAX_NOTES, MAX_NOTED_HOSTS = 100, 8
@@ -247,12 +248,13 @@ class RunRecord(Struct, kw_only=True):
                 self.saves = [id for id in self.saves if id != entry.checkpoint.id]
                 self.checkpoints.append(entry.checkpoint)
                 self.ever_checkpointed = True
-                # Forget cordoned hosts, so that one that returns days later cannot force a
+                # Forget cordoned hosts in time, so that one that returns days later cannot force a
                 # days-long rollback.
                 self.unaudited_hosts = {
                     host: step
                     for host, step in self.unaudited_hosts.items()
-                    if host in self.hosts and self.hosts[host].state != "cordoned"
+                    if entry.checkpoint.id.step - step <= UNAUDITED_STEPS
+                    or (host in self.hosts and self.hosts[host].state != "cordoned")
                 }
                 self.began_afresh &= entry.checkpoint.abandoned
                 if (
