@@ -29,8 +29,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# These start whole runs, clusters or compilers. The longest go first, so that none is left to run
-# alone at the end.
+# These start whole runs, clusters or compilers, or loop for long. The longest go first, so that
+# none is left to run alone at the end.
 SLOW = (
     "e2e/test_gpu_rehearsal",
     "slurm/",
@@ -41,6 +41,11 @@ SLOW = (
     "native/test_build",
     "store/test_sanitizers",
     "store/test_s3",
+    "simulation/test_simulate.py::test_leaping_leaves",
+    "checkpoint/test_checkpointer.py::test_a_byte_damaged",
+    "checkpoint/test_checkpointer.py::test_sigkill_before",
+    "checkpoint/test_checkpointer.py::test_nothing_grows",
+    "convert/test_export.py::test_a_run_starts_from",
 )
 
 

@@ -179,7 +179,7 @@ class Runtime:
                 self.snapshotter.load_checkpoint(origin, id, warm_start=True)
             except CorruptError as error:
                 raise InputError(f"checkpoint.warm_start is corrupt: {error}") from None
-        if self.config.checkpoint.warm_start:
+        elif self.config.checkpoint.warm_start:
             raise InputError(
                 "the run is back at step 0, and has no record of which checkpoint of "
                 "checkpoint.warm_start it began with: start a new run"
