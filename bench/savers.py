@@ -169,8 +169,10 @@ class TorchCheckpointing(Saver):
 
     def __init__(self, state: Tensors, folder: Path) -> None:
         super().__init__(state, folder)
+        save = AsyncCheckpointSaverConfig()
+        save.process_config.subprocess_init_timeout_secs = 600  # A busy machine imports slowly.
         self.manager = CheckpointManager.Config(
-            save=AsyncCheckpointSaverConfig(),
+            save=save,
             storage_config=SyncedStorageConfig(use_direct_io=False),
         ).build()
 
