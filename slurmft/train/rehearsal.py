@@ -21,9 +21,9 @@ from slurmft.train.parallelize import allocate, build
 
 def rehearse(config: Config) -> None:
     compiler.import_compiler()
-    # Running a layer would start CUDA or OpenMP's threads, and neither survives a fork.
-    on_gpu = config.train.device != "cpu" and torch.cuda.device_count()
-    if on_gpu or torch.get_num_threads() > 1:
+    # Running a layer would start OpenMP's threads or, in a CUDA build, autograd's, even with no
+    # GPU. Neither survives a fork.
+    if torch.version.cuda or torch.get_num_threads() > 1:
         return
     excepthook, deterministic = sys.excepthook, torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(deterministic or config.train.deterministic)

@@ -19,6 +19,8 @@ from typing import Any
 import numpy
 import torch
 
+from slurmft.torch_private.compiler import LAZY_FLAG
+
 DEPTH = 4
 _ADDRESSES = range(1 << 44, 1 << 47)  # Tables are often keyed by id(), which no two hosts share.
 _LABELS = {"SESSION_ID"}  # transformers draws this for the user agent of its downloads.
@@ -124,6 +126,7 @@ def bindings() -> dict[str, object]:
                 for member, method in _namespace(value).items():
                     if callable(method):
                         found[f"{name}.{key}.{member}"] = id(method)
+    found.pop(LAZY_FLAG, None)
     return found
 
 

@@ -32,7 +32,7 @@ step("default")
 before = unforkable_state()
 rehearse(config)
 assert unforkable_state() == before
-step("fail_on_recompile")
+step("default" if torch.version.cuda else "fail_on_recompile")  # A CUDA build only imports.
 """
 
 

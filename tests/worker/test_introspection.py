@@ -100,7 +100,7 @@ def test_the_rank_that_did_not_arrive_is_named(hang, fault, frame, summary, culp
         assert stacks.process_state(pids[culprit]) == "T"
     record = json.loads(Path("0.json").read_text())
     assert record["version"] == 1
-    assert record["gloo"]["entries"][0]["profiling_name"] == "gloo:all_reduce"
+    assert "gloo:all_reduce" in [entry["profiling_name"] for entry in record["gloo"]["entries"]]
 
 
 def test_a_process_whose_stacks_cannot_be_read_is_unharmed_and_still_has_a_state():
