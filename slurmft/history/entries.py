@@ -90,6 +90,23 @@ class Change(Struct, kw_only=True):
     new: Any
     at: float
     step: int = 0  # the steps after this one have the new value
+    keeps_step: bool = False  # If the run goes back, the earlier steps get the old value again.
+
+
+class PhaseRecord(Struct, kw_only=True):
+    """One of the built-in trainer's [[phases]]. It may lie in the future."""
+
+    start_step: int  # the first step that has these values
+    values: dict[str, Any]  # by dotted key
+
+
+class Parent(Struct, kw_only=True):
+    """The run that a fork came from. It may have been moved or deleted since."""
+
+    run_dir: str
+    run_id: str
+    step: int  # the last step that the two have in common
+    job_id: str = ""  # the parent's last Slurm job, whose options `restart` gives to the fork
 
 
 class Entry(Struct, tag=True):
@@ -113,9 +130,24 @@ class Began(Entry):
 
 
 class Reconfigured(Entry):
-    """This launch has other settings than the last. If it goes back, they hold from there."""
+    """This launch has other settings than the last."""
 
     changes: list[Change]
+
+
+class PhasesSet(Entry):
+    """These replace the run's phases. Those that have begun are the same as before."""
+
+    phases: list[PhaseRecord]
+
+
+class Forked(Entry):
+    """The first entry of a fork, which has a copy of one of its parent's checkpoints."""
+
+    parent: Parent
+    checkpoint: CheckpointRecord
+    overrides: ScheduleOverrides
+    total_steps: int | None
 
 
 class HostsAdded(Entry):
@@ -236,6 +268,8 @@ class Progress(Entry):
 AnyEntry = (
     Began
     | Reconfigured
+    | PhasesSet
+    | Forked
     | HostsAdded
     | ExitPlanned
     | RollbackChosen

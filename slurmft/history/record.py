@@ -27,6 +27,7 @@ from slurmft.history.entries import (
     CheckpointsDeleted,
     Compared,
     ExitPlanned,
+    Forked,
     GenerationStarted,
     HostChanged,
     HostForgotten,
@@ -35,6 +36,9 @@ from slurmft.history.entries import (
     Incident,
     IncidentChanged,
     Noted,
+    Parent,
+    PhaseRecord,
+    PhasesSet,
     Progress,
     Reconfigured,
     Resumed,
@@ -135,6 +139,8 @@ class RunRecord(Struct, kw_only=True):
     began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
     incidents: list[Incident] = []
     changes: list[Change] = []
+    phases: list[PhaseRecord] = []
+    parent: Parent | None = None
     notes: dict[str, Note] = {}  # this launch's newest, by their summaries
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0.0))
     accounted_until: float | None = None
@@ -169,6 +175,15 @@ class RunRecord(Struct, kw_only=True):
                     self.rollback_step = self.before_rollback = None
             case Reconfigured():
                 self.changes += entry.changes
+            case PhasesSet():
+                self.phases = entry.phases
+            case Forked():
+                self.parent, self.total_steps = entry.parent, entry.total_steps
+                self.checkpoints, self.overrides = [entry.checkpoint], entry.overrides
+                self._take_checks_from(self.checkpoints)
+                self.generation, self.ever_checkpointed = entry.checkpoint.id.generation, True
+                self.step = self.resume_step = entry.parent.step
+                self.state, self.reason = "stopped", f"forked from {entry.parent.run_dir}"
             case HostsAdded():
                 self.domains |= entry.domains
                 for name in entry.domains:
@@ -223,7 +238,10 @@ class RunRecord(Struct, kw_only=True):
                 self.before_rollback, self.launch_has_resumed = None, True
                 self._abandon(lambda id: id.step > entry.step, entry.by_choice)
                 self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
-                self.changes = [replace(c, step=min(c.step, entry.step)) for c in self.changes]
+                self.changes = [
+                    c if c.keeps_step else replace(c, step=min(c.step, entry.step))
+                    for c in self.changes
+                ]
                 self.unaudited_from = min(self.unaudited_from, entry.step)
                 self.unaudited_hosts = {
                     h: c for h, c in self.unaudited_hosts.items() if c < entry.step
