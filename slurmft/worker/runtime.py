@@ -34,6 +34,7 @@ from slurmft.worker.kept import Kept
 from slurmft.worker.link import Link
 from slurmft.worker.repeats import Repeats
 from slurmft.worker.slots import Slots
+from slurmft.worker.verdicts import Verdicts
 
 LAST_SNAPSHOT_SECONDS = 1.0  # how long a failing worker waits for a copy in flight
 STORE_RETRY_SECONDS = 2.0
@@ -59,6 +60,7 @@ class Runtime:
             {}, link.rank, config.parallel.world_size, config.checkpoint.copy_threads
         )
         self.slots = Slots(link, self.snapshotter)
+        self.verdicts = Verdicts()
         self.drills = Drills(config, link.rank, self.snapshotter.fence)
         self.repeats = Repeats(config, link.rank)
         self.generation = Generation()
@@ -97,6 +99,7 @@ class Runtime:
         """Lets go of an aborted generation. The next block is then entered as the first was."""
         assert self._kept
         self._kept.reset()
+        self.verdicts.start_over()
         self.slots.start_over()
         self.snapshotter.start_over()
         self.repeats = Repeats(self.config, self.link.rank)
@@ -127,6 +130,7 @@ class Runtime:
     def rewind(self, step: int) -> None:
         """Asks for a generation that starts from `step`. Every rank must ask for the same."""
         self.snapshotter.fence()
+        self.verdicts.start_over()
         self.slots.flush()
         self.repeats.on_rewind()
         self.link.send(msg.Rewind(self.link.generation, step))
@@ -139,6 +143,7 @@ class Runtime:
         """
         link = self.link
         link.phase = phase
+        self.verdicts.start_over()
         while True:
             source, fd = link.take(link.sources)
             if isinstance(source, msg.RewindRefused):

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from slurmft.checkpoint.ids import SnapshotId
+from slurmft.errors import Error
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
-from slurmft.worker.guards.checks import Checks
+from slurmft.worker.guards.checks import Checks, Measured
+from slurmft.worker.guards.readback import Number
 from slurmft.worker.guards.timing import ComputeTimer
 from slurmft.worker.repeats import Batch, kernels_are_deterministic
 from slurmft.worker.runtime import Runtime
@@ -69,53 +71,84 @@ class Session:
         self._checks.begin_step(step, lr_factor, step == generation.trace_step, step == total)
         self._runtime.drills.before(self._state, step, self.batch_of(step), link.take_drills())
 
-    def end_step(self, step: int, scalars: dict[str, float]) -> int | None:
-        """Checks and reports the step, and returns None if it is kept.
+    def end_step(self, step: int, scalars: dict[str, Number], final: bool) -> int | None:
+        """Checks and reports the step, and returns None unless an alarm has been raised.
 
-        After an alarm the rank is held until the controller ends its process or orders a restore.
-        In that case the restored step is returned.
+        The alarm for a step on a GPU shows here a step later, unless the step is `final`. The rank
+        is then held until the controller ends its process or orders a restore, whose step is
+        returned.
         """
-        runtime, link = self._runtime, self._link
+        runtime, link, verdicts = self._runtime, self._link, self._runtime.verdicts
+        if not verdicts.last.result():
+            return self._hold()
         runtime.drills.after(step)
-        outcome = self._checks.end_step(step, scalars)
-        link.check()
-        timed = self._timer.take()
-        if outcome.alarm:
-            runtime.slots.flush()
-            link.send(outcome.alarm)
-            runtime.await_restore(phase="held")
-            return self._start_timing()
-        if step == 1:  # What cannot be saved is refused now, however far off a snapshot is.
-            self._snapshotter.nbytes()
         if (factor := runtime.generation.overrides.lr_factor(step)) != 1:
             scalars["lr_factor"] = factor
+        measured = self._checks.end_step(step, scalars)
+        link.check()
+        if step == 1:  # What cannot be saved is refused now, however far off a snapshot is.
+            self._snapshotter.nbytes()
+        late = measured.may_be_judged_late and not final
+        verdicts.give(self._report_of(measured, factor), late)
+        if not late and not verdicts.last.result():
+            return self._hold()
+        link.phase = "snapshot"
+        return None
+
+    def _report_of(self, measured: Measured, lr_factor: float) -> Callable[[], bool]:
+        """Stops the step's clocks. Returns what sends its report or its alarm, from any thread."""
+        link, step, timed = self._link, measured.step, self._timer.take()
         now, fenced = time.perf_counter(), self._snapshotter.fence_seconds
         stall = self._stall_seconds + fenced - self._fence_seconds
         seconds = now - self._step_began_at
         self._stall_seconds, self._fence_seconds, self._step_began_at = 0.0, fenced, now
-        compute = [(link.rank, self._timer.work, timed)] if timed and not outcome.audited else []
+        compute = [(link.rank, self._timer.work, timed)] if timed and not measured.audited else []
         validation, self._validation_seconds = self._validation_seconds, 0.0
-        link.send(
-            msg.StepDone(
-                link.generation,
-                step,
-                link.rank,
-                scalars,
-                seconds,
-                stall,
-                compute,
-                validation,
-                max(0.0, scalars.get("data_wait_ms", 0.0)) / 1e3,
-                outcome.audited,
-                outcome.checksums,
-                outcome.grad_norms,
-                self._total,
-                runtime.repeats.end_step(self.batch_of(step), factor),
-                kernels_are_deterministic(),
+        fingerprint = self._runtime.repeats.end_step(self.batch_of(step), lr_factor)
+        total, deterministic = self._total, kernels_are_deterministic()
+        earlier_snapshot = self._runtime.slots.sealed
+
+        def report() -> bool:
+            outcome = self._checks.judge(measured)
+            if outcome.alarm:
+                earlier_snapshot.wait()
+                link.send(outcome.alarm)
+                return False
+            scalars = measured.numbers.wait()[0]
+            link.send(
+                msg.StepDone(
+                    measured.generation,
+                    step,
+                    link.rank,
+                    scalars,
+                    seconds,
+                    stall,
+                    compute,
+                    validation,
+                    max(0.0, scalars.get("data_wait_ms", 0.0)) / 1e3,
+                    outcome.audited,
+                    outcome.checksums,
+                    outcome.grad_norms,
+                    total,
+                    fingerprint,
+                    deterministic,
+                )
             )
-        )
-        link.phase = "snapshot"
-        return None
+            return True
+
+        return report
+
+    def _hold(self) -> int:
+        self._checks.abandon_step()
+        self._timer.take()
+        self._runtime.slots.flush()
+        self._runtime.await_restore(phase="held")
+        return self._start_timing()
+
+    def _settle(self) -> None:
+        """Waits for the last verdict, where the script could not repeat the step."""
+        if not self._runtime.verdicts.last.result():
+            raise Error(f"the run went back to step {self._hold()}: only worker.steps() can rewind")
 
     @contextmanager
     def section(self, step: int, name: str, seconds: float | None) -> Iterator[None]:
@@ -139,24 +172,27 @@ class Session:
 
     def snapshot(self, step: int, *, required: bool) -> None:
         """A required snapshot waits for a slot. It is never lazy, since any code may follow it."""
+        if required:
+            self._settle()
         began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
         generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
         data_state = {"next_batch": self.batch_of(step + 1)} | self._runtime.repeats.data_state()
+        kept, lazy = self._runtime.verdicts.last, self._lazy and not required
         if step <= generation.snapshot_step or step == self._unresumable_step:
             self._snapshotter.fence()
-        elif self._runtime.slots.take(
-            id, data_state, lazy=self._lazy and not required, required=required
-        ):
+        elif self._runtime.slots.take(id, data_state, kept, lazy=lazy, required=required):
             generation.snapshot_step = step
         counted = self._snapshotter.fence_seconds - fenced
         self._stall_seconds += time.perf_counter() - began_at - counted
 
     def checkpoint(self, step: int) -> None:
+        self._settle()
         self._link.send(msg.CheckpointWanted(self._link.generation, step))
         self.snapshot(step, required=True)
 
     def end_loop(self, step: int) -> None:
         self._checks.abandon_step()
+        self._settle()
         self._link.send(msg.LoopEnded(self._link.generation, step))
 
     def close(self, failing: bool) -> None:

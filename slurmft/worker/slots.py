@@ -1,14 +1,14 @@
 """Takes a rank's snapshots into its agent's slots, and keeps all waiting off the training thread.
 
-After each snapshot a background thread waits for the copy, tells the agent, then reserves and
-warms the next slot, so that it is ready by the end of the next step.
+After each snapshot a background thread waits for the copy and for the verdict on its step, tells
+the agent, then reserves and warms the next slot, so that it is ready by the end of the next step.
 """
 
 import os
 import queue
 import threading
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
@@ -21,6 +21,13 @@ from slurmft.worker.link import Interrupted, Link
 PATIENCE_SECONDS = 5.0
 
 
+class _Taken(NamedTuple):
+    snapshot: Snapshot
+    step: int
+    kept: Future[bool]
+    sealed: threading.Event
+
+
 class Slots:
     """Owns this process's mappings of the slots, and the thread that seals and reserves them."""
 
@@ -29,13 +36,11 @@ class Slots:
         self._snapshotter = snapshotter
         self._mapped: dict[int, Slot] = {}
         self._prepared: set[int] = set()
-        self._jobs: queue.SimpleQueue[tuple[Snapshot | None, int, int, Future[Slot]]] = (
-            queue.SimpleQueue()
-        )
+        self._jobs: queue.SimpleQueue[tuple[_Taken | None, int, Future[Slot]]] = queue.SimpleQueue()
         self._next: Future[Slot] | None = None
         self._starved = False
-        self._sealed = threading.Event()
-        self._sealed.set()
+        self.sealed = threading.Event()  # set once the last snapshot is sealed or given up
+        self.sealed.set()
         threading.Thread(target=self._serve, name="slurmft_slots", daemon=True).start()
 
     def adopt(self, number: int, fd: int) -> Slot:
@@ -47,10 +52,16 @@ class Slots:
 
     def reserve_ahead(self) -> None:
         if self._next is None:
-            self._submit(None, 0, self._snapshotter.expected_nbytes())
+            self._submit(None, self._snapshotter.expected_nbytes())
 
     def take(
-        self, id: SnapshotId, data_state: dict[str, Any], *, lazy: bool, required: bool
+        self,
+        id: SnapshotId,
+        data_state: dict[str, Any],
+        kept: Future[bool],
+        *,
+        lazy: bool,
+        required: bool,
     ) -> bool:
         """Returns False if no slot came free in time, which `required` rules out."""
         patience = None if required else 0.0 if self._starved else PATIENCE_SECONDS
@@ -58,7 +69,7 @@ class Slots:
         def acquire(nbytes: int) -> Slot | None:
             try:
                 if self._next is None or self._next.result(patience).capacity < nbytes:
-                    return self._submit(None, 0, nbytes).result(patience)
+                    return self._submit(None, nbytes).result(patience)
                 return self._next.result()
             except TimeoutError:
                 return None
@@ -68,13 +79,13 @@ class Slots:
         if snapshot is None:
             self._link.send(local.Skipped(id.step))
         else:
-            self._sealed.clear()
-            self._submit(snapshot, id.step, 0)
+            self.sealed = threading.Event()
+            self._submit(_Taken(snapshot, id.step, kept, self.sealed), 0)
         return snapshot is not None
 
     def flush(self, timeout_seconds: float | None = None) -> None:
         """Waits until the agent has been told of the last snapshot."""
-        self._sealed.wait(timeout_seconds)
+        self.sealed.wait(timeout_seconds)
 
     def start_over(self) -> None:
         """Waits for the thread, and gives up the next slot, which the agent has taken back."""
@@ -82,23 +93,28 @@ class Slots:
             self._next.exception()
         self._next, self._starved = None, False
 
-    def _submit(self, snapshot: Snapshot | None, step: int, nbytes: int) -> Future[Slot]:
+    def _submit(self, taken: _Taken | None, nbytes: int) -> Future[Slot]:
         self._next = Future()
-        self._jobs.put((snapshot, step, nbytes, self._next))
+        self._jobs.put((taken, nbytes, self._next))
         return self._next
 
     def _serve(self) -> None:
         while True:
-            snapshot, step, nbytes, result = self._jobs.get()
+            taken, nbytes, result = self._jobs.get()
             try:
-                if snapshot:
-                    nbytes = snapshot.wait()
-                    self._link.send(local.Sealed(step, nbytes))
-                    self._sealed.set()
-                result.set_result(self._reserve(nbytes))
+                result.set_result(self._reserve(self._seal(taken) if taken else nbytes))
             except (Exception, Interrupted) as error:
                 result.set_exception(error)  # The next snapshot raises it in the training thread.
-                self._sealed.set()
+
+    def _seal(self, taken: _Taken) -> int:
+        """The agent knows of a snapshot only from this, so a bad step's is never restored."""
+        try:
+            nbytes = taken.snapshot.wait()
+            if taken.kept.result():
+                self._link.send(local.Sealed(taken.step, nbytes))
+            return nbytes
+        finally:
+            taken.sealed.set()
 
     def _reserve(self, nbytes: int) -> Slot:
         self._link.send(local.Reserve(nbytes))

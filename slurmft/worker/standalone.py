@@ -20,6 +20,7 @@ from slurmft.checkpoint.coordinator import Coordinator
 from slurmft.checkpoint.writer import SaveRef
 from slurmft.errors import Error, InputError
 from slurmft.worker.blocks import models_in, tensors_in
+from slurmft.worker.guards.readback import Number
 from slurmft.worker.repeats import Batch
 
 URI_VARIABLE = "SLURMFT_CHECKPOINT_URI"
@@ -85,7 +86,7 @@ class StandaloneSession:
     def begin_step(self, step: int, total: int | None = None, resumable: bool = True) -> None:
         pass
 
-    def end_step(self, step: int, scalars: dict[str, float]) -> int | None:
+    def end_step(self, step: int, scalars: dict[str, Number], final: bool) -> int | None:
         return None
 
     def section(self, step: int, name: str, seconds: float | None) -> AbstractContextManager[None]:

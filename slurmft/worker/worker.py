@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from slurmft.errors import Error, InputError
 from slurmft.worker import link
 from slurmft.worker.accumulation import Accumulation
+from slurmft.worker.guards.readback import Number, number
 from slurmft.worker.repeats import Batch
 from slurmft.worker.runtime import runtime_of
 from slurmft.worker.session import Session
@@ -48,7 +49,7 @@ class Worker:
         self._updated_in: int | None = None  # the last step in which an optimizer stepped
         self._accumulation = Accumulation(state)
         self._is_midway = self._owes_snapshot = False  # while gradients await their optimizer
-        self._scalars: dict[str, float] = {}
+        self._scalars: dict[str, Number] = {}
         self._may_ignore_skips = True  # until the script reads `batch_index`, or is warned
 
     def __enter__(self) -> Self:
@@ -143,7 +144,7 @@ class Worker:
                 raise InputError(f"cannot report {name!r}: the name is reserved or too long")
             if isinstance(value, DTensor):
                 value = value.full_tensor()
-            self._scalars[name] = float(value.detach() if torch.is_tensor(value) else value)
+            self._scalars[name] = number(value)
         if len(self._scalars) > MAX_SCALARS:
             raise InputError(f"a step may report at most {MAX_SCALARS} scalars")
 
@@ -201,7 +202,7 @@ class Worker:
                 "read worker.batch_index, so it trains on them: see slurmft.Batches",
                 step,
             )
-        if (restored := session.end_step(step, scalars)) is not None:
+        if (restored := session.end_step(step, scalars, final=last or save)) is not None:
             self._resume_at(restored)
             return
         self._is_midway = self._accumulation.ends_midway()

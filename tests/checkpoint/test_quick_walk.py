@@ -12,7 +12,7 @@ from slurmft.checkpoint import _copy
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.layout import MANY_TINY, Layout, Sources
 from slurmft.errors import InputError
-from slurmft.worker.guards import nans
+from tests.worker.test_nans import not_finite
 
 
 class Extra(nn.Module):
@@ -69,7 +69,7 @@ def test_a_model_that_contains_itself_is_refused_and_still_checked():
     model[0].parent = model
     with pytest.raises(InputError, match="contains itself"):
         Capture({"model": model})
-    assert nans.not_finite({"model": model}, {}) == ""
+    assert not_finite({"model": model}, {}) == ""
 
 
 def test_a_layout_notices_another_dtype_at_the_same_address():
@@ -116,11 +116,11 @@ def test_the_finite_check_reads_just_the_elements_of_trained_parameters():
     model["frozen"] = nn.Parameter(torch.tensor(-math.inf), requires_grad=False)
     freed.untyped_storage().resize_(0)
     state = {"model": model}
-    assert nans.not_finite(state, {}) == ""
+    assert not_finite(state, {}) == ""
     model["sparse"] = torch.eye(2).to_sparse()
-    assert nans.not_finite(state, {}) == ""
+    assert not_finite(state, {}) == ""
     memory[3, 0] = math.inf
-    assert nans.not_finite(state, {}) == "a parameter"
+    assert not_finite(state, {}) == "a parameter"
     del model["strided"], model["sparse"]
     model["frozen"].requires_grad_()
-    assert nans.not_finite(state, {}) == "a parameter"
+    assert not_finite(state, {}) == "a parameter"

@@ -1,18 +1,37 @@
 import math
 
 import torch
+from torch.profiler import profile
 
 from slurmft.worker.guards import nans
+from slurmft.worker.guards.readback import Readback
+from slurmft.worker.guards.self_test import SelfTest
+
+
+def not_finite(state, scalars):
+    return nans.first_not_finite(*Readback(nans.suspects(state, scalars)).wait())
 
 
 def test_a_nan_made_by_the_update_is_seen_and_a_scalers_overflow_is_not():
     state = {"model": torch.nn.Linear(2, 2).half()}
     torch.nn.init.constant_(state["model"].weight, 60_000)
-    assert nans.not_finite(state, {"loss": 1, "grad_norm": 1}) == ""
-    assert nans.not_finite(state, {"grad_norm": math.inf}) == "the gradient norm"
-    assert nans.not_finite(state | {"s": torch.amp.GradScaler("cpu")}, {"loss": math.inf}) == ""
+    assert not_finite(state, {"loss": 1, "grad_norm": 1}) == ""
+    assert not_finite(state, {"grad_norm": math.inf}) == "the gradient norm"
+    assert not_finite(state | {"s": torch.amp.GradScaler("cpu")}, {"loss": math.inf}) == ""
     torch.nn.init.constant_(state["model"].bias, math.nan)
-    assert nans.not_finite(state, {"loss": 1, "grad_norm": 1}) == "a parameter"
+    assert not_finite(state, {"loss": 1, "grad_norm": 1}) == "a parameter"
+
+
+def test_weights_that_torch_must_read_are_judged_exactly_and_with_no_question_to_their_device():
+    weights = torch.nn.ParameterList(torch.full((2, 2), 3e38).T for _ in range(3))
+    weights.append(torch.full((2, 2), 60_000.0).half().T)
+    for bad in (1.0, math.nan, math.inf, -math.inf):
+        weights[1].data[1, 0] = bad
+        with profile() as seen:
+            suspects = nans.suspects({"model": weights}, {"loss": torch.ones(())})
+            SelfTest(torch.device("cpu")).count_wrong()
+        assert "aten::item" not in {event.name for event in seen.events()}
+        assert nans.first_not_finite(suspects) == ("" if bad == 1 else "a parameter")
 
 
 def test_the_tracer_names_where_a_bad_number_is_made_and_not_where_it_passes():

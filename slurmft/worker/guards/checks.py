@@ -10,10 +10,27 @@ from slurmft.config.schema import Numerics
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards import Guards, claimed, nans
+from slurmft.worker.guards.guards import Readings
 from slurmft.worker.guards.matmul_settings import machine
+from slurmft.worker.guards.readback import Number, Readback
 from slurmft.worker.guards.self_test import SelfTest
 from slurmft.worker.guards.switch import Switch
 from slurmft.worker.link import Link
+
+
+class Measured(NamedTuple):
+    """What the guards took from one step. Some of its numbers may still be on a GPU."""
+
+    generation: int
+    step: int
+    numbers: Readback  # the script's scalars, those that must be finite, and the guards' own
+    readings: Readings | None  # None if the step was never begun
+    tracer: nans.Tracer | None
+    audited: bool
+
+    @property
+    def may_be_judged_late(self) -> bool:
+        return self.numbers.is_in_flight and not self.tracer and not self.audited
 
 
 class Outcome(NamedTuple):
@@ -58,27 +75,39 @@ class Checks:
                 self._during_step.enter_context(torch.compiler.set_stance("force_eager"))
                 self._tracer = self._during_step.enter_context(tracer)
 
-    def end_step(self, step: int, scalars: dict[str, float]) -> Outcome:
-        generation, rank = self._link.generation, self._link.rank
-        tracer, begun, self._begun = self._tracer, self._begun, False
+    def end_step(self, step: int, scalars: dict[str, Number]) -> Measured:
+        """Waits for a GPU only in a step that is audited or compared."""
+        begun, self._begun = self._begun, False
         self._during_step.close()
         readings = self._guards.end_step() if begun else None
-        what = nans.not_finite(self._state, scalars) if self._config.check_finite else ""
-        if tracer and begun:
-            origins = {rank: tracer.origin} if tracer.origin else {}
-            return Outcome(msg.Traced(generation, not what, origins))
+        suspects = nans.suspects(self._state, scalars) if self._config.check_finite else {}
+        found: dict[str, Number] = {}
         if self._config.audit and self._config.self_test:
             self._self_test = self._self_test or SelfTest(self._guards.device())
-            if wrong := self._self_test.count_wrong():
-                return Outcome(msg.Miscomputed(generation, step, rank, wrong))
+            found["wrong"] = self._self_test.count_wrong()
+        numbers, tracer = Readback(scalars, suspects, found), self._tracer if begun else None
+        audited = begun and self._auditing
+        return Measured(self._link.generation, step, numbers, readings, tracer, audited)
+
+    def judge(self, measured: Measured) -> Outcome:
+        """Waits for the numbers. If they may be judged late, the next step may have begun."""
+        generation, step, rank = measured.generation, measured.step, self._link.rank
+        _, suspects, found = measured.numbers.wait()
+        what = nans.first_not_finite(suspects)
+        if tracer := measured.tracer:
+            origins = {rank: tracer.origin} if tracer.origin else {}
+            return Outcome(msg.Traced(generation, not what, origins))
+        if wrong := found.get("wrong"):
+            return Outcome(msg.Miscomputed(generation, step, rank, int(wrong)))
         if what:
             return Outcome(msg.NotFinite(generation, step, what))
-        if readings is None:
+        if (readings := measured.readings) is None:
             return Outcome(None)
-        if self._auditing:
+        if measured.audited:
             self._send_evidence(step, readings.evidence)
         norms = [(rank, *readings.grad_norm)] if readings.grad_norm else []
-        return Outcome(None, self._auditing, [(rank, *pair) for pair in readings.checksums], norms)
+        checksums = [(rank, *pair) for pair in readings.checksums]
+        return Outcome(None, measured.audited, checksums, norms)
 
     def abandon_step(self) -> None:
         """Drops a step that the script has left by `break`, by an exception, or by a restore."""

@@ -9,11 +9,13 @@ from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
 
 from slurmft.checkpoint._copy import descendants, entries, maybe_not_finite, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import models_in, tensors_in, values_in
+from slurmft.worker.guards.readback import Number
 
 
 def weights(state: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -32,24 +34,24 @@ def _local(found: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         ]
 
 
-def not_finite(state: Mapping[str, Any], scalars: Mapping[str, float]) -> str:
-    """What is NaN or infinite after a step, if anything.
+def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[str, Number]:
+    """The numbers that must be finite after a step, by the words for what each stands for.
 
     Under a GradScaler an overflow is ordinary, and only the parameters count.
     """
     scaled = any(isinstance(v, torch.amp.GradScaler) and v.is_enabled() for v in values_in(state))
-    for name, words in (("loss", "the loss"), ("grad_norm", "the gradient norm")):
-        if not scaled and not math.isfinite(scalars.get(name, 0.0)):
-            return words
-    trained = _local(_unproven(list(models_in(state))))
-    # The norm is the quickest test, but it may overflow, so an exact test confirms it.
-    if (
-        trained
-        and not torch.nn.utils.get_total_norm(trained).isfinite()
-        and not all(w.isfinite().all() for w in trained)
-    ):
-        return "a parameter"
-    return ""
+    named = () if scaled else (("loss", "the loss"), ("grad_norm", "the gradient norm"))
+    found = {words: scalars[name] for name, words in named if name in scalars}
+    if trained := _local(_unproven(list(models_in(state)))):
+        # The largest magnitude cannot overflow, and is NaN if any element is. Weights on the CPU
+        # are kept apart, since a copy to or from there would wait for the GPU.
+        parts = ([w for w in trained if w.is_cpu == on_cpu] for on_cpu in (True, False))
+        found["a parameter"] = sum(0 * get_total_norm(part, math.inf) for part in parts if part)
+    return found
+
+
+def first_not_finite(suspects: Mapping[str, float]) -> str:
+    return next((words for words, value in suspects.items() if not math.isfinite(value)), "")
 
 
 def _unproven(models: list[torch.nn.Module]) -> list[torch.Tensor]:

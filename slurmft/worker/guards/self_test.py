@@ -5,6 +5,8 @@ of a step unless the chip still multiplies correctly after it. The operands are 
 every partial sum is exact: the answer is the same on any chip, in any order, and under TF32.
 """
 
+from functools import reduce
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -47,6 +49,6 @@ class SelfTest:
         dtypes = (torch.float32, torch.bfloat16) if on_gpu else (torch.float32,)
         self._products = [KnownProduct(d, device, GPU_REPEATS if on_gpu else 1) for d in dtypes]
 
-    def count_wrong(self) -> int:
-        """How many elements come out wrong."""
-        return int(sum(product.count_wrong() for product in self._products))
+    def count_wrong(self) -> Tensor:
+        """How many elements come out wrong. The count stays on the device."""
+        return reduce(torch.add, (product.count_wrong() for product in self._products))
