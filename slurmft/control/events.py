@@ -1,6 +1,6 @@
 """What goes into the state machine, and what comes out."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
@@ -135,6 +135,13 @@ class Send(Struct, frozen=True, gc=False):
     order: Order
 
 
+class SendEach(Struct, frozen=True):
+    """An order for each of these hosts. The shell makes each as it sends it, and keeps none."""
+
+    hosts: Collection[str]
+    order_for: Callable[[str], Order]
+
+
 class Broadcast(Struct, frozen=True):
     order: Order
 
@@ -213,6 +220,7 @@ ToSupervisor = StartAgents | Cordoned | Readmitted | CheckNetwork | Signalled | 
 Action = (
     Journal
     | Send
+    | SendEach
     | Broadcast
     | Measure
     | Commit

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Literal
 
 from slurmft.control.context import Context
-from slurmft.control.events import Send
+from slurmft.control.events import SendEach
 from slurmft.control.hosts.membership import Membership
 from slurmft.control.snapshots.inventory import Inventory
 from slurmft.control.snapshots.tracker import SnapshotTracker
@@ -18,8 +18,9 @@ class Generation:
 
     def __init__(self, context: Context, hosts: Membership, uploads: Uploads) -> None:
         self._context, self._hosts, self._pins = context, hosts, uploads.pins
-        active = hosts.active()
-        self.snapshots = SnapshotTracker(context, uploads, {h: hosts.ranks(h) for h in active})
+        self.ranks = hosts.ranks_by_host()
+        active = frozenset(self.ranks)
+        self.snapshots = SnapshotTracker(context, uploads, self.ranks)
         self.reached: dict[str, Barrier[str, None]] = defaultdict(lambda: Barrier(active))
         self.restored: Barrier[str, Restored] = Barrier(active)
         self.steps: Barrier[int, StepDone] = Barrier(hosts.first_ranks)
@@ -43,39 +44,35 @@ class Generation:
     ) -> None:
         """Tells each host its node rank, who holds its shards, and which hosts it mirrors."""
         hosts, record, restore = self._hosts, self._context.record, self._pins.restore_point
-        addresses, self.is_rewind = hosts.addresses, not fork
-        mirrored = defaultdict(list)
-        for host, peers in hosts.peers().items():
-            for peer in peers:
-                mirrored[peer].append((addresses[host], hosts.ranks(host)))
-        self.snapshots.mirrors = set(mirrored)
-        holders: dict[int | None, list[str]] = defaultdict(list)  # by node rank
-        for host, ranks in inventory.holders(restore) if restore else ():
-            for node_rank in {rank // hosts.first_ranks.step for rank in ranks}:
-                holders[node_rank].append(host)
+        addresses, ranks, self.is_rewind = dict(hosts.addresses), self.ranks, not fork
+        self.ring = ring = hosts.ring()
+        self.snapshots.mirrors = ring.mirrors()
+        per_host = hosts.first_ranks.step
+        holders = inventory.holders_by_node_rank(restore, per_host) if restore else None
         first = hosts.by_node_rank[0]
         master = Address(addresses[first].ip, inventory.answers[first].rendezvous_port)
         self.may_use_store = any(checkpoint.id == restore for checkpoint in record.checkpoints)
-        retain = self.snapshots.retain()
-        for host in addresses:
-            own, plan = hosts[host].node_rank, None
-            if restore:
-                others = [addresses[holder] for holder in holders[own] if holder != host]
-                plan = Restore(
-                    restore, dict.fromkeys(hosts.ranks(host), others), self.may_use_store
-                )
-            start = Start(
+        retain, overrides = self.snapshots.retain(), record.overrides
+
+        def order_for(host: str) -> Start:
+            own, plan = ranks[host][0] // per_host if host in ranks else None, None
+            if restore and holders:
+                others = [addresses[h] for h in ([] if own is None else holders(own)) if h != host]
+                sources = dict.fromkeys(ranks.get(host, ()), others)
+                plan = Restore(restore, sources, self.may_use_store)
+            return Start(
                 generation=retain.generation,
                 node_rank=own,
                 fork=fork,
                 master=master,
                 restore=plan,
                 resume_step=retain.floor,
-                mirrors=mirrored.get(host, []),
+                mirrors=[(addresses[other], ranks[other]) for other in ring.mirrored_by(host)],
                 retain=retain,
-                overrides=record.overrides,
+                overrides=overrides,
                 trace_step=trace_step,
                 snapshot_every_steps=snapshot_every_steps,
                 in_place=in_place,
             )
-            self._context.act(Send(host, start))
+
+        self._context.act(SendEach(addresses, order_for))

@@ -5,6 +5,8 @@ Nothing here decides anything for the run. Each module imports only those above 
     clock, state, store, timings, faults    small models that stand alone
     cluster      the truth that all parts share: hardware, network, store and time
     training     the workers, and the collectives that join them
+    holdings     which hosts of a merged fleet hold each snapshot
+    machine      the controller's machine, with the shortcuts that reach inside it
     controller   the shell around the controller's machine
     hosts        the shell around each agent's machine, and the fleet of all hosts
     merged       a fleet of thousands, in which one agent speaks for all that act alike

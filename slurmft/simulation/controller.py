@@ -16,11 +16,17 @@ from slurmft.health.spikes import HISTORY_STEPS
 from slurmft.history.entries import AnyEntry, Resumed
 from slurmft.history.record import RunRecord
 from slurmft.simulation.cluster import Cluster
-from slurmft.simulation.machine import SimulatedMachine
+from slurmft.simulation.machine import MergedMachine, SimulatedMachine
 from slurmft.simulation.store import Request
 
 Directory = Literal["sound", "full", "missing"]
 decode_entry: Callable[[bytes], AnyEntry] = msgspec.json.Decoder(AnyEntry).decode
+
+
+def _singly(action: ev.Action) -> list[ev.Action]:
+    if isinstance(action, ev.SendEach):
+        return [ev.Send(host, action.order_for(host)) for host in action.hosts]
+    return [action]
 
 
 class Controller:
@@ -31,6 +37,7 @@ class Controller:
         self._clock = cluster.clock
         self.record = RunRecord()
         self.machine: SimulatedMachine | None = None
+        self.new_machine = SimulatedMachine
         self.builtin = True  # False for a script, which may have no Worker
         # Each listener gets the machine's actions, in runs of one kind.
         self.listeners: list[Callable[[list[ev.Action]], None]] = []
@@ -118,10 +125,12 @@ class Controller:
 
     def _new_machine(self, allocation: Allocation) -> SimulatedMachine:
         config, now, history = self._cluster.fitted, self._clock.now, list(self._history)
-        self.machine = SimulatedMachine(config, self.record, allocation, self.builtin, now, history)
+        self.machine = self.new_machine(config, self.record, allocation, self.builtin, now, history)
         return self.machine
 
     def _carry_out(self, actions: list[ev.Action]) -> None:
+        if not isinstance(self.machine, MergedMachine):
+            actions = [each for action in actions for each in _singly(action)]
         dies = (count := self.dies_after_actions) is not None and count < len(actions)
         if dies:  # The whole batch is in the journal before any of it is carried out.
             done = [action for action in actions[:count] if not isinstance(action, ev.Exit)]

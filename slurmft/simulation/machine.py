@@ -1,41 +1,43 @@
-"""The controller's machine with the simulator's two shortcuts: merged heartbeats, and leaps.
+"""The controller's machine with the simulator's shortcuts: merged hosts, and leaps.
 
 This is the only file of the simulator that reaches inside the controller.
 """
 
+import itertools
+import math
+from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
 from slurmft.control.machine import Machine
-from slurmft.control.recovery import Training
-from slurmft.protocol.messages import AgentMessage, Heartbeat
+from slurmft.control.policies.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
+from slurmft.control.recovery import Halting, Training
+from slurmft.health.liveness import Liveness
+from slurmft.protocol.messages import AgentMessage, Halted, Heartbeat
+from slurmft.simulation.holdings import Holdings, Layout
+
+
+class Rounds(NamedTuple):
+    """How the audits go on while all is well. In each round the next hosts in turn are audited."""
+
+    first_step: int  # after which the next round begins
+    every_steps: int
+    open_steps: int  # from a round's beginning to its last verdict
+    hosts: int  # in each
+
+    def until(self, step: int) -> range:
+        """The steps after which rounds begin, up to this one."""
+        return range(self.first_step, step + 1, self.every_steps)
 
 
 class Forecast(NamedTuple):
-    is_calm: bool
     checkpoint_at: float | None  # when the next is due by the clock; unknown while one is written
-    audit_every_steps: float
+    mtbf_seconds: float
+    rounds: Rounds | None
 
 
 class SimulatedMachine(Machine):
-    """Owns nothing more than the machine does, and decides exactly as it would."""
-
-    def forecast(self) -> Forecast:
-        uploads = self._state.uploads
-        is_owed = uploads._owed or uploads._owed_after is not None or self.record.saves
-        return Forecast(
-            isinstance(self.phase, Training) and not (is_owed or self.phase.pausing),
-            uploads._next_at if uploads.current is None else None,
-            self._audits.every_steps(),
-        )
-
-    def pass_over(self, steps: int, seconds: dict[str, float]) -> None:
-        """Leaves the controller as if it had seen these healthy steps."""
-        for cause, spent in seconds.items():
-            self._goodput.charge(cause, (self.record.accounted_until or 0) + spent)
-        self.record.step += steps
-        self._goodput.mark_step(self.record.step)
-        self._audits._last_step += steps
+    """Takes one heartbeat for many hosts. It owns nothing more than the machine does."""
 
     def _on_message(self, host: str, message: AgentMessage, hosts: Collection[str]) -> None:
         if not isinstance(message, Heartbeat):
@@ -43,3 +45,116 @@ class SimulatedMachine(Machine):
         members = self._state.hosts
         for sender in filter(members.addresses.__contains__, hosts):
             members.hear(sender)
+
+
+class MergedLiveness(Liveness):
+    """Owns the times of only the hosts that have fallen silent. All others are heard always."""
+
+    def __init__(self, silence_seconds: float, joined: Collection[str]) -> None:
+        super().__init__(silence_seconds)
+        self._joined = joined
+
+    def hear(self, host: str, now: float) -> None:
+        self.forget(host)
+
+    def fall_silent(self, host: str, now: float) -> None:
+        if host in self._joined:
+            super().hear(host, now)
+
+    def latest(self, count: int) -> list[str]:
+        return list(itertools.islice((h for h in self._joined if h not in self._heard), count))
+
+    def is_mostly_quiet(self, now: float) -> bool:
+        return 2 * len(self._unheard_since(now - self._silence_seconds / 2)) >= len(self._joined)
+
+
+class MergedMachine(SimulatedMachine):
+    """Hears from a merged fleet, and can pass over steps. It decides as the machine does."""
+
+    def _assemble(self) -> None:
+        super()._assemble()
+        hosts, seconds = self._state.hosts, self._context.config.health.host_silence_seconds
+        hosts.liveness = self._liveness = MergedLiveness(seconds, hosts.addresses)
+
+    def fall_silent(self, host: str) -> None:
+        self._liveness.fall_silent(host, self._context.now)
+
+    def on_all_halted(self, generation: int, hosts: set[str], holdings: Holdings) -> None:
+        """Stands for each of these hosts' answers to a halt. The next event acts on them."""
+        phase, answered = self.phase, hosts & self._state.hosts.warm
+        if isinstance(phase, Halting) and generation == self.record.generation:
+            holdings.answers = dict.fromkeys(answered, Halted(generation, [], 0))
+            for host in hosts - answered:
+                holdings.remove(host)
+            holdings.answers |= phase.inventory.answers
+            phase.inventory = holdings
+            phase.awaited -= answered
+
+    def layout(self) -> Layout:
+        """Of the generation that has just begun."""
+        assert self._state.generation
+        hosts = self._state.hosts.active()
+        return Layout(hosts, dict(zip(hosts, itertools.count())), self._state.generation.ring)
+
+    def leavers(self, step: int) -> list[str]:
+        """The hosts that train no more after this step, at which the workers stop."""
+        hosts = self._state.hosts
+        if self._audits._is_leaving("", step):
+            return hosts.active()
+        return [host for host in hosts.draining if hosts.ranks(host)]
+
+    # Leaps.
+
+    def is_calm(self) -> bool:
+        uploads, phase = self._state.uploads, self.phase
+        is_owed = uploads._owed or uploads._owed_after is not None or self.record.saves
+        is_auditing = self._audits._open or self._audits._urgent
+        return isinstance(phase, Training) and not (is_owed or phase.pausing or is_auditing)
+
+    def forecast(self, audit_steps: float) -> Forecast:
+        """`audit_steps` is how long it takes to repeat a host's products."""
+        state = self._state
+        checkpoint_at = state.uploads._next_at if state.uploads.current is None else None
+        rounds = self._rounds(audit_steps) if self._context.config.numerics.audit else None
+        return Forecast(checkpoint_at, state.intervals.mtbf_seconds(), rounds)
+
+    def pass_over(self, steps: int, seconds: dict[str, float], forecast: Forecast) -> None:
+        """Leaves the controller as if it had seen these healthy steps, and their audits."""
+        for cause, spent in seconds.items():
+            self._goodput.charge(cause, (self.record.accounted_until or 0) + spent)
+        self.record.step += steps
+        self._goodput.mark_step(self.record.step)
+        if forecast.checkpoint_at is not None:
+            self._state.uploads._next_at = forecast.checkpoint_at
+        if forecast.rounds:
+            self._credit(forecast.rounds.until(self.record.step), forecast.rounds.hosts)
+
+    def _rounds(self, audit_steps: float) -> Rounds:
+        audits, hosts = self._audits, self._state.hosts
+        active, spares = len(hosts.by_node_rank), len(hosts.warm_spares())
+        count = min(max(spares, active // HOSTS_PER_AUDITOR, 1), active)
+        are_queued = spares and spares * CASES_PER_SPARE >= active // HOSTS_PER_AUDITOR
+        open_steps = 2 + math.ceil(audit_steps * (math.ceil(count / spares) if are_queued else 1))
+        every = max(math.ceil(audits.every_steps()), open_steps)
+        return Rounds(
+            max(audits._last_step + every, self.record.step + 1), every, open_steps, count
+        )
+
+    def _credit(self, begun: range, count: int) -> None:
+        """Each of these rounds has cleared the next `count` node ranks, and their auditors."""
+        if not begun:
+            return
+        audits, hosts, record = self._audits, self._state.hosts, self.record
+        order = list(dict.fromkeys(audits._turns))
+        order += sorted(hosts.by_node_rank.keys() - order, key=lambda n: (record.clean_step(n), n))
+        twice, cleared = order * 2, []
+        for number in range(max(0, len(begun) - math.ceil(len(order) / count)), len(begun)):
+            start = number * count % len(order)
+            cleared += (chosen := twice[start : start + count])
+            record.clean_steps.update(dict.fromkeys(chosen, begun[number] + 1))
+        record.proven_node_ranks.update(cleared)
+        for host in [host for host in record.unaudited_hosts if host in hosts.warm]:
+            if hosts[host].node_rank is None or hosts[host].node_rank in cleared:
+                del record.unaudited_hosts[host]
+        start = len(begun) * count % len(order)
+        audits._turns, audits._last_step = deque(twice[start : start + len(order)]), begun[-1]

@@ -1,5 +1,7 @@
 """Joins the parts of a simulation, passes the time, and causes faults."""
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from slurmft.config import Config
@@ -42,7 +44,7 @@ class World:
         self.faults_made = 0
         self.has_ended = self._ticking = False
         self._faults = iter(faults)
-        self._next_fault: Fault | None = None
+        self._coming = deque[Fault]()  # those that have been drawn, the next one first
         self._follow_ups: list[float] = []  # when the later effects of earlier faults are due
         self._silent: set[str] = set()  # dead hosts that the controller has yet to notice
         self._tick_until = 0.0
@@ -103,10 +105,17 @@ class World:
         """When the next fault, effect of a fault or time limit is due, and a fault's kind."""
         self._follow_ups = [at for at in self._follow_ups if at >= self.clock.now]
         other = min([self.supervisor.limit_at, *self._follow_ups])
-        fault = self._next_fault
+        fault = self._coming[0] if self._coming else None
         if fault and EPOCH + fault.seconds < other:
             return EPOCH + fault.seconds, fault.kind
         return other, None
+
+    def faults_until(self, when: float) -> list[Fault]:
+        """Those that are still to come, up to that time."""
+        coming = self._coming
+        while coming and EPOCH + coming[-1].seconds <= when and (more := next(self._faults, None)):
+            coming.append(more)
+        return [fault for fault in coming if EPOCH + fault.seconds <= when]
 
     def cause(self, kind: Kind, host: str) -> None:
         cluster, hardware, job = self.cluster, self.cluster.hardware, self.fleet.job
@@ -139,8 +148,9 @@ class World:
         self._start_ticking()
 
     def _draw_fault(self) -> None:
-        self._next_fault = fault = next(self._faults, None)
-        if fault:
+        self._coming.extend(itertools.islice(self._faults, not self._coming))
+        if self._coming:
+            fault = self._coming[0]
             at = EPOCH + fault.seconds
             self.clock.at(at, self._on_fault, fault)
             if fault.kind in ("hang", "link"):  # A step's deadline runs from the step before.
@@ -148,6 +158,7 @@ class World:
                 self.clock.at(at - lead_seconds, self._start_ticking, lead_seconds)
 
     def _on_fault(self, fault: Fault) -> None:
+        self._coming.popleft()
         self._draw_fault()
         if not self.supervisor.in_job:
             return

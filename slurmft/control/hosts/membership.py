@@ -12,7 +12,7 @@ from slurmft.config.ranks import node_count, ranks_on_node
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
 from slurmft.control.events import Cordoned, Readmitted, Send
-from slurmft.control.hosts.placement import Allocation, choose_peers
+from slurmft.control.hosts.placement import Allocation, Ring
 from slurmft.health.liveness import Liveness
 from slurmft.history.entries import AgentJoined, HostChanged, HostForgotten, HostRecord, HostsAdded
 from slurmft.protocol.messages import Address, Dismiss, Join
@@ -68,7 +68,11 @@ class Membership:
         return sorted({host for rank in ranks if (host := self.host_of(rank))})
 
     def active(self) -> list[str]:
-        return [self.by_node_rank[node_rank] for node_rank in sorted(self.by_node_rank)]
+        return list(map(self.by_node_rank.__getitem__, sorted(self.by_node_rank)))
+
+    def ranks_by_host(self) -> dict[str, list[int]]:
+        ranks = map(self._ranks.__getitem__, self.by_node_rank)
+        return dict(zip(self.by_node_rank.values(), ranks, strict=True))
 
     def spares(self) -> list[str]:
         """Returns the spares in the order in which they are used: warm first, and benched last."""
@@ -93,9 +97,9 @@ class Membership:
     def usable_count(self) -> int:
         return len(self.by_node_rank) + len(self._spares) - len(self.draining)
 
-    def peers(self) -> dict[str, list[str]]:
+    def ring(self) -> Ring:
         copies = self._config.checkpoint.peer_replicas
-        return choose_peers(self.active(), self.spares(), self.allocation, copies)
+        return Ring(self.active(), self.spares(), self.allocation, copies)
 
     def needed(self) -> set[str]:
         """The hosts that run ranks, or may hold shards that no other has."""
@@ -104,7 +108,7 @@ class Membership:
             *((self._benched | self.draining.keys()) & self.warm),
         }
         if len(self.by_node_rank) <= self._config.checkpoint.peer_replicas and self.by_node_rank:
-            needed.update(peer for peers in self.peers().values() for peer in peers)
+            needed |= self.ring().mirrors()
         return needed
 
     def may_cordon(self) -> bool:

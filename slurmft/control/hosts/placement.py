@@ -4,6 +4,7 @@ Ranks count through tp, then pp, then dp. So with neighbours at consecutive node
 group is inside a host, a pipeline is on one switch where it fits, and replicas go across.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -57,10 +58,8 @@ def arrange(
     return dict(sorted(domains.items(), key=lambda item: (item[0] == last, order[item[1]])))
 
 
-def choose_peers(
-    active: Sequence[str], spares: Sequence[str], allocation: Allocation, copies: int
-) -> dict[str, list[str]]:
-    """For each active host, the hosts that mirror it.
+class Ring:
+    """Owns the order that says which hosts mirror each active host.
 
     Hosts stand in a ring, domain by domain, and a peer is one largest domain or Slurm step further
     round. So each host carries the same load, and peers are in other domains and Slurm steps
@@ -68,11 +67,34 @@ def choose_peers(
 
     Spares join a ring that is too small.
     """
-    ring = [*active, *spares[: max(0, copies + 1 - len(active))]]
-    ring.sort(key=allocation.ring_positions.__getitem__)
-    copies = min(copies, len(ring) - 1)
-    largest = max(allocation.hosts_per_srun, *Counter(map(allocation.domains.get, ring)).values())
-    stride = min(largest, len(ring) // (copies + 1))
-    turns = [ring[k * stride :] + ring[: k * stride] for k in range(copies + 1)]
-    peers = {host: others for host, *others in zip(*turns, strict=True)}
-    return {host: peers[host] for host in active}
+
+    def __init__(
+        self, active: Sequence[str], spares: Sequence[str], allocation: Allocation, copies: int
+    ) -> None:
+        self._spares = spares[: max(0, copies + 1 - len(active))]
+        self._ring = ring = [*active, *self._spares]
+        ring.sort(key=allocation.ring_positions.__getitem__)
+        self._places = dict(zip(ring, itertools.count()))
+        copies = min(copies, len(ring) - 1)
+        sizes = Counter(map(allocation.domains.get, ring)).values()
+        stride = min(max(allocation.hosts_per_srun, *sizes), len(ring) // (copies + 1))
+        self._offsets = [k * stride for k in range(1, copies + 1)]
+
+    def peers_of(self, host: str) -> list[str]:
+        """The hosts that mirror this one."""
+        return [] if host in self._spares else self._around(host, 1)
+
+    def mirrored_by(self, host: str) -> list[str]:
+        """The hosts that this one mirrors."""
+        return [other for other in self._around(host, -1) if other not in self._spares]
+
+    def mirrors(self) -> set[str]:
+        """The hosts that mirror any."""
+        if self._spares:
+            return set(filter(self.mirrored_by, self._ring))
+        return set(self._places if self._offsets else ())
+
+    def _around(self, host: str, direction: int) -> list[str]:
+        if (place := self._places.get(host)) is None:
+            return []
+        return [self._ring[(place + direction * far) % len(self._ring)] for far in self._offsets]

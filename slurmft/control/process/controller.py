@@ -196,6 +196,9 @@ class Controller:
             match action:
                 case ev.Send():
                     self._server.send(action.host, action.order)
+                case ev.SendEach():
+                    for host in action.hosts:
+                        self._server.send(host, action.order_for(host))
                 case ev.Broadcast():
                     self._server.broadcast(action.order)
                 case ev.Journal():

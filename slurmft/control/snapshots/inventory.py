@@ -37,6 +37,20 @@ class Inventory:
     def holders(self, id: SnapshotId) -> Holders:
         return self._index().get(id, [])
 
+    def holders_by_node_rank(
+        self, id: SnapshotId, ranks_per_host: int
+    ) -> Callable[[int], list[str]]:
+        """Returns a look-up of the hosts that now hold any of a node rank's shards."""
+        found = defaultdict[int, list[str]](list)
+        for host, ranks in self.holders(id):
+            for node_rank in {rank // ranks_per_host for rank in ranks}:
+                found[node_rank].append(host)
+        return found.__getitem__
+
+    def ids(self) -> Collection[SnapshotId]:
+        """The snapshots of which any shard is held."""
+        return self._index()
+
     def is_complete(self, id: SnapshotId) -> bool:
         """Whether every rank's shard is held by some host."""
         holders = self.holders(id)
@@ -49,7 +63,7 @@ class Inventory:
         self, allowed: Callable[[SnapshotId], bool], stored: Collection[SnapshotId] = ()
     ) -> SnapshotId | None:
         """The newest allowed snapshot that is complete in memory or among `stored`."""
-        ids = filter(allowed, {*self._index(), *stored})
+        ids = filter(allowed, {*self.ids(), *stored})
         ordered = sorted(ids, key=lambda id: (id.step, id.generation), reverse=True)
         return next((id for id in ordered if id in stored or self.is_complete(id)), None)
 

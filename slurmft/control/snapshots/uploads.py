@@ -9,7 +9,7 @@ from slurmft.checkpoint.manifest import Part
 from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
-from slurmft.control.events import Commit, Committed, Discard, Prune, Send
+from slurmft.control.events import Commit, Committed, Discard, Prune, SendEach
 from slurmft.control.snapshots.intervals import Intervals, durable_seconds
 from slurmft.control.snapshots.pins import Pins
 from slurmft.control.snapshots.saves import Saves
@@ -107,7 +107,7 @@ class Uploads:
         attempt = self._attempts
         upload = Upload(attempt, id, set(writers), now, useful, self._overrides)
         self._set_current(upload, owed=False)
-        self._context.act(*[Send(h, Persist(attempt, id, ranks)) for h, ranks in writers.items()])
+        self._context.act(SendEach(writers, lambda host: Persist(attempt, id, writers[host])))
 
     def hurry(self) -> None:
         """The run is ending: the next attempt need not wait its turn."""
