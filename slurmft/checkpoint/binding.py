@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from slurmft.checkpoint import loaders, objects, optimizers, rng, values, walk
 from slurmft.checkpoint.capture import Capture
-from slurmft.checkpoint.changes import FROZEN, Form, History, groups_key
+from slurmft.checkpoint.changes import EVALUATING, FROZEN, Form, History, groups_key
 from slurmft.checkpoint.matching import ABSENT, Match, Saved
 from slurmft.checkpoint.optimizers import Grouping
 from slurmft.errors import MismatchError
@@ -47,6 +47,7 @@ class Binding(walk.Walk):
         self._to_freeze: list[Tensor] = []
         self.walk(state)
         self._freeze_unnamed()
+        self._set_modes()
         groupings = self._regroup(known, survey)
         for key, owner in self.objects.items():
             self._object_state(key, owner, groupings)
@@ -55,6 +56,9 @@ class Binding(walk.Walk):
             grouping = groupings.get(id(optimizer)) or Grouping.of(optimizer)
             wrapped = key in self.wrapped
             optimizers.bind(self.match, key, optimizer, grouping, names, self._resized, wrapped)
+        for key, optimizer in self.outer_optimizers():
+            grouping = groupings.get(id(optimizer)) or Grouping.of(optimizer)
+            optimizers.bind_loose_parameters(self.match, key, grouping)
         for parameter in self._to_freeze:  # This is last, as DCP drops a frozen one's moments.
             self.match.later(parameter.requires_grad_, False)
 
@@ -149,12 +153,28 @@ class Binding(walk.Walk):
         """Does the same for the parameters inside objects."""
         if self.history is None:
             return
-        frozen = set(self.history.start[FROZEN].children)
-        if (note := self._saved.note(FROZEN)) and note.start and note.now:
-            frozen = frozen - set(note.start.children) | set(note.now.children)
+        frozen = self._listed(FROZEN)
         for path, parameter in self.history.unnamed.items():
             if parameter.requires_grad == (path in frozen):
                 self._set_trainable(parameter, path not in frozen)
+
+    def _set_modes(self) -> None:
+        """Has the parts of a training module put in the modes that they had."""
+        if self.history is None:
+            return
+        evaluating = self._listed(EVALUATING)
+        for key, module in self.modules.items():
+            for path, part in walk.submodules(module).items() if module.training else ():
+                if part.training == (f"{key}/{path}" in evaluating):
+                    self.match.later(setattr, part, "training", not part.training)
+
+    def _listed(self, key: str) -> set[str]:
+        """What a form lists as this run began, with the changes that the saved run made to it."""
+        assert self.history
+        listed = set(self.history.start[key].children)
+        if (note := self._saved.note(key)) and note.start and note.now:
+            return listed - set(note.start.children) | set(note.now.children)
+        return listed
 
     def _set_trainable(self, parameter: Tensor, trainable: bool) -> None:
         if trainable:
@@ -215,6 +235,10 @@ class Binding(walk.Walk):
                 draft[name] = None if item is ABSENT else item
                 self.value(key, draft, name)
                 return
+        elif form and form.same_as in self._named and match.has_tensor(key):
+            match.fill(key, match.targets.get(form.same_as, self._named[form.same_as]))
+            draft[name] = self._named[key] = self._named[form.same_as]
+            return
         elif match.has_tensor(key):
             start = self.history and self.history.start.get(key)
             if start and start.shared and form and not form.shared:

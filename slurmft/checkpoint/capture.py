@@ -25,6 +25,7 @@ from slurmft.checkpoint.walk import (
     is_plain,
     leaves,
     like,
+    loose_key,
     parameter_names,
     segment,
 )
@@ -59,11 +60,13 @@ class Capture(Walk):
         self.values: Values = []
         self.opaque: list[str] = []  # Tensor subclasses that can be filled, but not made.
         self.walk(state)
-        names = self.names() if self.optimizers else {}
+        names = self.names()
         for key, owner in () if survey else self.objects.items():
             self.tree(key, {key: objects.state_dict(owner)}, key)
         for key, optimizer in self.optimizers:
             self._optimizer(key, optimizer, names)
+        for key, owner in () if survey else self.outer_optimizers():
+            self._loose_parameters(key, owner, names)
 
     def value(self, key: str, container: Any, name: Any) -> None:
         self._save(key, container[name])
@@ -146,6 +149,16 @@ class Capture(Walk):
                 self.add([field_key], [item], LAZY)
             else:
                 self.tree(field_key, {field_key: item}, field_key)
+
+    def _loose_parameters(self, key: str, optimizer: Optimizer, names: dict[int, str]) -> None:
+        """Saves the parameters that nothing else in the state has, such as master weights."""
+        parameters = objects.parameters_of(optimizer)
+        if all(map(names.__contains__, map(id, parameters))):
+            return
+        saved = {0, *map(tensors.address, self.tensors)}
+        for number, parameter in enumerate(parameters):
+            if tensors.address(parameter) not in saved:
+                self.add([loose_key(key, number)], [parameter], LAZY)
 
     def _save(self, key: str, value: Any) -> None:
         self.values.append(([key], values.encode(value, key)))

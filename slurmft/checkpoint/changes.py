@@ -8,6 +8,7 @@ not as it began, under "/" + key. A change that no restore could repeat is refus
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
@@ -16,16 +17,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from slurmft.checkpoint import objects, tensors, values, walk
+from slurmft.checkpoint._copy import descendants
 from slurmft.checkpoint.buckets import Buckets
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.shard import Values, newer_format
 from slurmft.errors import CorruptError, InputError
+from slurmft.torch_private import required
 
 VERSION = 1
 NOTES = "/"
 """The prefix of the keys of notes. No other key starts with it."""
 FROZEN = "/frozen"
 """The key of the form that lists which of the parameters that have no key are frozen."""
+EVALUATING = "/evaluating"
+"""The key of the form that lists the submodules in eval mode within a module that is training."""
+_training = attrgetter("training")
 
 
 class Form(Struct, frozen=True, omit_defaults=True):
@@ -38,6 +44,7 @@ class Form(Struct, frozen=True, omit_defaults=True):
     requires_grad: bool = False
     on_gpu: bool = False
     shared: bool = False  # It has shared its memory with another key since the run began.
+    same_as: str = ""  # An earlier entry that training has made the very same tensor.
     empty: bytes = b""  # A container of the same type, encoded.
     children: tuple[str, ...] = ()  # For "groups", the parameters that have state but no group.
     groups: tuple[tuple[str, ...], ...] = ()
@@ -95,6 +102,8 @@ class History:
                 known.add(id(parameter))
                 self.unnamed[path] = parameter
         self._shared = {key for key in _sharing(survey) if not survey.is_member(key)}
+        self._first_aliases = _aliases(survey)
+        self._first_evaluating = {key: _evaluating(key, m) for key, m in survey.modules.items()}
         self.start = self.forms(survey)
         self._keys = set(self._names(survey).values())  # Of tied tensors, only the first.
         self._schedules = {key: objects.schedule(owner) for key, owner in survey.objects.items()}
@@ -121,7 +130,10 @@ class History:
         forms |= {key: _container_form(container) for key, container in found.containers.items()}
         owned, shared = found.owned(), self._still_shared(found)
         forms |= {key: _tensor_form(tensor, key in shared) for key, tensor in owned.items()}
+        for key, first in _aliases(found).items() - self._first_aliases.items():
+            forms[key] = msgspec.structs.replace(forms[key], same_as=first)
         forms[FROZEN] = Form("container", children=self._frozen())
+        forms[EVALUATING] = Form("container", children=self._evaluating(found))
         names = self._names(found)
         for path, optimizer in self.optimizers(found).items():
             groups = optimizer.param_groups
@@ -145,6 +157,7 @@ class History:
         settings = [list(group) for o in optimizers for group in o.param_groups]
         schedules = list(map(objects.schedule, capture.objects.values()))
         seen += self._still_shared(capture), settings, schedules, self._frozen()
+        seen += _aliases(capture), list(map(_modes, capture.modules.values()))
         if seen != self._seen:
             keys: dict[Note, list[str]] = {}
             for key, note in self._compare(capture):
@@ -161,6 +174,15 @@ class History:
 
     def _frozen(self) -> tuple[str, ...]:
         return tuple(path for path, tensor in self.unnamed.items() if not tensor.requires_grad)
+
+    def _evaluating(self, found: walk.Walk) -> tuple[str, ...]:
+        """A module that is in eval mode as a whole is taken to be amid an evaluation."""
+        first = self._first_evaluating
+        return tuple(
+            path
+            for key, module in found.modules.items()
+            for path in (_evaluating(key, module) if module.training else first.get(key, ()))
+        )
 
     def _still_shared(self, found: walk.Walk) -> set[str]:
         return self._shared and self._shared & _sharing(found)
@@ -260,6 +282,22 @@ def _container_form(container: Any) -> Form:
         empty=values.encode(empty, "") if same else b"",
         children=tuple(walk.segment(name) for name, _ in walk.children(container)),
     )
+
+
+def _modes(module: nn.Module) -> list[bool]:
+    return list(map(_training, descendants(module, required.MODULE_CHILDREN)[0]))
+
+
+def _evaluating(key: str, module: nn.Module) -> list[str]:
+    parts = walk.submodules(module) if module.training else {}
+    return [f"{key}/{path}" for path, part in parts.items() if not part.training]
+
+
+def _aliases(found: walk.Walk) -> dict[str, str]:
+    """For each entry of a container that is the same tensor as an earlier one, that one's key."""
+    first: dict[int, str] = {}
+    named = ((key, first.setdefault(id(tensor), key)) for key, tensor in found.entries())
+    return {key: earlier for key, earlier in named if earlier != key}
 
 
 def _sharing(found: walk.Walk) -> set[str]:

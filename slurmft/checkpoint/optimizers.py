@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -122,6 +123,13 @@ def bind(
         # This is how `load_state_dict` tells a subclass of its new state.
         fields = {"state": optimizer.state, "param_groups": optimizer.param_groups}
         match.later(optimizer.__setstate__, fields)
+
+
+def bind_loose_parameters(match: Match, key: str, grouping: Grouping) -> None:
+    """Has the parameters filled that were saved with the optimizer, as nothing else had them."""
+    for number, parameter in enumerate(chain.from_iterable(grouping.groups)):
+        if match.has_tensor(loose := walk.loose_key(key, number)):
+            match.fill(loose, parameter)
 
 
 def _set_groups(optimizer: Optimizer, grouping: Grouping, param_names: Any) -> None:

@@ -136,6 +136,7 @@ def _is_standard(optimizer: Optimizer) -> bool:
         and vars(optimizer).keys().isdisjoint(("state_dict", "load_state_dict"))
         and not any(required.optimizer_hooks(optimizer))
         and all_tensors(optimizer.state)
+        and all(is_plain(group.get("betas")) for group in optimizer.param_groups)
     )
 
 
@@ -244,6 +245,20 @@ class Walk(ABC):
     def owned(self) -> dict[str, Tensor]:
         """The tensors of containers and modules, as against those of objects and optimizers."""
         return {k: t for keys, held in self._owned for k, t in zip(keys, held, strict=True)}
+
+    def entries(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of containers alone."""
+        for keys, held in self._owned:
+            if keys and not self.is_member(keys[0]):
+                yield from zip(keys, held, strict=True)
+
+    def outer_optimizers(self) -> list[tuple[str, Optimizer]]:
+        """The optimizers that are entries of the state, however they are saved."""
+        return [
+            (key, owner)
+            for key, owner in (*self.optimizers, *self.objects.items())
+            if isinstance(owner, Optimizer) and key not in self.wrapped
+        ]
 
     def is_member(self, key: str) -> bool:
         """Whether a key is directly under one of the modules."""
@@ -371,6 +386,11 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
         for name, item in group.items()
         if name not in ("params", "param_names") and not isinstance(item, Tensor)
     }
+
+
+def loose_key(key: str, number: int) -> str:
+    """The key of an optimizer's parameter that has no other. No name is escaped to "%p"."""
+    return f"{key}/%parameters/[{number}]"
 
 
 def group_keys(key: str, number: int, names: list[str]) -> list[str]:

@@ -263,6 +263,33 @@ def an_object_changes_inside(state):
     return change
 
 
+def two_entries_become_one(state):
+    state.update(fast=torch.zeros(2), slow=torch.ones(2))
+
+    def change(step):
+        if step == 3:
+            state["slow"] = state["fast"]
+        if step == 6:
+            state["slow"] = state["slow"].clone()
+        state["fast"] += step
+        return state["slow"].tolist()
+
+    return change
+
+
+def a_part_stops_training(state):
+    state["noise"] = noise = nn.Sequential(nn.Dropout(), nn.Dropout().eval())
+
+    def change(step):
+        if step in (2, 5):
+            noise[0].train(step == 5)
+        if step == 4:
+            noise[1].train()
+        return noise(torch.ones(8)).tolist()
+
+    return change
+
+
 CHANGES = {
     part.__name__.replace("_", " "): part
     for part in (
@@ -272,6 +299,8 @@ CHANGES = {
         tensors_change_shape_and_dtype,
         entries_come_and_go,
         an_object_changes_inside,
+        two_entries_become_one,
+        a_part_stops_training,
     )
 }
 

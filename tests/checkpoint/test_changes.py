@@ -224,7 +224,7 @@ def test_no_state_dict_is_called_before_the_first_save_and_none_steps_adam(tmp_p
 
 def test_notes_of_version_1_still_restore():
     """The fixture is step 4 of this loop. Only what needs no arithmetic is compared."""
-    state, _ = build("adamw", list(parts.CHANGES))
+    state, _ = build("adamw", list(parts.CHANGES)[:6])
     Snapshotter(state, 0, 1).load(memoryview(bytearray(gzip.decompress(NOTES_V1.read_bytes()))))
     assert [len(group["params"]) for group in state["optimizer"].param_groups] == [4, 1, 1]
     assert state["model"].extra.weight.requires_grad

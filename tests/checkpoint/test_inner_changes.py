@@ -71,7 +71,12 @@ def in_a_closure(flat):
     return wrap
 
 
+def with_tensor_betas(parameters, lr):
+    return torch.optim.Adam(parameters, lr, betas=(torch.tensor(0.9), torch.tensor(0.99)))
+
+
 LOOPS = {
+    "tensor betas": (with_tensor_betas, bare),
     "bare": (torch.optim.AdamW, bare),
     "counting": (Counting, bare),
     "deriving": (Deriving, bare),
@@ -128,6 +133,38 @@ def test_they_come_back_in_a_new_process_and_in_the_same_one(name):
     for step in (3, 1, 0):
         snapshotter.load(shards[step])
         assert [train(n) for n in range(step + 1, STEPS + 1)] == expected[step:]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, Counting])
+def test_master_weights_that_only_the_optimizer_has_come_back(kind, tmp_path):
+    def train(folder, stop):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4).bfloat16()
+        masters = [parameter.detach().float() for parameter in model.parameters()]
+        optimizer = kind(masters, 0.01)
+        with Checkpointer(tmp_path / folder, bare(model, optimizer)) as checkpointer:
+            for _ in range(checkpointer.restore() or 0, stop):
+                model(torch.randn(4, 4).bfloat16()).square().mean().backward()
+                for master, parameter in zip(masters, model.parameters(), strict=True):
+                    master.grad, parameter.grad = parameter.grad.float(), None
+                optimizer.step()
+                for master, parameter in zip(masters, model.parameters(), strict=True):
+                    parameter.data.copy_(master)
+            checkpointer.save(stop)
+        return [master.tolist() for master in masters]
+
+    train("resumed", 3)
+    assert train("resumed", STEPS) == train("unbroken", STEPS)
+
+
+def test_a_save_during_an_evaluation_does_not_resume_in_eval_mode(tmp_path):
+    for _ in range(2):
+        model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2).eval())
+        with Checkpointer(tmp_path, {"model": model}) as checkpointer:
+            checkpointer.restore()
+            assert [part.training for part in model.modules()] == [True, True, False]
+            model.eval()
+            checkpointer.save(1)
 
 
 def test_a_lazy_module_is_refused_by_name(tmp_path):
