@@ -12,13 +12,13 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 from msgspec.structs import replace
 
-from slurmft.config import llama, pretrained
-from slurmft.config.schema import Config, Origin, Section
+from slurmft.config import llama, phases, pretrained
+from slurmft.config.schema import MAX_PHASES, Config, Origin, Phase, Section
 from slurmft.errors import InputError
 from slurmft.system import lookup
 from slurmft.system.files import afresh, raise_if_transient, retrying
@@ -62,6 +62,8 @@ def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     source = os.fspath(source)
+    if lookup.is_file(own := os.path.join(source, "config.toml")) and source not in presets():
+        source = own  # A run's directory stands for its config.
     types = keys()
     table: dict[str, Any] = {}
     for key, value in flatten(_read(source)):
@@ -69,14 +71,10 @@ def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Confi
         if key in table:
             raise InputError(f"{source} sets {key} twice")
         table[key] = value
-    changes: dict[str, Any] = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not an override: write key=value, as train.steps=50")
-        key = _known(key.strip(), types)
-        changes[key] = _parse(text.strip(), get_args(types[key])[0])
+    changes = parse_overrides(overrides)
     lines = {key: _line(key, value) for key, value in table.items()}
+    if _is_preset(source):
+        _give_way(table, changes)
     origin = Origin(source=source, lines=lines, overridden=set(changes))
     if changes.get("model.pretrained"):  # it overrides the file's whole model
         for key in llama.SHAPE_KEYS:
@@ -87,6 +85,33 @@ def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Confi
     if not config.model.pretrained:
         return config
     return _from(config.origin, _with_pretrained_shape(config, nested["model"]))
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    changes, types = {}, keys()
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not an override: write key=value, as train.steps=50")
+        key = _known(key.strip(), types)
+        changes[key] = _parse(text.strip(), get_args(types[key])[0])
+    return changes
+
+
+def _give_way(preset: dict[str, Any], changes: dict[str, Any]) -> None:
+    """An override of a preset holds for the whole run, so the preset's phases must not undo it."""
+    kept = [
+        {key: value for key, value in flatten(phase) if key not in changes}
+        for phase in preset.get("phases", [])
+    ]
+    preset["phases"] = [phase for phase in kept if len(phase) > 1]
+    if changes.get("data.validation_paths"):
+        preset.pop("data.validation_fraction", None)
+
+
+def with_values(config: Config, changes: dict[str, Any]) -> Config:
+    """As if the config had been loaded with these overrides, which `values_of` has given."""
+    return _from(Origin(overridden=set(changes)), from_values(values_of(config) | changes))
 
 
 def values_of(config: Config) -> dict[str, Any]:
@@ -103,8 +128,36 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         target = nested.setdefault(section, {}) if section else nested
-        target[name] = _convert(key, value, keys()[key])
+        target[name] = _phases(value) if key == "phases" else _convert(key, value, keys()[key])
     return nested
+
+
+def _phases(tables: Any) -> tuple[Phase, ...]:
+    example = "phases=[{start_step=1000, data.seq_len=4096}]"
+    tables = [tables] if isinstance(tables, dict) else tables
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InputError(f"write each phase as a [[phases]] table, or in quotes as '{example}'")
+    if len(tables) > MAX_PHASES:
+        raise InputError(f"there are {len(tables):,} phases, and the limit is {MAX_PHASES}")
+    found: dict[int, Phase] = {}
+    for table in tables:
+        given = {key.lower(): value for key, value in flatten(table)}
+        step = _convert("phases.start_step", given.pop("start_step", 0), Annotated[int, None])
+        if step < 2:
+            raise InputError(
+                f"each phase needs a start_step of 2 or more, as in {example}: the first steps "
+                "take their values from [data] and [train]"
+            )
+        if step in found:
+            raise InputError(f"two phases have start_step = {step}: make one of them")
+        if not given or (others := [key[:100] for key in given if key not in phases.KEYS]):
+            raise InputError(
+                f"the phase from step {step} sets {others[0] if given else 'nothing'}, and a phase "
+                f"sets some of {', '.join(phases.KEYS)}"
+            )
+        values = {key: _convert(key, value, keys()[key]) for key, value in given.items()}
+        found[step] = msgspec.convert({"start_step": step, **values}, Phase)
+    return tuple(found[step] for step in sorted(found))
 
 
 def _from(origin: Origin, config: Config) -> Config:
@@ -114,6 +167,8 @@ def _from(origin: Origin, config: Config) -> Config:
 
 def _line(key: str, value: Any) -> str:
     """A relative path says something else in another directory, as when a project has moved."""
+    if key == "phases":
+        return repr([_resolve_phase(phase) for phase in _phases(value)])
     if key not in _PATH_KEYS:
         return repr(value)
     paths = map(str, value if isinstance(value, list) else [value])
@@ -137,10 +192,14 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
     return replace(config, model=replace(config.model, pretrained=name, **shape))
 
 
+def _is_preset(source: str) -> bool:
+    return source.lower() in presets() and not lookup.is_file(source)
+
+
 @retrying
 def _read(source: str) -> dict[str, Any]:
     try:
-        if source.lower() in presets() and not lookup.is_file(source):
+        if _is_preset(source):
             return tomllib.loads((_PRESETS / f"{source.lower()}.toml").read_text())
         with afresh(lambda path: open(path, encoding="utf-8-sig"), Path(source)) as file:
             # The file may be a pipe, which has no size.
@@ -252,6 +311,7 @@ def resolve(config: Config, name: str) -> Config:
             paths=tuple(map(_absolute, config.data.paths)),
             validation_paths=tuple(map(_absolute, config.data.validation_paths)),
         ),
+        phases=tuple(map(_resolve_phase, config.phases)),
         slurm=replace(config.slurm, bad_hosts_dir=_absolute(config.slurm.bad_hosts_dir)),
         checkpoint=replace(
             config.checkpoint,
@@ -261,6 +321,10 @@ def resolve(config: Config, name: str) -> Config:
     )
     is_default = config.origin.has_default_dir or not config.run.dir
     return _from(replace(config.origin, has_default_dir=is_default), resolved)
+
+
+def _resolve_phase(phase: Phase) -> Phase:
+    return replace(phase, paths=phase.paths and tuple(map(_absolute, phase.paths)))
 
 
 def _is_uri(path: str) -> bool:

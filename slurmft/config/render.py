@@ -19,6 +19,7 @@ _NAMES = {
     inspect.StrType: "string",
     inspect.LiteralType: "string",
     inspect.TupleType: "pair",
+    inspect.StructType: "table",
 }
 
 
@@ -28,9 +29,13 @@ def to_toml(config: Config) -> str:
     for section, entries in _sections():
         text = f"[{section}]\n" if section else ""
         for key, annotated in entries:
-            text += f"# {get_args(annotated)[1].description}\n"
-            text += tomli_w.dumps({key.rpartition(".")[2]: values[key]})
+            if key != "phases":
+                text += f"# {get_args(annotated)[1].description}\n"
+                text += tomli_w.dumps({key.rpartition(".")[2]: values[key]})
         sections.append(text)
+    # They come last, and are left out if there are none, so that a person can append another.
+    sections.append(f"# {get_args(keys()['phases'])[1].description}\n")
+    sections += [f"[[phases]]\n{tomli_w.dumps(phase)}" for phase in values["phases"]]
     return "\n".join(sections)
 
 

@@ -3,8 +3,9 @@
 from functools import cached_property
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
+MAX_PHASES = 100
 _Count = Annotated[int, Meta(ge=0, le=2**48)]
 Dtype = Literal["", "uint8", "uint16", "uint32", "int32", "int64"]
 
@@ -90,9 +91,13 @@ class Train(Section, frozen=True, kw_only=True):
         float, Meta(ge=0, le=1, description="Where the decay ends, as a fraction of the peak.")
     ] = 0.1
     warmup_steps: Annotated[int, Meta(ge=0, description="Length of the linear warm-up.")] = 0
-    decay: Annotated[Literal["cosine", "linear"], Meta(description="Shape of the decay.")] = (
-        "cosine"
-    )
+    decay: Annotated[
+        Literal["cosine", "linear", "wsd", "constant"],
+        Meta(description="Shape of the decay. wsd stays at the peak, and then falls in a line."),
+    ] = "cosine"
+    decay_start_step: Annotated[
+        int, Meta(ge=0, description="For wsd: the last step at the peak. 0: 80% of decay_steps.")
+    ] = 0
     decay_steps: Annotated[
         int, Meta(ge=0, description="Where the decay ends. 0: the first launch's train.steps.")
     ] = 0
@@ -120,8 +125,12 @@ class Train(Section, frozen=True, kw_only=True):
         int, Meta(ge=0, description="Steps between validations. 0: never.")
     ] = 0
     validation_batches: Annotated[
-        int, Meta(ge=1, description="Global batches in one validation.")
+        int, Meta(ge=1, description="Global batches in one validation, and of each source in it.")
     ] = 1
+
+    @property
+    def validates(self) -> bool:
+        return 0 < self.validate_every_steps <= self.steps
 
 
 class Data(Section, frozen=True, kw_only=True):
@@ -137,6 +146,12 @@ class Data(Section, frozen=True, kw_only=True):
         Dtype, Meta(description="The token type of files that do not state it, as nanoGPT's.")
     ] = ""
     seq_len: Annotated[int, Meta(ge=1, description="Tokens in one sample.")] = 64
+    block_len: Annotated[
+        int,
+        Meta(
+            ge=0, description="Tokens that are shuffled as one. 0: fits the first launch's phases."
+        ),
+    ] = 0
     validation_fraction: Annotated[
         float,
         Meta(
@@ -152,6 +167,16 @@ class Data(Section, frozen=True, kw_only=True):
         tuple[tuple[_Count, _Count], ...],
         Meta(description="Global batches to leave out, from 0, as [[first, count], ...]."),
     ] = ()
+
+
+class Phase(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """One of [[phases]]. None stands for a key that it does not name."""
+
+    start_step: int
+    paths: tuple[str, ...] | None = field(default=None, name="data.paths")
+    weights: tuple[float, ...] | None = field(default=None, name="data.weights")
+    seq_len: int | None = field(default=None, name="data.seq_len")
+    global_batch: int | None = field(default=None, name="train.global_batch")
 
 
 class Cluster(Section, frozen=True, kw_only=True):
@@ -246,11 +271,22 @@ class Checkpoint(Section, frozen=True, kw_only=True):
     ] = "auto"
     keep_last: Annotated[int, Meta(ge=1, description="Newest checkpoints to keep.")] = 3
     keep_daily: Annotated[bool, Meta(description="Also keep one checkpoint of each day.")] = True
+    keep_every_steps: Annotated[
+        int,
+        Meta(ge=0, description="Steps between milestones: always written, and pinned. 0: none."),
+    ] = 0
+    on_written: Annotated[
+        tuple[str, ...],
+        Meta(description="Run for each new checkpoint, with its URI and step added. No shell."),
+    ] = ()
+    on_written_timeout_seconds: Annotated[
+        float, Meta(gt=0, description="That command is killed after this long.")
+    ] = 14400.0
     upload_timeout_seconds: Annotated[
         float, Meta(gt=0, description="A checkpoint that takes longer to write has failed.")
     ] = 1800.0
     warm_start: Annotated[
-        str, Meta(description="A run or checkpoint URI whose newest state starts this new run.")
+        str, Meta(description="Starts a new run from RUN_OR_URI, RUN_OR_URI@STEP or a manifest.")
     ] = ""
 
 
@@ -399,7 +435,7 @@ class Assume(Section, frozen=True, kw_only=True):
     chip_flops: Annotated[float, Meta(gt=0, description="A chip's peak FLOP/s.")] = 1e15
     mfu: Annotated[float, Meta(gt=0, le=1, description="The share of that peak in use.")] = 0.4
     step_seconds: Annotated[
-        float, Meta(ge=0, description="The time of one step. 0: from the model's FLOPs.")
+        float, Meta(ge=0, description="The time of the largest step. 0: from the model's FLOPs.")
     ] = 0.0
     chip_memory_gb: Annotated[float, Meta(gt=0, description="A chip's memory.")] = 80.0
     chip_mtbf_hours: Annotated[
@@ -481,6 +517,12 @@ class Config(Section, frozen=True, kw_only=True, dict=True):
 
     faults: Annotated[
         tuple[str, ...], Meta(description='Fire drills, such as "kill-worker:rank=1,step=20".')
+    ] = ()
+    phases: Annotated[
+        tuple[Phase, ...],
+        Meta(
+            description="Each [[phases]] table changes the data or the batch from its start_step."
+        ),
     ] = ()
     run: Run = Run()
     model: Model = Model()
