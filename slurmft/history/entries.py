@@ -22,6 +22,11 @@ class HostRecord(Struct, kw_only=True):
     exclusion: Literal["none", "expiring", "lasting"] = "none"  # from later launches
     cordoned_at: float | None = None  # if it counts towards the cap on cordons
     pid: int | None = None  # its agent's, once that has joined
+    job_id: str = ""  # the extra Slurm job that it came with; empty for the run's own
+    # A spare that is still being tested, or a cordoned host that has failed those tests.
+    on_probation: bool = False
+    probations: int = 0  # the chances to come back that it has used up
+    review_at: float | None = None  # when a cordoned host is tested again, or given back to Slurm
     # These two change too often to journal; they reach readers in the summary.
     last_heartbeat: float | None = None
     workers: dict[int, int] = {}
@@ -159,8 +164,14 @@ class HostsAdded(Entry):
     domains: dict[str, str]
 
 
+class HostReleased(Entry):
+    """This cordoned host has been given back to Slurm, and no longer belongs to this launch."""
+
+    host: str
+
+
 class ExitPlanned(Entry, tag="EndingChosen"):
-    """The launch is to end in this state, once it has saved. "recovering" is a shrink."""
+    """The launch is to end in this state, once it has saved. "recovering" is a shrink or growth."""
 
     state: State
     reason: str
@@ -271,6 +282,7 @@ AnyEntry = (
     | PhasesSet
     | Forked
     | HostsAdded
+    | HostReleased
     | ExitPlanned
     | RollbackChosen
     | RollbackWithdrawn

@@ -32,6 +32,7 @@ from slurmft.history.entries import (
     HostChanged,
     HostForgotten,
     HostRecord,
+    HostReleased,
     HostsAdded,
     Incident,
     IncidentChanged,
@@ -188,6 +189,8 @@ class RunRecord(Struct, kw_only=True):
                 self.domains |= entry.domains
                 for name in entry.domains:
                     self.hosts.setdefault(name, HostRecord(id=name, state="spare"))
+            case HostReleased():
+                del self.domains[entry.host]
             case ExitPlanned():
                 self.exit_plan = (entry.state, entry.reason)
                 if entry.state == "failed" and self.rollback_is_exact:
