@@ -199,6 +199,12 @@ class Audited(Entry):
     hosts: tuple[str, ...] = ()  # those that agreed, and so are sound
 
 
+class AnswersAgreed(Entry):
+    """Several hosts got these checksums for the products of the kernel test, each with its key."""
+
+    answers: list[tuple[int, int]]
+
+
 class Compared(Entry):
     """Replicas agreed about the state after this step."""
 
@@ -287,6 +293,7 @@ AnyEntry = (
     | RollbackChosen
     | RollbackWithdrawn
     | Audited
+    | AnswersAgreed
     | Compared
     | StateChanged
     | HostChanged

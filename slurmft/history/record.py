@@ -18,6 +18,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
 from slurmft.history.entries import (
     AgentJoined,
+    AnswersAgreed,
     AnyEntry,
     Audited,
     Began,
@@ -55,6 +56,7 @@ from slurmft.protocol.overrides import ScheduleOverrides, Span
 UNAUDITED_STEPS = 1000  # for which a host that has left still answers for its unaudited work
 LIVE_STATES = ("starting", "running", "recovering")
 MAX_ATTEMPTS = 16
+MAX_ANSWERS = 256
 MAX_NOTES, MAX_NOTED_HOSTS = 100, 8
 CAUSES = (
     "useful",
@@ -121,6 +123,7 @@ class RunRecord(Struct, kw_only=True):
     # The node ranks whose training a replay has agreed with in this launch.
     proven_node_ranks: set[int] = field(default_factory=set, name="proven_seats")
     unaudited_from: int = 0  # the clean step of a node rank that has had no audit
+    answers: dict[int, int] = {}  # of the kernel test, the newest that hosts have agreed on
     compared_step: int = 0
     first_checkpoint_step: int | None = None
     snapshots: dict[str, tuple[int, float]] = {}  # the newest step in each tier, and when
@@ -220,6 +223,8 @@ class RunRecord(Struct, kw_only=True):
                     self.proven_node_ranks.add(entry.node_rank)
                 for agreed in entry.hosts:
                     self.unaudited_hosts.pop(agreed, None)
+            case AnswersAgreed():
+                self.answers = dict([*self.answers.items(), *entry.answers][-MAX_ANSWERS:])
             case Compared():
                 self.compared_step = entry.step
             case StateChanged():
