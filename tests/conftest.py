@@ -62,6 +62,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_real_state(tmp_path_factory):
+    """The tests' runs stay out of the user's `slurmft list`."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def no_real_s3():
     """A test that forgets to name its server reaches a closed loopback port, not AWS."""
     os.environ.setdefault("AWS_ENDPOINT_URL", "http://127.0.0.1:1")

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from slurmft.system.orphans import die_with
+from slurmft.system.output import TIME_FORMAT
 
 
 async def main(run_dir: str, host: str) -> None:
@@ -42,5 +43,6 @@ if __name__ == "__main__":
     # The rendezvous has a connection from every rank, and the soft limit is often 1,024.
     _, open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    form = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.INFO, format=form, datefmt=TIME_FORMAT)
     asyncio.run(main(run_dir, host))

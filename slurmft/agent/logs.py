@@ -23,7 +23,7 @@ class Logs:
         """Returns a path that another process of this host can open, to write to the log."""
         if log not in self._relays:
             file = output.LogFile(log, self._max_bytes)
-            self._relays[log] = (output.Relay(file), file)
+            self._relays[log] = (output.Relay(file, output.Stamper()), file)
         relay, file = self._relays[log]
         file.is_stale = True  # The rank may have been on another host meanwhile.
         return f"/proc/{os.getpid()}/fd/{relay.fd}"

@@ -17,7 +17,9 @@ from slurmft.system.output import relayed_output
 COMMANDS = {
     "run": "Train, or resume the run in run.dir.",
     "submit": "The same, as a Slurm job.",
-    "status": "Show a run's state, hosts, checkpoints, incidents and goodput.",
+    "list": "List your runs.",
+    "status": "Show a run's open problems, hosts, checkpoints, incidents and goodput.",
+    "logs": "Print a rank's or an agent's output.",
     "dashboard": "Serve a live page of a run, or write it to a file.",
     "metrics": "Print each step's loss, gradient norm and times.",
     "stop": "Save and stop a running run.",
@@ -70,7 +72,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(list(sys.argv[1:] if argv is None else argv))
+    # Once that command has been imported, `list` in this file is its module.
+    args = parse([*(sys.argv[1:] if argv is None else argv)])
     logging.basicConfig(format="slurmft: %(message)s")
     try:
         status: int = importlib.import_module(f"slurmft.cli.{args.command}").run(args)

@@ -23,9 +23,13 @@ class JobEntry(msgspec.Struct, kw_only=True):
     cleanup_seconds: int | None = None  # how long Slurm took to clean up after the last requeue
 
 
+def state_folder() -> Path:
+    """Where slurmft keeps what belongs to the user, and not to one run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "slurmft")
+
+
 def _file(job_id: str) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "slurmft", "jobs", f"{job_id}.json")
+    return state_folder() / "jobs" / f"{job_id}.json"
 
 
 def read_entry(job_id: str) -> JobEntry | None:

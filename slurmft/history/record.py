@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from slurmft.checkpoint.catalog import lineage
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
+from slurmft.history.actions import Action, host_action
 from slurmft.history.entries import (
     AgentJoined,
     AnswersAgreed,
@@ -142,6 +143,8 @@ class RunRecord(Struct, kw_only=True):
     ever_checkpointed: bool = False
     began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
     incidents: list[Incident] = []
+    actions: list[Action] = []
+    launched_at: float = 0.0
     changes: list[Change] = []
     phases: list[PhaseRecord] = []
     parent: Parent | None = None
@@ -152,6 +155,9 @@ class RunRecord(Struct, kw_only=True):
     def apply(self, entry: AnyEntry) -> None:
         match entry:
             case Began():
+                self.launched_at = entry.at
+                launched = Action("launched", entry.at, len(self.incidents), count=entry.node_count)
+                self.actions.append(launched)
                 self.total_steps = entry.total_steps
                 if entry.checkpoints and (entry.was_behind or not self.ever_checkpointed):
                     self._take_checks_from(entry.checkpoints)
@@ -228,8 +234,12 @@ class RunRecord(Struct, kw_only=True):
             case Compared():
                 self.compared_step = entry.step
             case StateChanged():
+                if entry.state in ("requeued", "failed"):
+                    self.actions.append(Action(entry.state, entry.at, len(self.incidents)))
                 self.state, self.reason = entry.state, entry.reason
             case HostChanged():
+                if action := host_action(self.hosts, entry.host, entry.at, len(self.incidents)):
+                    self.actions.append(action)
                 self._note_move(entry.host)
                 self.hosts[entry.host.id] = entry.host
             case AgentJoined():

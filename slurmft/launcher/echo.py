@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slurmft.launcher.signals import signals_blocked
+from slurmft.report.logs import follow
 from slurmft.report.text import printable
 from slurmft.system import files
-from slurmft.system.output import older_part
+from slurmft.system.output import STAMP
 
 POLL_SECONDS = 0.5
-MAX_LINE_BYTES = 1 << 16
 _CLOSING_SECONDS = 5.0  # a full pipe or a hung file system must not hold up a requeue
 
 
@@ -34,30 +34,12 @@ def echoing(log: Path, stdout: int) -> Iterator[None]:
 def _follow(log: Path, offset: int, over: threading.Event, stdout: files.ForgivingFile) -> None:
     """Echoes the log without tracebacks. The incident has the culprit's, which is seldom rank 0."""
     shown = True
-    for line in _lines(log, offset, over):
+    for line in follow(log, offset, lambda: over.wait(POLL_SECONDS)):
         if line.startswith((b"slurmft: generation ", b"slurmft: rank 0 raised")):
             shown = b"raised" not in line
-        elif shown:
+        elif shown and not STAMP.match(line):
             text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
             # Bypass sys.stdout and its relay, so that a slow reader holds up only this thread.
             stdout.write(f"{printable(text)}\n".encode())
     with suppress(OSError):
         stdout.close()
-
-
-def _lines(log: Path, offset: int, over: threading.Event) -> Iterator[bytes]:
-    last = False
-    while not last:
-        last = over.wait(POLL_SECONDS)
-        with suppress(OSError), files.no_retry(), files.open_file(log) as file:
-            if os.fstat(file.fileno()).st_size < offset:  # The log has been rotated.
-                rest, offset = offset, 0
-                with files.open_file(older_part(log)) as older:
-                    older.seek(rest)
-                    yield from iter(lambda: older.readline(MAX_LINE_BYTES), b"")
-            file.seek(offset)
-            while line := file.readline(MAX_LINE_BYTES):
-                if not (last or line.endswith(b"\n") or len(line) == MAX_LINE_BYTES):
-                    break
-                offset += len(line)
-                yield line

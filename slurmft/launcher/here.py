@@ -13,6 +13,7 @@ from slurmft.control.hosts.placement import Allocation, arrange
 from slurmft.errors import Error, InputError, StoreError
 from slurmft.history import drills
 from slurmft.history.journal import read_record
+from slurmft.history.known_runs import remember
 from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox, Restart
@@ -66,6 +67,7 @@ def _run_here(
     console, lease = Console(), Lease(plan.run)
     console.say(f"run directory: {plan.run.path}")
     try:
+        remember(plan.run)
         (inbox := Inbox(plan.run)).clear(job.id if job else "")
         if rollback:
             inbox.post(rollback)
@@ -82,7 +84,7 @@ def _run_here(
                 record = _launch(plan, allocation, lease, job, site, bad_hosts)
         if record.state == "completed":
             warm_start.release(plan.run)
-        console.summarise(record)
+        console.summarise(record, plan.run)
     finally:
         lease.release()
     if isinstance(site, JobSite) and record.state == "requeued":

@@ -8,7 +8,9 @@ from typing import Any
 Incident = dict[str, Any]
 ROLLBACK_KINDS = ("nan", "loss_spike", "sdc")
 LEAST_GAIN = 0.0005
-_BLAMELESS_KINDS = ("operator", "preemption", "nan", "loss_spike")  # no fault of the host's
+# A crash or a hang is as likely to be the script's, so only these are held against a host.
+_HOST_FAULTS = ("host_lost", "hardware", "straggler", "sdc")
+_ONE_FAULT_SECONDS = 3600.0  # A host that is lost and then reboots has two incidents.
 _HALVE_PHASE = {
     "stop": "stopping the workers",
     "fork": "starting the workers",
@@ -35,7 +37,9 @@ def _ranked(key: str, losses: dict[str, list[float]]) -> list[dict[str, Any]]:
     return [{key: name, "incidents": count, "seconds": lost} for name, count, lost in rows]
 
 
-def advise(seconds: dict[str, float], incidents: list[Incident], step: int) -> list[dict[str, Any]]:
+def advise(
+    seconds: dict[str, float], incidents: list[Incident], step: int, is_script: bool = False
+) -> list[dict[str, Any]]:
     """What each change would have saved so far, and the goodput that is worth. Best first.
 
     Each is an estimate for that change alone, so they overlap and do not add up.
@@ -44,14 +48,15 @@ def advise(seconds: dict[str, float], incidents: list[Incident], step: int) -> l
     if useful <= 0:
         return []
     spent = defaultdict(float, seconds)
+    how = "in the script" if is_script else "(train.validate_every_steps)"
     changes = [
         *_intervals(spent, incidents, useful / max(1, step)),
         *_recoveries(spent, incidents),
         (spent["straggler_drag"], "Replace slow hosts sooner (health.straggler_slowdown)"),
         (spent["data_wait"], "Move the data to faster storage, so that no step waits for it"),
-        (spent["validation"] / 2, "Validate half as often (train.validate_every_steps)"),
+        (spent["validation"] / 2, f"Validate half as often {how}"),
         (spent["audits"] / 2, "Audit half as often (numerics.audit_every_steps)"),
-        (spent["downtime"], "Start the run again as soon as it is killed (slurmft submit)"),
+        (spent["downtime"], "Start the run again as soon as it has failed or been killed"),
     ]
     advice = []
     for saved, change in sorted(changes, reverse=True):
@@ -91,7 +96,8 @@ def _intervals(
 def _recoveries(spent: dict[str, float], incidents: list[Incident]) -> Iterator[tuple[float, str]]:
     phases: dict[str, float] = defaultdict(float)
     detection: dict[str, float] = defaultdict(float)
-    failed: Counter[str] = Counter()
+    failed_at: dict[str, float] = {}
+    repeats: Counter[str] = Counter()
     preempted = repeated = 0.0
     for incident in incidents:
         for phase, seconds in incident["phases"].items():
@@ -99,10 +105,12 @@ def _recoveries(spent: dict[str, float], incidents: list[Incident]) -> Iterator[
         detection[incident["kind"]] += incident["phases"].get("detect", 0.0)
         if incident["kind"] == "preemption":
             preempted += incident["lost_seconds"]
-        if incident["kind"] not in _BLAMELESS_KINDS:
-            if incident["hosts"] and all(failed[host] for host in incident["hosts"]):
+        if incident["kind"] in _HOST_FAULTS and (hosts := incident["hosts"]):
+            at = incident["detected_at"]
+            if all(at - failed_at.get(host, at) > _ONE_FAULT_SECONDS for host in hosts):
                 repeated += incident["lost_seconds"]
-            failed.update(incident["hosts"])
+                repeats.update(hosts)
+            failed_at |= dict.fromkeys(hosts, at)
     yield preempted, "Get a reservation or a longer time limit, so that Slurm stops the job less"
     yield spent["queue_wait"] - preempted, "Add spares, so that the job need not requeue"
     yield detection["hang"] / 2, "Halve the deadline for hangs (health.hang_seconds)"
@@ -112,6 +120,6 @@ def _recoveries(spent: dict[str, float], incidents: list[Incident]) -> Iterator[
     )
     for phase, what in _HALVE_PHASE.items():
         yield min(phases[phase], spent["restart"]) / 2, f"Halve the time for {what} in a restart"
-    repeaters = [host for host, count in failed.most_common() if count > 1]
+    repeaters = [host for host, _ in repeats.most_common()]
     more = f" and {len(repeaters) - 3:,} more" if len(repeaters) > 3 else ""
     yield repeated, f"Keep out the hosts that fail repeatedly: {', '.join(repeaters[:3])}{more}"

@@ -3,12 +3,17 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
+from slurmft.errors import Error
 from slurmft.history import entries
 from slurmft.history.record import RunRecord
+from slurmft.history.rundir import RunDir
 from slurmft.report import text
 from slurmft.report.status import status
+from slurmft.report.subject import Subject
+from slurmft.system import files
 
 LINE_SECONDS = 1.0
 
@@ -61,13 +66,21 @@ class Console:
             case entries.CheckpointAdded():
                 self.say(f"checkpoint of step {entry.checkpoint.id.step:,} written")
             case entries.IncidentChanged(incident=incident):
+                known = text.is_progress_known(record)
                 if incident.number not in self._seen:
                     self._seen.add(incident.number)
-                    self.say(f"INCIDENT after step {incident.step:,}: {incident.summary}")
-                step = incident.resumed_step
-                if step is not None and incident.number not in self._recovered:
+                    when = f" after step {incident.step:,}" if known else ""
+                    self.say(f"INCIDENT{when}: {incident.summary}")
+                if incident.resumed_step is not None and incident.number not in self._recovered:
                     self._recovered.add(incident.number)
-                    self.say(text.outcome(step, incident.restored_from, incident.lost_seconds))
+                    cost = text.cost(incident.lost_seconds, known)
+                    self.say(f"{text.resumed(incident, record)}, {cost}")
 
-    def summarise(self, record: RunRecord) -> None:
-        self.say(f"the run is over\n\n{text.render(status(record))}")
+    def summarise(self, record: RunRecord, run: RunDir) -> None:
+        subject = Subject()
+        with suppress(Error, OSError), files.no_retry():
+            subject = Subject.of(run)
+        found = status(record, None, subject)
+        for problem in found["attention"]:
+            problem["evidence"] = ""  # The launch's error has it.
+        self.say(f"the run is over\n\n{text.render(found)}")

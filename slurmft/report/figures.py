@@ -4,13 +4,15 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from slurmft.history import drills
 from slurmft.history.branches import Row, rates, recent_rows
 from slurmft.history.lease import holder, seconds_since_renewal
 from slurmft.history.record import LIVE_STATES
 from slurmft.history.rundir import RunDir
 from slurmft.report.advice import advise, lost_time
 from slurmft.report.locate import Target
-from slurmft.report.status import UNFINISHED_STATES, read_status
+from slurmft.report.status import UNFINISHED_STATES, observe, status
+from slurmft.report.subject import Subject
 from slurmft.report.text import duration
 from slurmft.system import files
 
@@ -19,21 +21,27 @@ PACE_STEPS = 100
 QUIET_SECONDS = 30.0  # the controller rewrites its summary every few seconds at most
 
 
-def read_figures(target: Target) -> tuple[dict[str, Any], list[Row]]:
-    """All of `status --json`, and the newest rows of metrics."""
-    status, run = read_status(target), target.run
-    status["quiet_seconds"] = None
+def read_figures(target: Target, names_path: bool = True) -> tuple[dict[str, Any], list[Row]]:
+    """All of `status --json`, and the newest rows of metrics.
+
+    Without `names_path`, the commands in its advice say RUN.
+    """
+    (record, lease), run = observe(target), target.run
     # A frozen controller, or one on a host that has just died, still holds its lease.
-    watched = run and status["controller"] and status["state"] in LIVE_STATES
-    if run and watched and (quiet := _unwritten_seconds(run)) > QUIET_SECONDS:
-        reason = f"the controller has written nothing for {duration(quiet)}"
-        status |= {"state": "recovering", "reason": reason, "quiet_seconds": quiet}
+    quiet = _unwritten_seconds(run) if run and lease and record.state in LIVE_STATES else 0.0
+    if is_quiet := quiet > QUIET_SECONDS:
+        record.state = "recovering"
+        record.reason = f"the controller has written nothing for {duration(quiet)}"
+    subject = Subject.of(run, names_path) if run else Subject()
+    found = status(record, lease, subject, is_quiet)
+    found["quiet_seconds"] = quiet if is_quiet else None
+    found["unfired_drills"] = drills.unfired(run) if run else []
     rows = recent_rows(run, RECENT_STEPS) if run else []
-    incidents = status["incidents"]
-    status |= _pace(status, rows[-PACE_STEPS:])
-    status["lost_time"] = lost_time(incidents)
-    status["advice"] = advise(status["goodput"]["seconds"], incidents, status["step"])
-    return status, rows
+    incidents = found["incidents"]
+    found |= _pace(found, rows[-PACE_STEPS:])
+    found["lost_time"] = lost_time(incidents)
+    found["advice"] = advise(found["goodput"]["seconds"], incidents, record.step, subject.is_script)
+    return found, rows
 
 
 def _unwritten_seconds(run: RunDir) -> float:

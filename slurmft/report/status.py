@@ -1,35 +1,40 @@
 """A run's status as plain data: the public shape of `status --json`."""
 
+import time
 from typing import Any
 
 import msgspec
 
-from slurmft.history import drills
-from slurmft.history.entries import State
+from slurmft.history.entries import Incident, State
 from slurmft.history.jobs import read_entry
 from slurmft.history.journal import read_record
 from slurmft.history.lease import FRESH_SECONDS, Holder, holder, seconds_since_renewal
 from slurmft.history.record import LIVE_STATES, RunRecord
+from slurmft.report import remedies
+from slurmft.report.actions import actions_by_incident
+from slurmft.report.attention import attention
 from slurmft.report.locate import ASK_SECONDS, Target
+from slurmft.report.subject import Subject
+from slurmft.report.text import is_progress_known, resumed
 from slurmft.system import scheduler
 from slurmft.system.scheduler import SlurmError
 
 UNFINISHED_STATES = (*LIVE_STATES, "requeued")
 QUIET_SECONDS = 120.0  # for this long, a lease that is not renewed may be in an outage
 _HAS_NODES = ("RUNNING", "SUSPENDED", "COMPLETING")
+_IDLE_CAUSES = {"failed": "downtime", "recovering": "downtime", "requeued": "queue_wait"}
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD")
 
 
 def read_status(target: Target) -> dict[str, Any]:
-    found, run = _read_status(target), target.run
-    return found | {
-        "simulated": bool(run and run.info().simulated),
-        "unfired_drills": drills.unfired(run) if run else [],
-    }
+    return status(*observe(target), Subject.of(target.run) if target.run else Subject())
 
 
-def _read_status(target: Target) -> dict[str, Any]:
-    """Asks Slurm only if the run directory shows no controller at work."""
+def observe(target: Target) -> tuple[RunRecord, Holder | None]:
+    """Returns the record with the run's true state, and the lease if a controller is at work.
+
+    It asks Slurm only if the run directory shows no such controller.
+    """
     run = target.run
     # In this order: a controller writes its last state before the lease is let go.
     lease = holder(run) if run else None
@@ -37,7 +42,7 @@ def _read_status(target: Target) -> dict[str, Any]:
     age = seconds_since_renewal(run, lease) if run and lease else 0.0
     record = read_record(run) if run else RunRecord()
     if alive or (alive is None and age < FRESH_SECONDS):
-        return status(record, lease)
+        return record, lease
     job_id = max(target.job_id, record.job_id, key=lambda id: [int(n or 0) for n in id.split("_")])
     job, answered = None, True
     try:
@@ -46,13 +51,13 @@ def _read_status(target: Target) -> dict[str, Any]:
         answered = False
     may_run = not record.job_id or not answered or (job and job["JobState"] in _HAS_NODES)
     if alive is None and age < QUIET_SECONDS and may_run:
-        return status(record, lease)
+        return record, lease
     if not answered and job_id != record.job_id:
         record.state, record.reason = "starting", f"Slurm does not answer about job {job_id}"
     elif answered or record.state in LIVE_STATES:
         record.state, record.reason = _without_controller(record, job_id, job)
     record.job_id = job_id
-    return status(record)
+    return record, None
 
 
 def _without_controller(
@@ -87,13 +92,34 @@ def _without_controller(
     return state, reason
 
 
-def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
+def status(
+    record: RunRecord,
+    lease: Holder | None = None,
+    subject: Subject | None = None,
+    is_quiet: bool = False,
+) -> dict[str, Any]:
+    """A record with no `subject` is taken as it stands, whatever time has passed since."""
     live = record.state in LIVE_STATES and lease is not None
-    hidden = ("number", "outage")
-    wall_seconds, error_counts = sum(record.seconds.values()), record.error_counts()
+    now = time.time() if subject and not subject.simulated else record.accounted_until or 0.0
+    subject, seconds = subject or Subject(), dict(record.seconds)
+    # The next launch will account for this time in the same way.
+    idle_seconds = max(0.0, now - (record.accounted_until or now))
+    if idle_cause := None if live else _IDLE_CAUSES.get(record.state):
+        seconds[idle_cause] = seconds.get(idle_cause, 0.0) + idle_seconds
+    incidents = _incidents(record, subject)
+    outages = [i for i in record.incidents if i.outage and i.recovered_at is None]
+    if outages and (live or idle_cause):
+        lost = outages[-1].lost_seconds
+        lost = max(lost, now - outages[-1].detected_at) if live else lost + idle_seconds
+        incidents[outages[-1].number]["lost_seconds"] = lost
+    wall_seconds, error_counts = sum(seconds.values()), record.error_counts()
     return {
         "state": record.state,
         "reason": record.reason,
+        "attention": msgspec.to_builtins(attention(record, subject, now, live, is_quiet)),
+        "simulated": subject.simulated,
+        "script": subject.is_script,
+        "progress_known": is_progress_known(record),
         "step": record.step,
         "total_steps": record.total_steps,
         "generation": record.generation,
@@ -104,6 +130,8 @@ def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
                 "id": host.id,
                 "state": host.state,
                 "reason": host.reason,
+                "on_probation": host.on_probation,
+                "job_id": host.job_id or None,
                 "error_counts": error_counts.get(host.id, {}),
                 "last_heartbeat": host.last_heartbeat,
                 "pid": host.pid,
@@ -125,17 +153,39 @@ def status(record: RunRecord, lease: Holder | None = None) -> dict[str, Any]:
         },
         "skipped_batches": [list(span) for span in record.overrides.skips],
         "changes": msgspec.to_builtins(record.changes),
-        "incidents": [
-            {key: value for key, value in msgspec.to_builtins(found).items() if key not in hidden}
-            for found in record.incidents
-        ],
+        "phases": msgspec.to_builtins(record.phases),
+        "parent": msgspec.to_builtins(record.parent),
+        "incidents": incidents,
         "notes": [
             {"summary": summary, **msgspec.to_builtins(note)}
             for summary, note in record.notes.items()
         ],
         "goodput": {
-            "fraction": record.seconds["useful"] / wall_seconds if wall_seconds else 0.0,
+            "fraction": seconds["useful"] / wall_seconds if wall_seconds else 0.0,
             "wall_seconds": wall_seconds,
-            "seconds": record.seconds,
+            "seconds": seconds,
         },
     }
+
+
+def _incidents(record: RunRecord, subject: Subject) -> list[dict[str, Any]]:
+    cause, rows = remedies.cause_of_failure(record), msgspec.to_builtins(record.incidents)
+    for incident, row, done in zip(
+        record.incidents, rows, actions_by_incident(record), strict=True
+    ):
+        del row["number"], row["outage"]
+        row["outcome"] = _outcome(incident, record)
+        row["actions"] = done
+        row["advice"] = remedies.for_incident(incident, record, subject)
+        if incident is cause:
+            row["advice"] = remedies.for_failure(record, subject)
+    return list(rows)
+
+
+def _outcome(incident: Incident, record: RunRecord) -> str:
+    if incident.recovered_at is None:
+        ongoing = "recovering" if incident.outage else "still failing"
+        return ongoing if record.state in UNFINISHED_STATES else "not recovered from"
+    if incident.resumed_step is None:
+        return "training went on"
+    return resumed(incident, record)

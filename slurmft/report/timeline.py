@@ -19,13 +19,16 @@ class _Numbered(msgspec.Struct, gc=False):
 
 
 class _Entry(msgspec.Struct, gc=False):
-    """Just what is needed of any entry. Few of two months' `seconds` are ever decoded."""
+    """Just what is needed of any entry. Few of two months' `seconds` are ever decoded.
+
+    The fields stay raw, since an entry of another type may mean something else by their names.
+    """
 
     type: str
     at: float
     seconds: msgspec.Raw = msgspec.Raw()
-    generation: int = 0
-    incident: _Numbered | None = None
+    generation: msgspec.Raw = msgspec.Raw()
+    incident: msgspec.Raw = msgspec.Raw()
 
 
 class Timeline:
@@ -61,9 +64,10 @@ class Timeline:
         elif entry.type == "CheckpointAdded":
             self._checkpointed_at.append(entry.at)
         elif entry.type == "GenerationStarted":
-            self._generation = entry.generation
-        elif entry.incident:
-            self.generations.setdefault(entry.incident.number, self._generation)
+            self._generation = msgspec.json.decode(entry.generation, type=int)
+        elif entry.type == "IncidentChanged":
+            number = msgspec.json.decode(entry.incident, type=_Numbered).number
+            self.generations.setdefault(number, self._generation)
 
     def periods(self, seconds_now: dict[str, float]) -> dict[str, Any] | None:
         """Each period's seconds by cause, and the greatest age of the newest checkpoint in it."""

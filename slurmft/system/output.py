@@ -6,6 +6,7 @@ child process wrote it.
 """
 
 import os
+import re
 import select
 import shutil
 import signal
@@ -24,11 +25,32 @@ RECENT_BYTES = 400 << 10
 STALL_SECONDS = 1.0  # A write that takes longer no longer holds up the pipe.
 RETRY_SECONDS = 0.5
 CLOSING_SECONDS = 3.0
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S %z"
+STAMP = re.compile(rb"slurmft: at (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d [+-]\d{4})\n")
 
 
 class Sink(Protocol):
     def write(self, data: bytes, /) -> int | None: ...
     def close(self) -> None: ...
+
+
+class Stamper:
+    """Owns the second that was last stamped. A stamp is a line, so that others stay as written."""
+
+    def __init__(self) -> None:
+        self._second = 0
+        self._is_in_line = False
+
+    def stamp(self, data: bytes, now: float) -> bytes:
+        """Puts the time before the first line that begins in each second."""
+        start = data.find(b"\n") + 1 or len(data) if self._is_in_line else 0
+        if data:
+            self._is_in_line = not data.endswith(b"\n")
+        if int(now) == self._second or start == len(data):
+            return data
+        self._second = int(now)
+        stamp = f"slurmft: at {time.strftime(TIME_FORMAT, time.localtime(now))}\n"
+        return data[:start] + stamp.encode() + data[start:]
 
 
 class Relay:
@@ -37,7 +59,8 @@ class Relay:
     While the sink fails or hangs, only the newest text is kept.
     """
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, stamper: Stamper | None = None) -> None:
+        self._stamper = stamper
         self._source, self.fd = os.pipe()
         os.set_blocking(self._source, False)
         self._sink = sink
@@ -79,7 +102,7 @@ class Relay:
             self._at_end = not data
             self._recent += data
             del self._recent[:-RECENT_BYTES]
-            self._waiting += data
+            self._waiting += self._stamper.stamp(data, time.time()) if self._stamper else data
             if len(self._waiting) > 2 * MAX_WAITING_BYTES:
                 self._dropped_bytes += len(self._waiting) - MAX_WAITING_BYTES
                 del self._waiting[:-MAX_WAITING_BYTES]

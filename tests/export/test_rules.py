@@ -10,6 +10,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.history.entries import CheckpointRecord, HostRecord
 from slurmft.history.record import RunRecord
 from slurmft.report.export.rules import Memory, Moment, review
+from slurmft.report.subject import Subject
 from tests.export.support import incident
 
 HOUR = 3600.0
@@ -36,9 +37,9 @@ class Listener:
         """Through the stored form each time, as if the exporter were always restarted."""
         stored, moment = msgspec.json.encode(self.memory), Moment(now, self.launched_at, last)
         before = msgspec.json.decode(stored, type=Memory)
-        self.memory, alerts = review(before, self.record, moment, 3 * HOUR)
+        self.memory, alerts = review(before, self.record, moment, Subject())
         assert msgspec.json.encode(before) == stored
-        assert review(self.memory, self.record, moment, 3 * HOUR) == (self.memory, [])
+        assert review(self.memory, self.record, moment, Subject()) == (self.memory, [])
         return alerts
 
     def kinds(self, now):
@@ -81,8 +82,8 @@ def test_a_spike_is_paged_when_it_repeats_and_a_failure_once_for_each_launch():
     run.hosts("cordoned", "active")
     run.record.state, run.record.reason = "failed", "it repeats\n[page] \x1b[2J" + "x" * 9000
     (page,) = run.hear(4 * HOUR)
-    assert page.text.startswith("The run has failed at step 0: it repeats [page] \\x1b[2Jxx")
-    assert len(page.text) < 600
+    assert page.text.startswith("The run has failed: it repeats [page] \\x1b[2Jxx")
+    assert len(page.text) < 700 and page.text.endswith("Then resume with `slurmft restart RUN`.")
     run.launched_at = 4 * HOUR + 1
     assert run.kinds(4 * HOUR + 2) == ["page failed"]
 
@@ -107,7 +108,8 @@ def test_alerts_that_are_turned_on_late_leave_the_past_out():
     run.launched_at = 100
     (alert,) = run.hear(120)
     assert alert.text == (
-        "Recovered from preemption at step 7: it broke; resumed at step 6 from peer, 12.0 s lost"
+        "Recovered from preemption at step 7: it broke; resumed at step 6 from peer; 12.0 s lost. "
+        "Steps were lost. Ask for a grace time that is long enough to save in."
     )
 
 

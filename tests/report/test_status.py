@@ -14,8 +14,9 @@ from slurmft.report.text import render, sparkline
 from tests.e2e.harness import cli
 
 
-def incident(kind, hosts=(), lost=0.0, undone=0, tiers=("memory",), **phases):
+def incident(kind, hosts=(), lost=0.0, undone=0, tiers=("memory",), at=0.0, **phases):
     return {
+        "detected_at": at,
         "kind": kind,
         "hosts": list(hosts),
         "lost_seconds": lost,
@@ -92,7 +93,12 @@ def test_culprits_share_an_incidents_lost_time():
         ({"queue_wait": 900}, [incident("preemption", lost=900)], "reservation", 900),
         ({"detection": 600}, [incident("hang", detect=600)], "health.hang_seconds", 300),
         ({"restart": 100}, [incident("hang", build=80, restore=20)], "building the model", 40),
-        ({"restart": 90}, [incident("hang", host, 30) for host in "aba"], "repeatedly: a", 30),
+        (
+            {"restart": 90},
+            [incident("hardware", host, 30, at=hours * 3600) for hours, host in enumerate("aba")],
+            "repeatedly: a",
+            30,
+        ),
         ({"lost_work": 400}, [incident("hang", undone=400, tiers=["store"])], "durable", 200),
         ({"lost_work": 400}, [incident("nan", undone=400, tiers=["store"])], "rollbacks", 400),
         ({"lost_work": 400, "checkpoint_stall": 4}, [incident("hang", undone=400)], "more", 324),

@@ -20,6 +20,7 @@ from slurmft.report.export import state
 from slurmft.report.export.channels import Undelivered, post_to_webhook, run_command
 from slurmft.report.export.rules import Alert, Memory, Moment, review
 from slurmft.report.export.watch import Watch
+from slurmft.report.subject import Subject, typed
 from slurmft.report.text import printable
 from slurmft.system import files
 
@@ -90,7 +91,9 @@ def page(watch: Watch, text: str) -> None:
 
 def serve(watch: Watch) -> None:
     settings, channels = watch.config.alerts, _channels(watch)
-    launched_at = watch.run.launch().launched_at
+    launch = watch.run.launch()
+    limit_seconds = settings.max_checkpoint_age_hours * 3600
+    subject = Subject(typed(watch.run), bool(launch.script), False, limit_seconds)
     outbox = Outbox(watch.run, list(channels))
     couriers = [
         threading.Thread(target=_deliver, args=(watch, outbox, name, send), daemon=True)
@@ -101,9 +104,8 @@ def serve(watch: Watch) -> None:
     try:
         for last in watch.rounds():
             if record := _look(watch.run, last):
-                moment = Moment(time.time(), launched_at, last)
-                limit_seconds = settings.max_checkpoint_age_hours * 3600
-                memory, alerts = review(outbox.memory, record, moment, limit_seconds)
+                moment = Moment(time.time(), launch.launched_at, last)
+                memory, alerts = review(outbox.memory, record, moment, subject)
                 if memory != outbox.memory:
                     outbox.add(memory, alerts)
     finally:

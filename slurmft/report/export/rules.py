@@ -9,16 +9,18 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from slurmft.history.actions import is_spare
 from slurmft.history.entries import Incident
 from slurmft.history.record import RunRecord
-from slurmft.report.text import duration, outcome, printable, progress
+from slurmft.report import attention, remedies
+from slurmft.report.actions import actions_by_incident
+from slurmft.report.attention import SPIKE_KINDS, SPIKE_WINDOW_SECONDS, Problem
+from slurmft.report.subject import Subject
+from slurmft.report.text import NOTHING_NEEDED, duration, quote
 
 PAGE_GAP_SECONDS = 3600.0  # between pages of one kind
 DIGEST_GAP_SECONDS = 600.0
-SPIKE_WINDOW_SECONDS = 3600.0
-SPIKE_KINDS = ("loss_spike", "nan")
 DIGEST_LINES = 5
-QUOTE_CHARACTERS = 500
 
 
 class Alert(Struct, frozen=True):
@@ -44,7 +46,7 @@ class Moment(NamedTuple):
 
 
 def review(
-    memory: Memory, record: RunRecord, moment: Moment, max_checkpoint_age_seconds: float
+    memory: Memory, record: RunRecord, moment: Moment, subject: Subject
 ) -> tuple[Memory, list[Alert]]:
     memory = deepcopy(memory)
     alerts: list[Alert] = []
@@ -53,6 +55,9 @@ def review(
         memory.said_at[kind] = moment.now
         alerts.append(Alert(level, kind, text, moment.now))
 
+    def page(problem: Problem) -> None:
+        say("page", problem.kind, f"{problem.summary}\n{quote(problem.advice)}")
+
     def may_say(kind: str, gap_seconds: float) -> bool:
         # abs: a clock that was set back must not silence us.
         return kind not in memory.said_at or abs(moment.now - memory.said_at[kind]) >= gap_seconds
@@ -60,30 +65,27 @@ def review(
     _take_in(memory, record.incidents, moment.launched_at)
     recovered = [i for n in memory.unreported if (i := record.incidents[n]).recovered_at]
     if recovered and (moment.last or may_say("recovered", DIGEST_GAP_SECONDS)):
-        say("info", "recovered", _digest(recovered))
+        say("info", "recovered", _digest(recovered, record, subject))
         memory.unreported = [n for n in memory.unreported if not record.incidents[n].recovered_at]
 
-    where = progress(record.step, record.total_steps)
     if record.state == "failed":  # one page is enough, and it gives the reason
         if memory.failed_launch != moment.launched_at:
-            say("page", "failed", f"The run has failed at {where}: {_quote(record.reason)}")
+            page(attention.failure(record, subject))
         memory.failed_launch, memory.spike = moment.launched_at, None
         return memory, alerts
 
     if memory.spike is not None and (
         moment.last or (_is_settled(record, memory.spike) and may_say("spikes", PAGE_GAP_SECONDS))
     ):
-        spike = _line(record.incidents[memory.spike])
-        say("page", "spikes", f"The loss went wrong twice within an hour. The second: {spike}")
+        page(attention.repeated_spike(record.incidents[memory.spike], subject))
         memory.spike = None
 
     if record.state not in ("stopped", "completed"):
-        for kind, problem in (
-            ("spares", _lack_of_spares(record)),
-            ("checkpoint", _lack_of_checkpoint(record, moment, max_checkpoint_age_seconds)),
-        ):
+        spares = attention.lack_of_spares(record, subject)
+        checkpoint = attention.lack_of_checkpoint(record, subject, moment.now, moment.launched_at)
+        for kind, problem in (("spares", spares), ("checkpoint", checkpoint)):
             if problem and kind not in memory.raised and may_say(kind, PAGE_GAP_SECONDS):
-                say("page", kind, problem)
+                page(problem)
                 memory.raised.append(kind)
             elif not problem and kind in memory.raised:
                 memory.raised.remove(kind)
@@ -119,31 +121,10 @@ def _is_settled(record: RunRecord, number: int) -> bool:
     return not margin or record.step > incident.step + margin
 
 
-def _lack_of_spares(record: RunRecord) -> str:
-    states = [host.state for host in record.hosts.values()]
-    if "spare" in states or "cordoned" not in states:
-        return ""
-    after = "Losing another host stops training"
-    if record.exit_plan:
-        after = f"The launch is ending: {_quote(record.exit_plan[1])}"
-    return f"No spare is left, with {states.count('cordoned')} cordoned. {after}."
-
-
-def _lack_of_checkpoint(record: RunRecord, moment: Moment, limit_seconds: float) -> str:
-    newest = next(iter(record.usable_checkpoints()), None)
-    step, created_at = (newest.id.step, newest.created_at) if newest else (0, moment.launched_at)
-    # Time in the queue puts no work at risk, and nor does a script that reports no steps.
-    age = moment.now - max(created_at, moment.launched_at)
-    if not limit_seconds or age <= limit_seconds or record.step <= step:
-        return ""
-    has = f"the newest is of step {step:,}" if newest else "it has none"
-    return f"The run is at step {record.step:,}, with no checkpoint for {duration(age)}: {has}."
-
-
 def _relief(kind: str, record: RunRecord, paged_at: float) -> str:
     """Empty if the condition has lapsed without being mended, as when a new launch begins."""
     if kind == "spares":
-        has_spare = any(host.state == "spare" for host in record.hosts.values())
+        has_spare = any(map(is_spare, record.hosts.values()))
         return "The run has a spare again." if has_spare else ""
     newest = next(iter(record.usable_checkpoints()), None)
     if newest and newest.created_at >= paged_at:
@@ -151,22 +132,17 @@ def _relief(kind: str, record: RunRecord, paged_at: float) -> str:
     return ""
 
 
-def _digest(incidents: list[Incident]) -> str:
+def _digest(incidents: list[Incident], record: RunRecord, subject: Subject) -> str:
+    actions, lines = actions_by_incident(record), []
+    for incident in incidents[-DIGEST_LINES:]:
+        what = f"{incident.kind} at step {incident.step:,}: {quote(incident.summary)}"
+        done = quote(
+            "; ".join([*actions[incident.number], f"{duration(incident.lost_seconds)} lost"])
+        )
+        advice = remedies.for_incident(incident, record, subject) or NOTHING_NEEDED
+        lines.append(f"{what}; {done}. {quote(advice)}")
     if len(incidents) == 1:
-        return f"Recovered from {_line(incidents[0])}"
+        return f"Recovered from {lines[0]}"
     lost = duration(sum(incident.lost_seconds for incident in incidents))
-    lines = "\n".join(f"- {_line(incident)}" for incident in incidents[-DIGEST_LINES:])
-    return f"Recovered from {len(incidents)} incidents, {lost} lost. The newest:\n{lines}"
-
-
-def _line(incident: Incident) -> str:
-    text = f"{incident.kind} at step {incident.step:,}: {_quote(incident.summary)}"
-    if (step := incident.resumed_step) is None:
-        return text
-    return f"{text}; {outcome(step, incident.restored_from, incident.lost_seconds)}"
-
-
-def _quote(text: str) -> str:
-    """One short line, so that the job's words cannot pass for another alert."""
-    line = printable(" ".join(text.split()))
-    return line if len(line) <= QUOTE_CHARACTERS else line[:QUOTE_CHARACTERS] + "..."
+    newest = "".join(f"\n- {line}" for line in lines)
+    return f"Recovered from {len(incidents)} incidents, {lost} lost. The newest:{newest}"
