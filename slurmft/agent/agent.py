@@ -15,7 +15,7 @@ from slurmft.agent.environment import worker_environment, zygote_environment
 from slurmft.agent.forker import Forker
 from slurmft.agent.logs import Logs
 from slurmft.agent.machine import AgentMachine
-from slurmft.agent.peers import Peers
+from slurmft.agent.peers import Peers, is_listening
 from slurmft.agent.preflight import preflight
 from slurmft.agent.probes import Watch, wait_for_gpu_memory
 from slurmft.agent.snapshot_cache import SnapshotCache
@@ -132,6 +132,8 @@ class Agent:
                 self._spawn(self._persist(action))
             case msg.Examine():
                 self._spawn(self._examine(action.generation))
+            case msg.ProbeHost():
+                self._spawn(self._probe_host(action))
             case msg.Dismiss():
                 log.info("dismissed: %s", action.reason)
                 self._listening.cancel()
@@ -240,6 +242,10 @@ class Agent:
         folder = self._run.logs / f"hang-{generation}"
         states = await asyncio.gather(*(w.examine(folder) for w in self._workers.values()))
         self._post(msg.Examined(generation, states))
+
+    async def _probe_host(self, order: msg.ProbeHost) -> None:
+        reached = await in_thread(is_listening, order.address, order.seconds)
+        self._post(msg.HostProbed(order.host, order.asked_at, reached))
 
     async def _share(self, cache: CompileCache) -> None:
         """Idle hosts fetch compiled graphs, and the hosts of the first pipeline publish theirs."""

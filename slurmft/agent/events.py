@@ -63,9 +63,9 @@ class ExplainExit(Struct, frozen=True):
     status: int
 
 
-# The machine passes these orders on as they are. The shell answers the first four with Checked,
-# Persisted, Repeated and Examined.
-Task = msg.Preflight | msg.Persist | msg.Repeat | msg.Examine | msg.Dismiss
+# The machine passes these orders on as they are. The shell answers the first five with Checked,
+# Persisted, Repeated, Examined and HostProbed.
+Task = msg.Preflight | msg.Persist | msg.Repeat | msg.Examine | msg.ProbeHost | msg.Dismiss
 Action = Send | ToWorker | StartWorkers | Stop | Fetch | OfferEvidence | ExplainExit | Task
 
 

@@ -54,6 +54,8 @@ class AgentMachine:
         match event:
             case ev.FromWorker() if self.group:
                 self.group.on_message(event.rank, event.message, now)
+            case msg.ProbeHost():  # This does not wait for a halt to end.
+                self._act(event)
             case msg.Order():
                 self._queued.append(event)
             case ev.Fetched() if event.fetch.is_mirror:

@@ -7,12 +7,14 @@ side proves that it knows the run's secret, over a nonce of the other's choosing
 """
 
 import asyncio
+import errno
 import hmac
 import logging
 import os
 import secrets
 import socket
 import struct
+import time
 from collections.abc import Callable, Coroutine
 
 from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
@@ -26,6 +28,7 @@ from slurmft.system.threads import in_thread
 
 NONCE_BYTES, PROOF_BYTES = 16, 32
 MAX_CONNECTIONS = 512
+PROBE_ATTEMPT_SECONDS = 0.5
 # all of this host's memory
 MAX_SHARD_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _REQUEST = struct.Struct(f"<QQI{NONCE_BYTES}s")  # generation, step, rank, the fetcher's nonce
@@ -156,6 +159,27 @@ class Peers:
         given = _read(connection, PROOF_BYTES)
         if not hmac.compare_digest(given, proof(self._secret, role, context)):
             raise PermissionError(f"the {role} does not know the run's secret")
+
+
+def is_listening(address: Address, seconds: float) -> bool:
+    """False if the port is closed, or if no attempt in this time was answered. Blocks.
+
+    The other host's kernel answers, so an agent that is merely starved or stopped passes.
+    """
+    deadline = time.monotonic() + seconds
+    while True:
+        began = time.monotonic()
+        try:
+            socket.create_connection((address.ip, address.port), PROBE_ATTEMPT_SECONDS).close()
+            return True
+        except ConnectionRefusedError:
+            return False
+        except OSError as error:
+            if not isinstance(error, TimeoutError) and error.errno != errno.EHOSTUNREACH:
+                return True  # The fault is on this host, and proves nothing about the other.
+        time.sleep(max(0.0, began + PROBE_ATTEMPT_SECONDS - time.monotonic()))
+        if time.monotonic() >= deadline:
+            return False
 
 
 def _send_shard(connection: socket.socket, entry: CacheEntry) -> None:

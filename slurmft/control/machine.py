@@ -245,6 +245,8 @@ class Machine:
             case msg.Found(finding=finding):
                 running = isinstance(phase, Running)
                 recovery.carry_out(self._hardware.on_finding(host, finding, running))
+            case msg.HostProbed():
+                recovery.carry_out(state.monitor.on_probed(host, message))
             case msg.Signalled():
                 self._context.act(ev.Signalled(message.name))
             case msg.Persisted():
@@ -263,6 +265,7 @@ class Machine:
                     generation.measured_step = message.step
                     self._on_step(msg.merge_steps(list(reports.values())))
             case msg.Failed():
+                state.monitor.on_failed(message.failure)
                 recovery.on_failed(host, message.failure)
             case msg.Miscomputed():
                 recovery.carry_out(self._audits.on_miscomputed(host, message))

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from itertools import islice, takewhile
 
+QUIET_SHARE = 0.25
+
 
 class Liveness:
     """Owns when each host was last heard from."""
@@ -26,9 +28,9 @@ class Liveness:
     def silent(self, now: float) -> list[str]:
         return self._unheard_since(now - self._silence_seconds)
 
-    def quiet(self, now: float) -> list[str]:
-        """The hosts that have missed a few heartbeats."""
-        return self._unheard_since(now - self._silence_seconds / 4)
+    def quiet(self, now: float, share: float = QUIET_SHARE) -> list[str]:
+        """The hosts that have missed a few heartbeats: this share of those that they may miss."""
+        return self._unheard_since(now - self._silence_seconds * share)
 
     def latest(self, count: int) -> list[str]:
         return list(islice(reversed(self._heard), count))

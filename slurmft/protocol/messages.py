@@ -92,6 +92,12 @@ class Mirrored(AgentMessage, frozen=True):
     ok: bool
 
 
+class HostProbed(AgentMessage, frozen=True):
+    host: str
+    asked_at: float
+    reached: bool
+
+
 class Persisted(AgentMessage, frozen=True):
     attempt: int
     part: Part | None
@@ -265,6 +271,15 @@ class Pulse(Order, frozen=True):
 
 class Preflight(Order, frozen=True):
     others: list[Address]  # hosts to try to reach
+
+
+class ProbeHost(Order, frozen=True):
+    """Keep trying for this long to connect to a host that has gone quiet."""
+
+    host: str
+    asked_at: float
+    address: Address
+    seconds: float
 
 
 class Examine(Order, frozen=True):

@@ -81,6 +81,8 @@ class Host:
                 after(cluster.timings.audit_seconds, self.post, repeat(cluster, self.name, action))
             case msg.Examine():
                 self.post(next(iter(self.workers.values())).job.examine(self.name))
+            case msg.ProbeHost():
+                self._fleet.probe(self.name, action)
             case msg.Dismiss():
                 self._fleet.kill(self.name, silently=False)
 
@@ -261,6 +263,13 @@ class Fleet:
     def report(self, name: str, message: msg.AgentMessage) -> None:
         if host := self.hosts.get(name):
             host.post(message)
+
+    def probe(self, witness: str, order: msg.ProbeHost) -> None:
+        clock = self.cluster.clock
+        healed_at = self.cluster.network.healed_at((witness, order.host))
+        reached = self.is_up(order.host) and healed_at < clock.now + order.seconds
+        answer = msg.HostProbed(order.host, order.asked_at, reached)
+        clock.at(healed_at if reached else clock.now + order.seconds, self.report, witness, answer)
 
     def kill(self, name: str, silently: bool) -> None:
         if self.is_up(name):

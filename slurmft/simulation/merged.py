@@ -233,6 +233,8 @@ class MergedFleet(Fleet):
                 case msg.Examine() if job:
                     for host in job.node_ranks:
                         self.report(host, job.examine(host))
+                case msg.ProbeHost():
+                    self.probe(name, order)
                 case msg.Dismiss():
                     self._end(name)
 
