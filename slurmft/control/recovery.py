@@ -550,7 +550,8 @@ class Recovery(Component):
         lasted = now - state.started_at > self._health.start_seconds
         progressed = step > record.resume_step if state.uses_worker else lasted
         restarts = 0 if progressed else record.restarts_without_progress
-        if verdict and verdict.kind not in FREE_KINDS and not progressed:
+        counts = verdict and verdict.kind not in FREE_KINDS and not progressed
+        if verdict and counts and not self._crash_loops.is_in_a_burst(verdict):
             restarts += 1
             if restarts > self._health.max_restarts:
                 reason = f"{self._health.max_restarts} restarts in a row made no progress"

@@ -1,11 +1,14 @@
 import asyncio
+import contextlib
+import socket
 
 import torch
 
-from slurmft.agent.peers import Peers
+from slurmft.agent.peers import Peers, is_listening
 from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.snapshotter import Snapshotter
+from slurmft.protocol.messages import Address
 
 ID = SnapshotId(1, 7)
 
@@ -41,3 +44,15 @@ def test_only_a_sound_shard_between_holders_of_the_secret_arrives():
         serving.cancel()
 
     asyncio.run(scenario())
+
+
+def test_a_probe_passes_an_agent_that_is_stopped_and_fails_a_host_that_does_not_answer():
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1))
+        address = Address(*listener.getsockname())
+        assert is_listening(address, 60), "the kernel answers, though nothing accepts"
+        with contextlib.suppress(TimeoutError):  # Linux drops what a full backlog has no room for.
+            while True:
+                stack.enter_context(socket.create_connection(listener.getsockname(), 0.2))
+        assert not is_listening(address, 0.1)
+    assert not is_listening(address, 3600), "a closed port is an answer at once"

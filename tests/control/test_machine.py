@@ -45,7 +45,7 @@ def test_a_spare_takes_a_lost_hosts_ranks_from_peer_memory(silently):
     assert incident.restored_from == ["memory", "peer"]
     assert incident.resumed_step >= 13
     assert incident.lost_seconds == pytest.approx(incident.recovered_at - killed_at, abs=0.6)
-    assert (incident.detected_at - killed_at > 11) == silently
+    assert (incident.detected_at - killed_at > 7) == silently
     assert (world.record.hosts["h1"].state, world.record.hosts["h4"].node_rank) == ("cordoned", 1)
 
 

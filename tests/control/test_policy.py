@@ -2,7 +2,9 @@
 
 import pytest
 
+from slurmft.control import events as ev
 from slurmft.control.recovery import Halting
+from slurmft.health.blame import Failure
 from slurmft.health.findings import Finding
 from slurmft.protocol import messages as msg
 from tests.control.scenario import Scenario
@@ -12,7 +14,7 @@ def six_seconds(step):
     return 6.0
 
 
-def test_by_default_a_silent_host_is_lost_within_15_s_and_a_hang_within_a_minute():
+def test_by_default_a_silent_host_is_lost_within_8_s_and_a_hang_within_a_minute():
     world = Scenario("train.steps=25", seconds_of=six_seconds)
     world.run_to(5)
     world.kill(world.host_of(0), silently=True)
@@ -25,11 +27,11 @@ def test_by_default_a_silent_host_is_lost_within_15_s_and_a_hang_within_a_minute
         incident = world.record.incidents[-1]
         assert (incident.kind, incident.ranks) == ("hang", [step % 4])
         assert 29 < incident.detected_at - hung_at < 60
-    assert world.record.incidents[0].detected_at - silent_at < 15
+    assert world.record.incidents[0].detected_at - silent_at < 8
     world.run()
     phases = world.record.incidents[0].phases
     assert list(phases) == ["detect", "stop", "fork", "restore", "first_step"]
-    assert (phases["detect"], phases["first_step"]) == pytest.approx((12, 6), abs=1)
+    assert (phases["detect"], phases["first_step"]) == pytest.approx((7.2, 6), abs=1)
 
 
 def test_a_hang_with_no_culprit_cordons_nobody():
@@ -264,3 +266,77 @@ def test_a_death_during_the_examination_does_not_replace_the_verdict(victim):
     world.crash(victim, "was ended by signal 11", signalled=True)
     world.run()
     assert [(i.kind, i.hosts) for i in world.record.incidents] == [("hang", ["h2"])]
+
+
+@pytest.mark.parametrize(
+    "fault, seconds",
+    [("dead", 7.2), ("broken connections", 3), ("another's crash", 7.2), ("stopped", 12)],
+)
+def test_a_silent_host_is_lost_as_soon_as_the_evidence_allows(fault, seconds):
+    world = Scenario()
+    world.run_to(5)
+    world.fleet.beat()
+    silent_at = world.now
+    if fault == "stopped":  # Its kernel answers, as a starved agent's does.
+        world.hosts["h1"].joined, world.hosts["h1"].send = False, lambda message: None
+    else:
+        world.kill("h1", silently=True)
+    if fault == "another's crash":
+        world.crash(3, signalled=True)
+    if fault in ("broken connections", "another's crash"):
+        failure = Failure(0, world.now, "lost a peer", "", communication=True)
+        world.fleet.report("h0", msg.Failed(1, failure))
+    world.run(world.cordoned)
+    assert (world.cordoned(), world.now - silent_at) == (["h1"], pytest.approx(seconds, abs=0.8))
+    world.run()
+    assert (world.record.state, world.kinds()) == ("completed", ["host_lost"])
+
+
+@pytest.mark.parametrize("seconds", [2, 4, 6.5])
+def test_a_host_that_is_cut_off_for_a_while_is_not_lost(seconds):
+    world = Scenario()
+    world.run_to(5)
+    world.cluster.network.cut_until["h1"] = world.now + seconds
+    world.run()
+    assert (world.record.state, world.kinds()) == ("completed", [])
+
+
+def test_one_witness_or_an_old_answer_loses_no_host():
+    world = Scenario()
+    world.run_to(5)
+    world.fleet.probe = lambda witness, order: asked.append((witness, order))
+    asked, world.cluster.network.cut_until["h1"] = [], world.now + 10
+    world.run(lambda: len(asked) == 2)
+    (first, order), (second, _) = asked
+    failed = msg.HostProbed("h1", order.asked_at, reached=False)
+    for witness in (first, first):
+        world.post(ev.Received(witness, failed))
+    world.post(ev.Received(second, msg.HostProbed("h1", order.asked_at - 1, reached=False)))
+    world.post(ev.Received("h1", msg.Heartbeat()))
+    world.post(ev.Received(second, failed))
+    world.run()
+    assert (world.record.state, world.kinds()) == ("completed", [])
+
+
+@pytest.mark.parametrize("hosts, state", [(8, "completed"), (13, "failed")])
+def test_a_burst_of_broken_hosts_pages_nobody_until_it_is_long(hosts, state):
+    world = Scenario("health.max_restarts=2", "cluster.spares=13", "train.steps=15")
+    world.run_to(12)
+    for generation in range(1, hosts + 1):
+        world.run(lambda g=generation: world.fleet.job and world.fleet.job.start.generation == g)
+        if not world.is_over:
+            world.kill(next(h.id for h in world.record.hosts.values() if h.node_rank == 0))
+    world.run()
+    assert world.record.state == state
+    assert state == "completed" or "2 restarts in a row" in world.record.reason
+
+
+def test_hosts_that_were_lost_do_not_keep_a_broken_one_in_the_run():
+    world = Scenario("health.max_cordons_per_hour=2", "cluster.spares=28", "train.steps=10")
+    world.run_to(5)
+    for name in ("h10", "h11", "h12"):
+        world.kill(name)
+    for name in ("h1", "h2", "h3"):
+        world.find(name, "drain")
+    world.run()
+    assert world.cordoned() == ["h1", "h2", "h10", "h11", "h12"]

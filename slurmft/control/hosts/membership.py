@@ -13,9 +13,17 @@ from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
 from slurmft.control.events import Cordoned, Readmitted, Send
 from slurmft.control.hosts.placement import Allocation, Ring
+from slurmft.health.blame import without_numbers
 from slurmft.health.liveness import Liveness
 from slurmft.history.entries import AgentJoined, HostChanged, HostForgotten, HostRecord, HostsAdded
 from slurmft.protocol.messages import Address, Dismiss, Join
+
+CAUSES_PER_HOUR = 4  # that may each reach the cap on cordons
+
+
+def _cause(host: str, reason: str) -> str:
+    """The part of a reason that reads alike for all hosts with that fault."""
+    return without_numbers(reason.replace(host, "")).partition(",")[0]
 
 
 class Membership:
@@ -111,11 +119,18 @@ class Membership:
             needed |= self.ring().mirrors()
         return needed
 
-    def may_cordon(self) -> bool:
-        """Cordons are capped: many bad hosts at once point to a switch, file system or probe."""
+    def may_cordon(self, host: str = "", reason: str = "") -> bool:
+        """Cordons are capped: many hosts with one fault point to a switch, file system or probe.
+
+        Unrelated faults have a wider cap, which alone applies if no reason is given.
+        """
         since = self._context.now - 3600
         self._cordoned_at = {host: at for host, at in self._cordoned_at.items() if at > since}
-        return len(self._cordoned_at.keys() | self.draining.keys()) < self.cordon_limit
+        recent = {other: self[other].reason for other in self._cordoned_at if other in self._hosts}
+        recent |= {other: why for other, (why, _) in self.draining.items()}
+        alike = sum(_cause(*each) == _cause(host, reason) for each in recent.items())
+        wider = CAUSES_PER_HOUR * self._config.health.max_cordons_per_hour
+        return alike < self.cordon_limit and len(recent) < min(wider, max(3, self.size // 4))
 
     def others(self, host: str) -> list[Address]:
         """Two hosts that were heard from just now, for this one's preflight to try to reach."""
@@ -201,7 +216,7 @@ class Membership:
         now = self._context.now
         drained = self.draining.pop(host, None)
         lasting |= bool(drained and drained[1])
-        to_blame = self.may_cordon() and bool(drained or not self.job_is_ending)
+        to_blame = self.may_cordon(host, reason) and bool(drained or not self.job_is_ending)
         if not self.any_joined:  # The agents' command may be what fails, and not the host.
             to_blame = False
             self._lost_early.append(host)

@@ -17,6 +17,8 @@ from slurmft.health.blame import Failure, culprits, without_numbers
 from slurmft.history.entries import Incident
 
 MEMORY_SECONDS = 24 * 3600.0
+BURST_KINDS = ("host_lost", "hardware")
+BURST_FACTOR = 4  # times health.max_restarts: so many different hosts may fail with no progress
 _REASON = "kept failing"
 
 
@@ -91,7 +93,7 @@ class CrashLoopPolicy:
                 return replace(readmit, fail=f"{verdict.summary}; {cause}")
             return readmit
         count = sum(len(found) for found in seen_on.values() if set(found) == {host})
-        can_move = hosts.ranks(host) and hosts.has_spare() and hosts.may_cordon()
+        can_move = hosts.ranks(host) and hosts.has_spare() and hosts.may_cordon(host, _REASON)
         if can_move and count >= self._context.config.health.max_host_crashes:
             self._trials[host] = Trial(signature, record.step + 1)
             hosts.bench(host, f"{_REASON}, {count} times, last as {verdict.summary}")
@@ -113,6 +115,20 @@ class CrashLoopPolicy:
         return Decision(
             fail=f"{verdict.summary}; a restart did the same, so the cause is in the job"
         )
+
+    def is_in_a_burst(self, verdict: Verdict) -> bool:
+        """Whether yet another host has broken. That is bad luck rather than a loop, for a while."""
+        record = self._context.record
+        # A script with no Worker is always at step 0, so there only time can end a burst.
+        since = 0.0 if record.step else self._context.now - MEMORY_SECONDS
+        burst = [
+            i
+            for i in record.incidents
+            if i.outage and i.step >= record.resume_step and i.detected_at > since
+        ]
+        is_new = sum(not {*verdict.hosts}.isdisjoint(i.hosts) for i in burst) <= 1
+        limit = BURST_FACTOR * self._context.config.health.max_restarts
+        return verdict.kind in BURST_KINDS and is_new and len(burst) <= limit
 
     def _recent(self, seconds: float) -> list[Incident]:
         since, incidents = self._context.now - seconds, self._context.record.incidents

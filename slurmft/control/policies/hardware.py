@@ -44,7 +44,7 @@ class HardwarePolicy(Component):
             self._context.note(host, finding.summary, finding.evidence)
             fail = f"{count} hosts fail the same check, so the cause is shared: {finding.summary}"
             return AbortLaunch(fail=fail)
-        if hosts.may_cordon() and not self._record.exit_plan:
+        if hosts.may_cordon(host, summary) and not self._record.exit_plan:
             return DrainHost(verdict)
         hosts.tolerate(verdict, "too many hosts have been cordoned in the last hour")
         return None

@@ -51,7 +51,7 @@ class StragglerPolicy(Component):
             horizon = min(horizon, (total - self._record.step) * step_seconds)
         drag = horizon * straggler.slowdown / (1 + straggler.slowdown)
         pays = hosts.allocation.can_requeue and drag > self._config.slurm.requeue_seconds
-        if not hosts.may_cordon():
+        if not hosts.may_cordon(host, summary):
             hosts.tolerate(verdict, "too many hosts have been cordoned in the last hour")
         elif hosts.has_spare() or pays:
             return DrainHost(verdict)
