@@ -1,111 +1,95 @@
-"""Simulated goodput at 16,384 chips: against the formula, on a real trace, and by restart time."""
+"""Simulated goodput at 16,384 chips: over many seeds, and held to the formula and to every step."""
 
 import argparse
-import itertools
-import time
+import statistics
+from collections import Counter
 from pathlib import Path
 
-from common import at_least, at_most
+from common import at_least, at_most, positive
 
 from slurmft import Config
 from slurmft.plan import formulas
-from slurmft.simulation import study
+from slurmft.simulation import seeds, study
 from slurmft.simulation.faults import Trace, read_trace
 
-HEADLINE = ("assume.step_seconds=6", "assume.restart_seconds=60", "slurm.requeue_seconds=600")
-NO_SPIKES = "simulate.spikes_per_day=0"
-FORMULA = ("simulate.causes=crashes", NO_SPIKES, "numerics.audit=false")
-RESTARTS = (5, 60, 240, 1200)
-MORE_RESTARTS = (
-    "health.max_restarts=20"  # at 1,200 s a burst of faults breaks five restarts in a row
+FORMULA = ("simulate.causes=crashes", "simulate.spikes_per_day=0", "numerics.audit=false")
+# The mean goodput that is aimed at, by restart time: on the trace, and on Llama 3's mix.
+TARGETS = {60: (99.0, 98.5), 20: (99.5, 99.5)}
+# A week on 128 hosts, with a fault in each hour and a half, and a spike a day.
+WEEK = (
+    *("parallel.dp=8", "cluster.spares=12", "assume.step_seconds=6", "train.steps=120000"),
+    *("assume.chip_mtbf_hours=1500", "simulate.spikes_per_day=1"),
 )
-LEVELS = (0.90, 0.97, 0.99)
-Curve = list[tuple[float, float]]
 
 
-def run(trace: Trace | None, *overrides: str) -> tuple[float, float]:
-    """Goodput, and the seconds of computing."""
-    began = time.perf_counter()
-    result = study.simulate(Config.load("llama3-405b", *HEADLINE, *overrides), trace)
-    seconds, goodput = time.perf_counter() - began, result["goodput"]
-    assert result["state"] == "completed" and not result["undetected_corruption"], result["reason"]
-    shares = {c: s / goodput["wall_seconds"] for c, s in goodput["seconds"].items() if s}
+def over_seeds(trace: Trace | None, restart_seconds: int, first: int, count: int) -> None:
+    config = Config.load(
+        "llama3-405b", f"assume.restart_seconds={restart_seconds}", f"run.seed={first}"
+    )
+    result = seeds.summarise(runs := list(seeds.play(seeds.configs(config, count), trace)))
+    worst, faults = result["worst_incident"], sorted(run["faults"] for run in runs)
+    name = trace.name if trace else "Llama 3's mix"
+    shares = {cause: share for cause, share in result["mean_shares"].items() if share}
     print(
-        f"{' '.join(overrides)}: {goodput['wall_seconds'] / 86400:.1f} days, {result['faults']} "
-        f"faults, {result['requeues']} requeues, in {seconds:.0f} s\n   ",
-        ", ".join(f"{cause} {share:.2%}" for cause, share in shares.items()),
+        f"{name}, a restart of {restart_seconds} s, seeds {first} to {first + count - 1}:",
+        f"{faults[0]} to {faults[-1]} faults, {sum(run['requeues'] for run in runs)} requeues",
+        ", ".join(f"{cause} {share:.3%}" for cause, share in shares.items()),
+        f"worst: seed {result['worst_seed']}; seed {worst['seed']}'s {worst['summary']}",
+        f"{statistics.mean(run['cpu_seconds'] for run in runs):.1f} s of CPU a run",
+        sep="\n    ",
         flush=True,
     )
-    return goodput["fraction"], seconds
+    at_most("runs that did not complete", sum(run["state"] != "completed" for run in runs), 0)
+    at_most("runs that end corrupt", sum(run["undetected_corruption"] for run in runs), 0)
+    at_least("mean goodput, %", 100 * result["mean_goodput"], TARGETS[restart_seconds][not trace])
+    at_least("worst goodput, %", 100 * result["worst_goodput"], 98)
+    at_most("worst incident, hours", worst["lost_seconds"] / 3600, 3)
+    at_most("longest computing, seconds", max(run["cpu_seconds"] for run in runs), 60)
 
 
-def crossing(curve: Curve, level: float) -> float | None:
-    """Wall time is linear in the restart time, so goodput's inverse is interpolated."""
-    for (first, high), (second, low) in itertools.pairwise(curve):
-        if high >= level >= low:
-            return first + (second - first) * (1 / level - 1 / high) / (1 / low - 1 / high)
-    return None
+def against_the_formula(stall_seconds: int, restart_seconds: int) -> None:
+    costs = (f"assume.stall_seconds={stall_seconds}", f"assume.restart_seconds={restart_seconds}")
+    config = Config.load("llama3-405b", *costs, *FORMULA)
+    waste = 1 - study.simulate(config, None)["goodput"]["fraction"]
+    formula = formulas.waste(stall_seconds, restart_seconds, formulas.job_mtbf_seconds(config))
+    what = f"points between {waste:.2%} and the formula's {formula:.2%}"
+    at_most(what, 100 * abs(waste - formula), 2)
 
 
-def plot(curves: dict[str, Curve], path: Path) -> None:
-    import numpy as np
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(7, 4), layout="constrained").subplots()
-    between = np.geomspace(RESTARTS[0], RESTARTS[-1], 200)
-    for (name, curve), offset in zip(curves.items(), ((5, 4), (-34, -13)), strict=True):
-        restarts, goodputs = np.array(curve).T
-        (line,) = axes.plot(between, 100 / np.interp(between, restarts, 1 / goodputs), label=name)
-        axes.plot(restarts, 100 * goodputs, "o", color=line.get_color())
-        for level in LEVELS:
-            if seconds := crossing(curve, level):
-                axes.plot(seconds, 100 * level, "x", color=line.get_color())
-                where = {"xytext": offset, "textcoords": "offset points", "color": line.get_color()}
-                axes.annotate(f"{seconds:.0f} s", (seconds, 100 * level), **where)
-    for level in LEVELS:
-        axes.axhline(100 * level, color="grey", linewidth=0.6, linestyle="--")
-    axes.set(xscale="log", xlabel="Assumed restart time, seconds", ylabel="Goodput, %")
-    axes.set(title="Simulated: 16,384 chips for two months on the InfiniteHBD trace")
-    axes.set_xticks(RESTARTS, map(str, RESTARTS))
-    axes.set_yticks([90, 93, 95, 97, 99, 100])
-    axes.margins(x=0.1)
-    axes.legend(loc="center left")
-    axes.figure.savefig(path, dpi=110)
+def against_every_step(count: int) -> None:
+    kinds, means = [], []
+    for name, every_step in (("with shortcuts", False), ("every step", True)):
+        configs = seeds.configs(Config.load("llama3-405b", *WEEK), count)
+        results = [study.simulate(config, None, every_step=every_step) for config in configs]
+        incidents = [incident for result in results for incident in result["incidents"]]
+        costs = sorted(incident["lost_seconds"] for incident in incidents)
+        kinds.append(Counter(incident["kind"] for incident in incidents))
+        means.append(100 * statistics.mean(result["goodput"]["fraction"] for result in results))
+        tail = ", ".join(f"{cost:.0f}" for cost in costs[-5:])
+        print(f"{name}: {means[-1]:.3f}%, {len(costs)} incidents: {dict(kinds[-1].most_common())}")
+        print(f"    median {statistics.median(costs):.0f} s, the worst {tail} s", flush=True)
+    differing = ((kinds[0] - kinds[1]) + (kinds[1] - kinds[0])).total()
+    at_most("incidents that differ in kind, %", 100 * differing / kinds[1].total(), 5)
+    at_most("points of goodput between them", abs(means[0] - means[1]), 0.05)
 
 
 def main() -> None:
-    parts = ("formula", "trace", "restarts")
+    parts = ("seeds", "formula", "shortcuts")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="InfiniteHBD's fault_trace.json")
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--plot", type=Path, default=Path("docs/goodput.png"))
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=positive, default=20)
+    parser.add_argument("--weeks", type=positive, default=3, help="seeds for the shortcuts")
     args = parser.parse_args()
     trace = read_trace(args.trace, 400)
-    for stall, restart in ((5, 120), (60, 600)) if "formula" in args.only else ():
-        costs = (f"assume.stall_seconds={stall}", f"assume.restart_seconds={restart}")
-        waste = 1 - run(None, *costs, *FORMULA)[0]
-        formula = formulas.waste(
-            stall, restart, formulas.job_mtbf_seconds(Config.load("llama3-405b"))
-        )
-        what = f"points between {waste:.2%} and the formula's {formula:.2%}"
-        at_most(what, 100 * abs(waste - formula), 2)
-    if "trace" in args.only:
-        results = [run(trace, f"run.seed={seed}") for seed in range(args.seeds)]
-        at_least("the lowest goodput on the trace, %", 100 * min(g for g, _ in results), 98)
-        at_most("the longest computing, seconds", max(s for _, s in results), 60)
-    if "restarts" in args.only:
-        variants = {
-            "The trace's faults": (MORE_RESTARTS, NO_SPIKES),
-            "With an assumed spike in 5 days": (MORE_RESTARTS,),
-        }
-        curves = {
-            name: [(s, run(trace, f"assume.restart_seconds={s}", *more)[0]) for s in RESTARTS]
-            for name, more in variants.items()
-        }
-        for name, curve in curves.items():
-            print(name, {f"{level:.0%}": crossing(curve, level) for level in LEVELS})
-        plot(curves, args.plot)
+    for restart_seconds in TARGETS if "seeds" in args.only else ():
+        for faults in (trace, None):
+            over_seeds(faults, restart_seconds, args.first, args.seeds)
+    for stall_seconds, restart_seconds in ((5, 120), (60, 600)) if "formula" in args.only else ():
+        against_the_formula(stall_seconds, restart_seconds)
+    if "shortcuts" in args.only:
+        against_every_step(args.weeks)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Drives the real controller through a whole run of made-up faults, on a virtual clock.
 
 It writes a run directory for `status` and `dashboard` to show: the run.dir given here, or else
-the config's with "-simulated" added. Another run.seed gives other faults.
+the config's with "-simulated" added. Another run.seed gives other faults. With --seeds it plays
+that many, from run.seed on, and writes nothing.
 
 examples: slurmft simulate llama3-405b assume.restart_seconds=120
           slurmft simulate llama3-405b --trace fault_trace.json --compare
+          slurmft simulate llama3-405b --seeds 20
 """
 
 import argparse
@@ -17,19 +19,22 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurmft.cli import config as config_command
+from slurmft.config import Config
 from slurmft.config.loading import load
 from slurmft.report.text import duration, printable
-from slurmft.simulation import study
-from slurmft.simulation.faults import read_trace
+from slurmft.simulation import seeds, study
+from slurmft.simulation.faults import Trace, read_trace
 from slurmft.simulation.inputs import inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     config_command.add_arguments(parser)
     parser.add_argument("--trace", metavar="FILE", type=Path, help="faults, in InfiniteHBD's JSON")
-    parser.add_argument(
+    more = parser.add_mutually_exclusive_group()
+    more.add_argument(
         "--compare", action="store_true", help="also try other tiers, spares and shrinking"
     )
+    more.add_argument("--seeds", metavar="N", type=int, help="give the mean and worst of N seeds")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
 
 
@@ -41,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
     others = list(study.policies(config)) if args.compare else []
     for each in (config, *(other for _, other in others)):
         study.check(each, trace)
+    if args.seeds is not None:
+        return _run_seeds(config, trace, args.seeds, args.json)
     result = study.simulate(config, trace, write=True)
     result |= {"run_dir": config.run.dir, "inputs": [i._asdict() for i in inputs(config, trace)]}
     result["policies"] = [_policy("as configured", result)]
@@ -58,6 +65,45 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result))
     return 0
+
+
+def _run_seeds(config: Config, trace: Trace | None, count: int, as_json: bool) -> int:
+    configs, runs = seeds.configs(config, count), []
+    if not as_json:
+        print(f"SIMULATED\n{'seed':>6}{'goodput':>9}{'takes':>10}{'faults':>8}", end="")
+        print(f"{'requeues':>10}  worst incident", flush=True)
+    for each in seeds.play(configs, trace):
+        runs.append(each)
+        if not as_json:
+            print(printable(_seed_row(each)), flush=True)
+    result = seeds.summarise(runs) | {"inputs": [i._asdict() for i in inputs(config, trace)]}
+    print(json.dumps(result) if as_json else printable("\n".join(_describe_seeds(result))))
+    return 0
+
+
+def _seed_row(run: dict[str, Any]) -> str:
+    goodput, incident = run["goodput"], run["worst_incident"]
+    takes = duration(goodput["wall_seconds"]) if run["state"] == "completed" else run["state"]
+    worst = f"{duration(incident['lost_seconds'])}, {incident['kind']}" if incident else "none"
+    worst += "; the last checkpoint holds a wrong host's work" * run["undetected_corruption"]
+    counts = f"{run['faults']:>8,}{run['requeues']:>10,}"
+    return f"{run['seed']:>6}{goodput['fraction']:>9.2%}{takes:>10}{counts}  {worst}"
+
+
+def _describe_seeds(result: dict[str, Any]) -> Iterator[str]:
+    worst = f"{result['worst_goodput']:.2%} at worst, with seed {result['worst_seed']}"
+    yield f"\ngoodput     {result['mean_goodput']:.2%} in the mean; {worst}"
+    for cause, share in sorted(result["mean_shares"].items(), key=lambda item: -item[1]):
+        if cause != "useful" and share >= 0.00005:
+            yield f"{'':12}{cause.replace('_', ' '):<17}{share:>8.2%}"
+    if incident := result["worst_incident"]:
+        cost = f"{duration(incident['lost_seconds'])}, with seed {incident['seed']}"
+        yield f"worst       {cost}: {incident['summary']}"
+    for run in result["seeds"]:
+        if run["state"] != "completed":
+            yield f"warning     seed {run['seed']} {run['state']}: {run['reason']}"
+    yield ""
+    yield from _describe_inputs(result)
 
 
 def _policy(name: str, result: dict[str, Any]) -> dict[str, Any]:
@@ -94,5 +140,9 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
     if result["undetected_corruption"]:
         yield "warning     the last checkpoint holds a wrong host's work, which nothing caught"
     yield f"run.dir     {result['run_dir']}\n"
+    yield from _describe_inputs(result)
+
+
+def _describe_inputs(result: dict[str, Any]) -> Iterator[str]:
     for each in result["inputs"]:
         yield "{basis:<10}{name:<23}{value:<37} {set_by}".format(**each).rstrip()

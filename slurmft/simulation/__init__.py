@@ -14,5 +14,6 @@ Nothing here decides anything for the run. Each module imports only those above 
     world        joins the parts, passes the time, and causes faults
     leaps        passes over healthy steps
     study        `slurmft simulate`, with its `inputs` and `output`
+    seeds        many studies at once, with their mean and their worst
     search       the fault search, with its `invariants`
 """

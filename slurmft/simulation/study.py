@@ -59,11 +59,16 @@ def check(config: Config, trace: Trace | None) -> None:
 
 
 def simulate(
-    config: Config, trace: Trace | None, write: bool = False, store_only: bool = False
+    config: Config,
+    trace: Trace | None,
+    write: bool = False,
+    store_only: bool = False,
+    every_step: bool = False,
 ) -> dict[str, Any]:
-    """With `write`, it also makes `run.dir`."""
+    """With `write`, it also makes `run.dir`. With `every_step`, no step is passed over."""
     world = World(config, partial(MergedFleet, store_only=store_only), schedule(config, trace))
-    Leaps(world)
+    if not every_step:
+        Leaps(world)
     output = Output(config, world) if write else None
     world.controller.listeners += [output] if output else []
     limit_seconds = PATIENCE * unbroken_seconds(config) + DAY_SECONDS

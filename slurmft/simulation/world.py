@@ -1,6 +1,7 @@
 """Joins the parts of a simulation, passes the time, and causes faults."""
 
 import itertools
+import random
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -44,6 +45,7 @@ class World:
         self.faults_made = 0
         self.has_ended = self._ticking = False
         self._faults = iter(faults)
+        self._rng = random.Random(f"effects {config.run.seed}")  # Steps draw nothing from it.
         self._coming = deque[Fault]()  # those that have been drawn, the next one first
         self._follow_ups: list[float] = []  # when the later effects of earlier faults are due
         self._silent: set[str] = set()  # dead hosts that the controller has yet to notice
@@ -125,7 +127,7 @@ class World:
         if kind in _FINDINGS:
             hardware.broken[host] = finding = _FINDINGS[kind]
             polls = 1 if kind == "gpu" else COUNTER_POLLS
-            seconds = cluster.rng.uniform(0, polls * self.config.hardware.poll_seconds)
+            seconds = self._rng.uniform(0, polls * self.config.hardware.poll_seconds)
             self._follow_up(seconds, self._report, host, finding)
         match kind:
             case "crash" | "gpu" if job and host in job.node_ranks:
@@ -166,7 +168,7 @@ class World:
         host = hosts[fault.place % len(hosts)]
         # If that host is out of the run, another fails instead, so that the rate stays the same.
         if not self.fleet.is_up(host) and (up := list(self.fleet.beating())):
-            host = self.cluster.rng.choice(up)
+            host = self._rng.choice(up)
         self.cause(fault.kind, host)
 
     def _kill(self, host: str) -> None:
@@ -176,7 +178,7 @@ class World:
         hardware.take_for_repair(host, self.clock.now + self.config.assume.repair_hours * 3600)
         self._silent.add(host)
         self.fleet.kill(host, silently=True)
-        if cluster.rng.random() < self.config.simulate.reboot_fraction:
+        if self._rng.random() < self.config.simulate.reboot_fraction:
             seconds = cluster.timings.reboot_seconds
             self._follow_up(seconds, self._reboot, host, self.supervisor.launches)
 
