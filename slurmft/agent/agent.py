@@ -30,7 +30,7 @@ from slurmft.health.findings import Finding
 from slurmft.history.rundir import RunDir
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
-from slurmft.protocol.pins import slots_per_rank
+from slurmft.protocol.pins import older_budget_bytes, slots_per_rank
 from slurmft.system.network import own_ip
 from slurmft.system.threads import in_thread
 
@@ -53,7 +53,7 @@ class Agent:
         self._compiled = None if shared else local_folder(run)
         self._forker = Forker(launch.cwd, zygote_environment(config, launch, ip, self._compiled))
         self._logs = Logs(run.agent_log(host), config.run.log_megabytes << 20)
-        cache = SnapshotCache(slots_per_rank(config))
+        cache = SnapshotCache(slots_per_rank(config), older_budget_bytes=older_budget_bytes(config))
         cache.after_use = lambda: self._post(ev.SlotReleased())
         self._peers = Peers(cache, launch.secret, ip, config.health.host_silence_seconds)
         store, uri = config.checkpoint, run.checkpoint_uri(config.checkpoint.uri)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
 from slurmft.protocol.messages import Retain, Tier
+from slurmft.protocol.pins import older_slots
 
 HEADROOM_BYTES = 64 << 10  # so that plain values can grow a little without a new slot
 
@@ -36,8 +37,12 @@ class SnapshotCache:
     """Owns each rank's slots, and the controller's latest word on which of them are pinned."""
 
     def __init__(
-        self, slots_per_rank: int, allocate: Callable[[int, str], Slot] = Slot.create
+        self,
+        slots_per_rank: int,
+        allocate: Callable[[int, str], Slot] = Slot.create,
+        older_budget_bytes: int = 0,
     ) -> None:
+        self.older_budget_bytes = older_budget_bytes
         self._allocate = allocate
         self._slots_per_rank = slots_per_rank
         self._entries: dict[int, list[CacheEntry]] = defaultdict(list)
@@ -83,13 +88,13 @@ class SnapshotCache:
 
     def claim(self, rank: int, nbytes: int) -> CacheEntry | None:
         """An empty entry for a worker's next snapshot, if the rank has or may add one."""
-        entries = self._entries[rank]
-        may = len(entries) < self._slots_per_rank or any(self._is_free(rank, e) for e in entries)
+        entries, limit = self._entries[rank], self._slots_per_rank + self._older_slots(nbytes)
+        may = len(entries) < limit or any(self._is_free(rank, e, nbytes) for e in entries)
         return self.claim_always(rank, nbytes) if may else None
 
     def claim_always(self, rank: int, nbytes: int) -> CacheEntry:
         """An empty entry, in use by the caller until it calls `release`."""
-        free = [entry for entry in self._entries[rank] if self._is_free(rank, entry)]
+        free = [entry for entry in self._entries[rank] if self._is_free(rank, entry, nbytes)]
         entry = min(free, key=lambda entry: entry.id.step if entry.id else -1, default=None)
         if entry is None or entry.slot.capacity < nbytes:
             if entry:
@@ -118,12 +123,19 @@ class SnapshotCache:
             for entry in list(entries):
                 self._close(rank, entry)
 
-    def _is_free(self, rank: int, entry: CacheEntry) -> bool:
+    def _older_slots(self, nbytes: int) -> int:
+        """Each rank has an even share of the budget."""
+        return older_slots(self.older_budget_bytes, nbytes * len(self._own))
+
+    def _is_free(self, rank: int, entry: CacheEntry, nbytes: int) -> bool:
+        """Whether a snapshot of this size may take the entry's place."""
         id, retain = entry.id, self._retain
         if entry.users or id is None:
             return not entry.users
         if rank not in self._own:
             return id not in retain.on_peers
+        if id in retain.older and self._older_slots(nbytes):
+            return False
         may_complete = id.step > retain.floor and id.step not in retain.void
         return id not in retain.keep and not may_complete
 

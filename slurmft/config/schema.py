@@ -266,6 +266,9 @@ class Checkpoint(Section, frozen=True, kw_only=True):
     peer_replicas: Annotated[
         int, Meta(ge=0, le=8, description="Other hosts that hold a copy of each snapshot.")
     ] = 1
+    older_snapshots_gb: Annotated[
+        float, Meta(ge=0, le=1e6, description="A host's memory for two older snapshots. 0: none.")
+    ] = 16.0
     compression: Annotated[
         Literal["auto", "none", "zstd"], Meta(description="auto: none in a directory, else zstd.")
     ] = "auto"
@@ -330,7 +333,7 @@ class Health(Section, frozen=True, kw_only=True):
         int, Meta(ge=1, description="Crashes or hangs of one host in a day before its ranks move.")
     ] = 2
     max_cordons_per_hour: Annotated[
-        int, Meta(ge=0, description="Past this, or a quarter of the hosts, none is held to blame.")
+        int, Meta(ge=0, description="Past this for one cause, no more hosts are held to blame.")
     ] = 16
 
 

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from slurmft.config import Config
-from slurmft.control.snapshots.intervals import durable_seconds, young_daly_seconds
+from slurmft.control.snapshots.intervals import durable_seconds, snapshot_steps, young_daly_seconds
 from slurmft.plan import formulas
 from slurmft.plan.memory import Sizing, peak
-from slurmft.protocol.pins import SLOTS_PER_MIRROR, slots_per_rank
+from slurmft.protocol.pins import SLOTS_PER_MIRROR, older_budget_bytes, older_slots, slots_per_rank
 
 GB = 1e9
 INPUTS = (  # the keys of [assume] that a plan reads
@@ -61,8 +61,9 @@ def _chip_memory(config: Config, sizing: Sizing) -> Sheet:
 
 
 def _snapshot_every_steps(config: Config) -> int:
-    best = young_daly_seconds(config.assume.stall_seconds, formulas.job_mtbf_seconds(config))
-    return config.checkpoint.snapshot_every_steps or _steps(config, best)
+    step_seconds, mtbf = formulas.step_seconds(config), formulas.job_mtbf_seconds(config)
+    best = snapshot_steps(config.assume.stall_seconds, step_seconds, mtbf)
+    return config.checkpoint.snapshot_every_steps or best
 
 
 def _steps(config: Config, seconds: float) -> int:
@@ -93,8 +94,11 @@ def _tiers(config: Config, shard_bytes: int) -> Sheet:
     best = durable_seconds(upload_seconds, formulas.job_mtbf_seconds(config))
     every = config.checkpoint.durable_every_steps or _steps(config, best)
     snapshot_seconds = _snapshot_every_steps(config) * step_seconds
+    older = older_slots(older_budget_bytes(config), host_bytes)
+    slots = slots_per_rank(config) + older + mirrors * SLOTS_PER_MIRROR
     return {
-        "host_memory_bytes": host_bytes * (slots_per_rank(config) + mirrors * SLOTS_PER_MIRROR),
+        "host_memory_bytes": host_bytes * slots,
+        "older_snapshots_bytes": host_bytes * older,
         "peer_copy_seconds": mirrors * host_bytes / (assume.peer_gb_per_second * GB),
         "peer_bytes_per_second": mirrors * host_bytes / snapshot_seconds,
         "durable_every_steps": every,

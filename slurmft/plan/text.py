@@ -7,6 +7,7 @@ from slurmft.config import Config
 from slurmft.config.schema import Model
 from slurmft.plan.formulas import HELD_BYTES_PER_PARAMETER
 from slurmft.plan.sheet import GB, Sheet
+from slurmft.protocol.pins import OLDER_SLOTS
 from slurmft.report.text import LABEL_COLUMNS, Lines, duration
 
 COLUMNS = 100
@@ -79,6 +80,12 @@ def _memory(config: Config, sheet: Sheet) -> Lines:
     else:
         yield "chip memory", "not known for your own script"
     yield "host memory", f"up to {_size(sheet['host_memory_bytes'])} for slots and mirrors"
+    budget = f"checkpoint.older_snapshots_gb={config.checkpoint.older_snapshots_gb:g}"
+    if older := sheet["older_snapshots_bytes"]:
+        yield "", f"{_size(older)} of it for {OLDER_SLOTS} older snapshots, within {budget}"
+    else:
+        needed = _size(OLDER_SLOTS * sheet["shard_bytes"] * config.cluster.ranks_per_host)
+        yield "", f"a spike goes back to a checkpoint: older snapshots need {needed}, and {budget}"
 
 
 def _remedies(config: Config) -> Iterator[str]:

@@ -318,6 +318,7 @@ class Retain(Order, frozen=True):
     keep: list[SnapshotId]
     on_peers: list[SnapshotId]
     to_mirror: SnapshotId | None = None  # Also copy this snapshot from the mirrored hosts.
+    older: list[SnapshotId] = []  # Also keep these, where their budget has room for them.
 
 
 class Restore(Struct, frozen=True):

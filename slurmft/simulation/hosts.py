@@ -12,9 +12,10 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.manifest import merge
 from slurmft.checkpoint.slot import Slot
 from slurmft.control import events as ev
+from slurmft.plan import formulas
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
-from slurmft.protocol.pins import slots_per_rank
+from slurmft.protocol.pins import older_budget_bytes, older_slots, slots_per_rank
 from slurmft.simulation.clock import Pipe
 from slurmft.simulation.cluster import Cluster
 from slurmft.simulation.controller import Controller
@@ -36,7 +37,9 @@ class Host:
         self._cluster = cluster = fleet.cluster
         self._clock = cluster.clock
         self.name = name
-        self.cache = SnapshotCache(slots_per_rank(cluster.config), NoMemory)
+        config, budget = cluster.fitted, older_budget_bytes(cluster.fitted)
+        has_room = older_slots(budget, formulas.state_bytes(config) / formulas.hosts(config))
+        self.cache = SnapshotCache(slots_per_rank(config), NoMemory, budget if has_room else 0)
         join = msg.Join(name, 1, msg.Address(name, 0))
         self.machine = AgentMachine(join, ranks_per_host, self.cache)
         self.workers: dict[int, Worker] = {}  # the latest, whether or not they are alive

@@ -292,6 +292,7 @@ class MergedFleet(Fleet):
             return
         (job, retain), self._halted = self._halted, None
         pinned, generation = set(retain.keep), job.start.generation
+        pinned.update(retain.older if self._agent.cache.older_budget_bytes else ())
         copies = {id: some for id, some in self._copies.items() if id in pinned}
         for id, ranks in holdings:
             is_kept = id in pinned or id.step > retain.floor

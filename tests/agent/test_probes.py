@@ -381,13 +381,13 @@ def test_the_store_is_only_looked_at(tmp_path, monkeypatch):
 )
 def test_the_snapshots_must_fit_the_jobs_memory(machine, line, file):
     config = Config.load("llama3-405b")
-    assert readiness.slot_bytes(config, 5) == 405_853_388_800 * 12 * (5 + 2) // 2048
+    assert readiness.slot_bytes(config, 5) == 405_853_388_800 * 12 * (5 + 2 + 2) // 2048
     write(machine / "proc/self/cgroup", f"3:cpu:/other\n{line}")
     write(machine / "sys/fs/cgroup" / file, "max")
     assert probes.check_host_memory(config, 5) is None
     write(machine / "sys/fs/cgroup" / file, 15 * GIB)
     finding = probes.check_host_memory(config, 5)
-    assert finding.action == "note" and "15.5 GiB and the job has 15.0 GiB" in finding.evidence
+    assert finding.action == "note" and "19.9 GiB and the job has 15.0 GiB" in finding.evidence
 
 
 # Forks as the zygote does. Each fault changes one value, of one rank, in what torch really gives.

@@ -57,7 +57,8 @@ def test_the_405b_preset_fits_and_is_sized_from_its_real_shards():
     assert found["parameters"] == 405_853_388_800
     assert found["snapshot_bytes"] == 12 * found["parameters"]
     assert found["snapshot_bytes"] / 16_384 < found["shard_bytes"] < 300e6
-    assert found["host_memory_bytes"] == 8 * (5 + 2) * found["shard_bytes"]
+    assert found["host_memory_bytes"] == 8 * (5 + 2 + 2) * found["shard_bytes"]
+    assert found["older_snapshots_bytes"] == 8 * 2 * found["shard_bytes"]
     assert 1.05 < found["flops"] / found["rule_of_thumb"]["flops"] < 1.1
     chip = found["chip_memory"]
     assert chip["fits"] and chip["peak_bytes"] == sum(chip["parts_bytes"].values()) < 80e9
@@ -133,6 +134,7 @@ def test_tiers_follow_the_config():
     usual = plan(*REFERENCE)
     assert usual["snapshot_every_steps"] == 1 and usual["store_write_seconds"] == 48
     keys = ["peer_replicas=0", "snapshot_every_steps=100", "durable_every_steps=2"]
+    keys.append("older_snapshots_gb=9")  # Two would take 9.6.
     arguments = (*REFERENCE, "parallel.dp_replicas=2", *(f"checkpoint.{key}" for key in keys))
     changed = plan(*arguments)
     assert changed["snapshot_bytes"] == 2 * usual["snapshot_bytes"]

@@ -8,7 +8,7 @@ from slurmft.config import Config
 from slurmft.errors import Error
 from slurmft.health.findings import Finding
 from slurmft.health.hardware import size
-from slurmft.protocol.pins import SLOTS_PER_MIRROR
+from slurmft.protocol.pins import SLOTS_PER_MIRROR, older_budget_bytes, older_slots
 from slurmft.train import parameters
 
 
@@ -39,7 +39,8 @@ def slot_bytes(config: Config, slots_per_rank: int) -> int:
     hosts = max(1, config.parallel.world_size // config.cluster.ranks_per_host)
     mirrors = min(config.checkpoint.peer_replicas, hosts - 1)
     state_bytes = parameters.held(config.model) * parameters.SAVED_BYTES_PER_PARAMETER
-    return state_bytes * (slots_per_rank + mirrors * SLOTS_PER_MIRROR) // hosts
+    older = older_slots(older_budget_bytes(config), state_bytes / hosts)
+    return state_bytes * (slots_per_rank + older + mirrors * SLOTS_PER_MIRROR) // hosts
 
 
 def check_host_memory(config: Config, slots_per_rank: int) -> Finding | None:
@@ -56,5 +57,5 @@ def check_host_memory(config: Config, slots_per_rank: int) -> Finding | None:
         "note",
         "host memory cannot hold the snapshots",
         f"they need at least {size(needed)} and the job has {size(limit)}: ask Slurm for more "
-        "(--mem=0), use more hosts, or lower checkpoint.peer_replicas",
+        "(--mem=0), use more hosts, or lower checkpoint.peer_replicas or older_snapshots_gb",
     )

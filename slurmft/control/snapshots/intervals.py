@@ -11,10 +11,19 @@ from slurmft.protocol.messages import Cadence, StepDone
 FAILURE_KINDS = ("worker_exit", "host_lost", "hang", "run_killed")
 SAMPLES = 9  # their median outvotes the first few snapshots, which meet cold slots
 NOTICE_SECONDS = 1.0  # a new interval starts this far ahead, so that every rank hears in time
+# A stall this short is paid every few steps, so that a rollback lands close to where it aims.
+CHEAP_STALL_SECONDS, CHEAP_EVERY_STEPS, CHEAP_SHARE = 0.01, 12, 0.01
 
 
 def young_daly_seconds(cost_seconds: float, mtbf_seconds: float) -> float:
     return math.sqrt(2 * cost_seconds * mtbf_seconds)
+
+
+def snapshot_steps(stall_seconds: float, step_seconds: float, mtbf_seconds: float) -> int:
+    steps = young_daly_seconds(stall_seconds, mtbf_seconds) / step_seconds
+    if stall_seconds <= CHEAP_STALL_SECONDS:
+        steps = min(steps, max(CHEAP_EVERY_STEPS, stall_seconds / CHEAP_SHARE / step_seconds))
+    return max(1, round(steps))
 
 
 def durable_seconds(upload_seconds: float, mtbf_seconds: float) -> float:
@@ -31,15 +40,18 @@ class Intervals:
         self._step_seconds: deque[float] = deque(maxlen=SAMPLES)
         self._stalls: deque[float] = deque(maxlen=SAMPLES)
         self._stall_seconds: float | None = None  # a snapshot's stall comes with the next step
-        self._from_step = 0
+        self._from_step = self._failures = 0
+        self._counted = (0, 0)
         self.snapshot_every_steps = self._config.snapshot_every_steps or 1
 
     def mtbf_seconds(self) -> float:
         """The configured MTBF counts as one failure seen in that much time."""
         record = self._context.record
-        failures = sum(incident.kind in FAILURE_KINDS for incident in record.incidents)
+        if self._counted != (key := (len(record.incidents), record.generation)):
+            self._counted = key  # An incident's kind is settled before the next generation.
+            self._failures = sum(incident.kind in FAILURE_KINDS for incident in record.incidents)
         trained = record.seconds["useful"] + record.seconds["lost_work"]
-        return (self._config.mtbf_hours * 3600 + trained) / (1 + failures)
+        return (self._config.mtbf_hours * 3600 + trained) / (1 + self._failures)
 
     def on_generation(self) -> None:
         self._from_step, self._stall_seconds = 0, None
@@ -56,8 +68,7 @@ class Intervals:
         if self._config.snapshot_every_steps or len(self._stalls) < SAMPLES:
             return
         step_seconds = max(statistics.median(self._step_seconds or [0.0]), 1e-6)
-        seconds = young_daly_seconds(statistics.median(self._stalls), self.mtbf_seconds())
-        steps = max(1, round(seconds / step_seconds))
+        steps = snapshot_steps(statistics.median(self._stalls), step_seconds, self.mtbf_seconds())
         # Waste is flat near the optimum, so small changes are not worth announcing.
         if step >= self._from_step and not 0.75 < steps / self.snapshot_every_steps < 1.33:
             self.snapshot_every_steps = steps

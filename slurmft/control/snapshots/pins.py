@@ -11,7 +11,7 @@ from slurmft.checkpoint.ids import SnapshotId
 from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.protocol.messages import Retain
-from slurmft.protocol.pins import OWN_PINS, PEER_PINS, Pin
+from slurmft.protocol.pins import OLDER_SLOTS, OWN_PINS, PEER_PINS, Pin
 
 
 class Pins:
@@ -20,6 +20,7 @@ class Pins:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.snapshots: dict[Pin, SnapshotId | None] = dict.fromkeys(OWN_PINS + PEER_PINS)
+        self.older: list[SnapshotId] = []  # for a rollback, the oldest first
         self.restore_point: SnapshotId | None = None  # what the generation started from
         self.before_spike: list[int] = []  # the steps that a spike could take the run back to
 
@@ -29,11 +30,31 @@ class Pins:
             self.snapshots["mirrored"] = None
         self.snapshots["mirroring"] = None
         self.snapshots["newest"] = self.restore_point = restore
+        record = self._context.record
+        # A step that a person has named may be of another branch than the older snapshots.
+        if restore is None or (record.rollback_is_exact and record.rollback_step is not None):
+            self.older = []
+        if restore:
+            self.older = [id for id in self.older[: OLDER_SLOTS - 1] if id.step < restore.step]
+            self.older.append(restore)
+
+    def on_snapshot(self, id: SnapshotId) -> None:
+        """The oldest snapshot is let go once the next is from before any spike that could be seen.
+
+        So they stand still while an excursion is open.
+        """
+        self.snapshots["newest"] = id
+        reach = max(self.before_spike, default=id.step)
+        if len(self.older) == OLDER_SLOTS and self.older[1].step <= reach:
+            del self.older[0]
+        if len(self.older) < OLDER_SLOTS:
+            self.older.append(id)
 
     def on_adopted(self, retain: Retain) -> None:
         """Takes up the pins that the last controller had told the agents of."""
         self.snapshots["newest"] = next((id for id in retain.keep if id.step == retain.floor), None)
         self.snapshots["mirrored"] = next(iter(retain.on_peers), None)
+        self.older = list(retain.older)
 
     def in_memory(self, reasons: tuple[Pin, ...] = OWN_PINS + PEER_PINS) -> list[SnapshotId]:
         return [id for reason in reasons if (id := self.snapshots[reason])]

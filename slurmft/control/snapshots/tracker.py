@@ -34,9 +34,8 @@ class SnapshotTracker:
     def retain(self, to_mirror: SnapshotId | None = None) -> Retain:
         pins, barrier = self._uploads.pins, self._barrier
         keep, on_peers = [*pins.in_memory(), *self._context.record.saves], pins.in_memory(PEER_PINS)
-        return Retain(
-            self._generation, barrier.floor, sorted(barrier.void), keep, on_peers, to_mirror
-        )
+        void, older = sorted(barrier.void), list(pins.older)
+        return Retain(self._generation, barrier.floor, void, keep, on_peers, to_mirror, older)
 
     def on_restored(self, from_memory: bool) -> None:
         self._in_memory |= from_memory
@@ -46,7 +45,7 @@ class SnapshotTracker:
         """Returns whether the step is now complete."""
         complete, voided = self._barrier.add(host, message.step, message.taken, count)
         if complete:
-            self._pinned["newest"] = SnapshotId(self._generation, message.step)
+            self._uploads.pins.on_snapshot(SnapshotId(self._generation, message.step))
             self._in_memory = True
             self._uploads.on_snapshot(message.step)
             self._context.record.snapshots["memory"] = (message.step, self._context.now)
