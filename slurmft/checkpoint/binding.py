@@ -350,6 +350,10 @@ class Binding(walk.Walk):
             for grouping in [groupings.get(id(part)) or Grouping.of(part)]
         ]
         tree = self.match.tree(key, current, numbered=numbered)
+        resized = self._saved.own_values is None and not self.match.warm_start
+        if resized and loaders.is_loader(owner) and tree and "format" not in tree:
+            # The first format was the loader's own state, which does not tell its world size.
+            self.match.problems.append(f"{key} is a loader, which needs the same number of ranks")
         unsaved = {
             leaf_key
             for leaf_key, leaf in walk.leaves(key, current)

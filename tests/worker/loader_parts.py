@@ -1,5 +1,6 @@
 """Samplers, datasets and loaders of the kinds that people write, and loops that read them."""
 
+import functools
 import itertools
 import random
 
@@ -164,6 +165,25 @@ class KeepsAShardOpen(Sized):
         return float(self.shard[index % 4])
 
 
+class CachesItsDraws(Sized):
+    def __init__(self):
+        self.cache = {}
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = index + noise()
+        return self.cache[index]
+
+
+class Rewritten(Sized):
+    def __init__(self):
+        self.samples = np.zeros((SIZE, 2000))
+
+    def __getitem__(self, index):
+        self.samples[index, 7] += noise()
+        return index + self.samples[index, 7]
+
+
 def share():
     """This worker's samples. Workers get unequal numbers of batches."""
     info = get_worker_info()
@@ -224,6 +244,8 @@ MAPS = {
     "reshuffled": Reshuffled,
     "counts reads": CountsReads,
     "keeps a shard open": KeepsAShardOpen,
+    "caches its draws": CachesItsDraws,
+    "rewritten": Rewritten,
 }
 STREAMS = {
     "stream": Stream,
@@ -252,7 +274,15 @@ class ReadOnce(IterableDataset):
         return itertools.islice(self.source, SIZE)
 
 
-UNREPEATABLE = {"unseeded": Unseeded, "read once": ReadOnce}
+class Memoized(Sized):
+    def __init__(self):
+        self.sample = functools.cache(lambda index: index + noise())
+
+    def __getitem__(self, index):
+        return self.sample(index)
+
+
+UNREPEATABLE = {"unseeded": Unseeded, "read once": ReadOnce, "memoized": Memoized}
 
 
 def prepared(loader, **options):

@@ -13,7 +13,7 @@ from tests.worker.lives import live
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(set_vital|fork|worker)")]
 LOOPS, STEPS = 26, 12
 EPOCH_STEPS = data.SIZE // data.BATCH
-REFUSED_AS = {"unseeded": "Unseeded", "read once": "ReadOnce"}
+REFUSED_AS = {"unseeded": "Unseeded", "read once": "ReadOnce", "memoized": "Memoized"}
 
 
 def dealt(options, number, salt):
@@ -30,7 +30,7 @@ def draw(number):
         "sampler": dealt(data.SAMPLERS, number, "sampler"),
         "workers": dealt([*data.WORKERS, "none", "none"], number, "workers"),
     }
-    if loader["dataset"] == "read once":  # Each new worker would get a copy, which does repeat.
+    if loader["dataset"] in ("read once", "memoized"):  # A new worker's copy does repeat.
         loader["workers"] = "none"
     steps = [*range(STEPS), *[EPOCH_STEPS, 2 * EPOCH_STEPS] * 3]
     return {

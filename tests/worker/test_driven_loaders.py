@@ -22,7 +22,7 @@ class Heaviest:
 
 def prioritized(sampler):
     """Each step lowers a few weights among thousands."""
-    batches = Batches(DataLoader(range(5000), 3, sampler=sampler))
+    batches = Batches(DataLoader(range(200_000), 3, sampler=sampler))
 
     def step(index):
         for sample in (batch := batches.at(index).tolist()):
@@ -63,6 +63,8 @@ LOOPS = {
     "a tensor of weights": lambda: prioritized(WeightedRandomSampler(WEIGHTS, 12)),
     "an array of weights": lambda: prioritized(Heaviest(np.array(WEIGHTS))),
     "a list of weights": lambda: prioritized(Heaviest(list(WEIGHTS))),
+    "a long array": lambda: prioritized(Heaviest(np.array(WEIGHTS + [1e-9] * 135_000))),
+    "a long list": lambda: prioritized(Heaviest(WEIGHTS + [1e-9] * 15_000)),
     "a batch that grows": ramped,
     "an iterator that outlives the restore": iterated_by_the_script,
 }

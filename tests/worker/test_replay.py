@@ -78,6 +78,7 @@ def test_each_part_gives_a_plain_loops_batches_through_resumes(choice, tmp_path)
     [
         ("torch", "augmented", "two", False),
         ("torch", "by epoch", "persistent", False),
+        ("torch", "caches its draws", "persistent", False),
         ("torch", "shuffle buffer", "persistent", True),
         ("torchdata", "stream", "one", False),  # torchdata alone loses batches at a second resume.
         ("torchdata", "stream", "one", True),
@@ -293,9 +294,11 @@ class Secure(parts.Plain):
 
 
 def test_what_cannot_repeat_is_refused_by_name_unless_exactness_is_waived():
-    for dataset, name in (("unseeded", "Unseeded"), ("read once", "ReadOnce")):
-        with pytest.raises(InputError, match=f"{name}.* gave another first batch"):
+    for dataset, kind in parts.UNREPEATABLE.items():
+        with pytest.raises(InputError, match=f"{kind.__name__}.*exact=False"):
             Batches(make_loader(dataset=dataset)).at(0)
+    with pytest.raises(InputError, match="Memoized cannot be resumed exactly"):
+        Batches(make_loader(dataset="memoized", workers="persistent")).at(0)
     with pytest.raises(InputError, match=r"loader\.dataset\.dice is a random\.SystemRandom"):
         Batches(DataLoader(Secure()))
     with pytest.raises(InputError, match="in_order=False"):
@@ -304,6 +307,30 @@ def test_what_cannot_repeat_is_refused_by_name_unless_exactness_is_waived():
     old.at(1)
     new.load_state_dict(old.state_dict())
     assert new.at(2).floor().tolist() == [4, 5]
+
+
+class Pictures(parts.CachesItsDraws):
+    def __init__(self, random):
+        self.cache, self.make = {}, torch.rand if random else torch.ones
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = self.make(100_000)
+        return self.cache[index]
+
+
+def test_a_large_cache_is_left_alone_unless_it_holds_random_draws():
+    plain = Batches(DataLoader(Pictures(random=False), 2))
+    assert plain.at(7).sum() == 200_000 and len(plain.cursor.state_dict()["own"].value) < 100_000
+    with pytest.raises(InputError, match=r"dataset\.cache cannot be resumed exactly"):
+        Batches(DataLoader(Pictures(random=True), 2)).at(7)
+
+
+def test_a_dataset_may_hold_a_list_that_contains_itself():
+    dataset = parts.Plain()
+    dataset.loop = []
+    dataset.loop.append(dataset.loop)
+    assert Batches(DataLoader(dataset, 2)).at(1).tolist() == [2, 3]
 
 
 class Lines(IterableDataset):

@@ -5,8 +5,8 @@ value by its path, such as `loader.sampler.ids`. Generators are always saved. An
 saved once it has changed, so settings and data stay as the script built them.
 
 A large list or array, and any in a map-style dataset, is watched through a sample of its items.
-That sees a shuffle, and may miss a single change. The batch's fingerprint is there for whatever
-this file misses.
+That sees a shuffle, and may miss a single change, so a sampler's are also compared whole at each
+save. `probe` finds what matters in a dataset, and the batch's fingerprint is there for the rest.
 """
 
 import copy
@@ -38,6 +38,8 @@ DERIVED_BYTES = 1 << 20  # A larger value that the loader was not built with is 
 MAX_BYTES = 1 << 28
 WATCHED_BYTES, WATCHED_ITEMS = 1 << 20, 1 << 14  # Up to these sizes, a scan reads every item.
 
+WAY_OUT = "To train on it without an exact resume, use slurmft.Batches(loader, exact=False)"
+
 GLOBALS = {
     "torch": torch.default_generator,
     "random": random.random.__self__,  # type: ignore[attr-defined]
@@ -49,7 +51,7 @@ _SCALARS = (type(None), int, float, str, bytes, np.generic, PurePath, range)
 _SEQUENCES = (list, tuple, deque)
 _CONTAINERS = (*_SEQUENCES, dict, set, np.ndarray, torch.Tensor)
 _THIS_PROCESS = "slurmft.this_process"
-_PERMUTATION, _IN_PLACE = "slurmft.permutation", "slurmft.in_place"
+_PERMUTATION, _IN_PLACE, _ESSENTIAL = "slurmft.permutation", "slurmft.in_place", "slurmft.essential"
 # These belong to the process or to the training, though a loader may refer to them.
 _FOREIGN = (
     *("slurmft.", "logging", "threading", "multiprocessing", "concurrent.", "queue", "enum"),
@@ -76,13 +78,17 @@ class Cell(NamedTuple):
 class Attributes:
     """Owns the cells that the last scan saw, their first values, and which of them have changed."""
 
-    def __init__(self, root: Any, *, rewinds: bool = True) -> None:
-        self._root = root
+    def __init__(self, root: Any, *, rewinds: bool = True, thorough: bool = False) -> None:
+        """`thorough` watches and copies a dataset's containers of up to a megabyte, too."""
+        self._root, self._thorough = root, thorough
         self._places: dict[int, int] = {}  # Each listed object's first place, which is its name.
         self._first_generators: set[str] | None = None
         self._walk()
         self._first_generators = set(self.generators)
-        self._copies = {key: _copy(cell) for key, cell in self._cells.items()} if rewinds else {}
+        copied = self._cells.items() if rewinds else ()
+        self._copies = {key: _copy(cell, thorough) for key, cell in copied}
+        self._wholes = {key: _whole(key, cell) for key, cell in self._cells.items()}
+        self.essential: set[str] = set()  # A dataset's containers that are more than a cache.
         self._objects = {key: cell.value for key, cell in self._cells.items()}
         self.changed: set[str] = set()
         self.driven: set[str] = set()  # The cells that the script or `set_epoch` has changed.
@@ -92,23 +98,37 @@ class Attributes:
             if (setting := _setting(cell)) is not None
         }
 
-    def scan(self) -> list[str]:
-        """The cells that have changed since the last scan."""
+    def scan(self, *, whole: bool = False) -> list[str]:
+        """The cells that have changed since the last scan. `whole` reads samplers' long lists."""
         old = self._cells
         self._walk()
         keys = [
             key
             for key, cell in self._cells.items()
-            if key not in old or not _same(old[key].sample, cell.sample)
+            if key not in old
+            or not _same(old[key].sample, cell.sample)
+            or (whole and not _is_still(cell.value, self._wholes.get(key)))
         ]
         self.changed.update(keys)
+        self._wholes |= {key: _whole(key, self._cells[key]) for key in keys}
         return keys
 
-    def scan_driven(self) -> Frozen:
+    def scan_driven(self, *, whole: bool = False) -> Frozen:
         """The new values that something other than reading a batch has given to cells."""
-        found = self._freeze(self.scan())
+        found = self._freeze(self.scan(whole=whole))
         self.driven.update(found)
         return found
+
+    def make_essential(self, other: "Attributes", keys: Iterable[str]) -> Frozen:
+        """Has the cells that `other` knows by these keys saved with every batch from now on."""
+        places = {(id(cell.holder), cell.name) for cell in map(other._cells.__getitem__, keys)}
+        self.scan()
+        self.essential |= {k for k, c in self._cells.items() if (id(c.holder), c.name) in places}
+        self.changed |= self.essential
+        for key in self.essential:
+            if self._copies.get(key) is _UNKNOWN:
+                self._copies[key] = _copy(self._cells[key], thorough=True)
+        return self._capture_essential()
 
     def generator_states(self) -> Frozen:
         return {key: freeze(generator) for key, generator in self.generators.items()}
@@ -118,12 +138,22 @@ class Attributes:
         found = self._freeze(self.changed - self.driven)
         for key in self.driven:
             found |= self._freeze([key])
-        return found | self.generator_states()
+        return found | self._capture_essential() | self.generator_states()
 
     def capture_small(self) -> Frozen:
         """Every generator, and what reading samples may have changed in a map-style dataset."""
         keys = [key for key in self.changed - self.driven if self._is_passive(key)]
-        return self._freeze(keys, SMALL_BYTES) | self.generator_states()
+        return self._freeze(keys, SMALL_BYTES) | self._capture_essential() | self.generator_states()
+
+    def _capture_essential(self) -> Frozen:
+        found = self._freeze(keys := self.essential & self._cells.keys(), DERIVED_BYTES)
+        if lost := keys - found.keys():
+            raise InputError(
+                f"{min(lost)} cannot be resumed exactly: reading samples changes it, later batches "
+                f"depend on it, and it is not plain data of at most {DERIVED_BYTES >> 20} MiB. "
+                f"{WAY_OUT}"
+            )
+        return found
 
     def kind_of(self, key: str) -> str:
         if key not in self._cells:
@@ -137,9 +167,13 @@ class Attributes:
                 thaw(frozen[key], self.generators[key])
                 continue
             value = thaw(frozen[key])
+            if isinstance(value, dict) and _ESSENTIAL in value:
+                value = value[_ESSENTIAL]
+                self.essential.add(key)
+                self.changed.add(key)
             if isinstance(value, rng.GENERATORS):
                 self._set(key, value)
-            elif passive or key in self.driven or not self._is_passive(key):
+            elif passive or not self._may_be_cache(key):
                 if isinstance(value, str) and value == _THIS_PROCESS:
                     value = os.getpid()
                 if in_place := isinstance(value, dict) and _IN_PLACE in value:
@@ -155,13 +189,12 @@ class Attributes:
 
     def rewind(self, frozen: Frozen, *, passive: bool = True) -> None:
         """Applies a capture, and gives their first values to the cells that changed after it."""
-        self.scan()
+        self.scan(whole=True)
         keys = self.changed - frozen.keys()
         driven = (self._freeze([key]) for key in keys & self.driven)
         for key in set(self._freeze(keys - self.driven)).union(*driven):
             first = self._copies.get(key, _ABSENT)
-            wanted = passive or key in self.driven or not self._is_passive(key)
-            if wanted and first is not _UNKNOWN:
+            if (passive or not self._may_be_cache(key)) and first is not _UNKNOWN:
                 self._set(key, _copy_of(first), in_place=True)
                 keys.discard(key)
         # A generator that the loader has made since goes too, unless a flag may still promise it.
@@ -178,6 +211,9 @@ class Attributes:
             first = self._copies.get(key, _ABSENT)
             if first is not _UNKNOWN and self._freeze([key]):
                 self._set(key, _copy_of(first), in_place=True)
+
+    def _may_be_cache(self, key: str) -> bool:
+        return self._is_passive(key) and key not in self.driven and key not in self.essential
 
     def _is_passive(self, key: str) -> bool:
         if cell := self._cells.get(key):
@@ -218,7 +254,8 @@ class Attributes:
                 value = {_PERMUTATION: [places[id(item)] for item in value]}
         if _size(value) > limit:
             raise ValueError(key)
-        return freeze({_IN_PLACE: value} if cell.value is self._objects.get(key) else value)
+        value = {_IN_PLACE: value} if cell.value is self._objects.get(key) else value
+        return freeze({_ESSENTIAL: value} if key in self.essential else value)
 
     def _set(self, key: str, value: Any, in_place: bool = False) -> None:
         """`in_place` fills the container that the cell began with, which others may refer to."""
@@ -226,6 +263,8 @@ class Attributes:
         holder = self._holders.get(parent, (None,))[0]
         if cell := self._cells.get(key):
             holder, name = cell.holder, cell.name
+            if self._wholes.get(key) is not None:  # The next scan might not see the change.
+                self._cells[key] = cell._replace(sample=_UNKNOWN)
         first = self._objects.get(key)
         if in_place and type(first) is type(value) and _fill(first, value):
             value = first
@@ -276,7 +315,8 @@ class Attributes:
                         seen.add(id(value))
                         queue.append((key, value, inner))
                     if settable and not (has_parts and isinstance(value, dict)):
-                        sample = _sample(value), None if inner else _witness(value)
+                        watched = self._thorough or not inner
+                        sample = _sample(value), _witness(value) if watched else None
                         cells[key] = Cell(holder, name, value, sample, inner)
 
     def _fields_of(self, holder: Any) -> Iterator[tuple[Any, Any, bool]]:
@@ -420,12 +460,32 @@ def _witness(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         readable = value.flags.c_contiguous and not value.dtype.hasobject
         whole = readable and 0 < value.nbytes <= WATCHED_BYTES
-        return crc32c(value.reshape(-1).view(np.uint8).data) if whole else None
+        return _checksum(value) if whole else None
     items = value.values() if isinstance(value, dict) else value
     if len(items) <= WATCHED_ITEMS and type(next(iter(items), None)) in (int, float):
         with suppress(TypeError):
             return hash(tuple(items))
     return None
+
+
+def _whole(key: str, cell: Cell) -> Any:
+    """What tells of any change in a sampler's array or list that is too large for `_witness`."""
+    value = cell.value
+    if cell.passive or "sampler" not in key:
+        return None
+    if type(value) is list and WATCHED_ITEMS < len(value) <= MAX_BYTES // 4:
+        return value.copy() if type(value[0]) in (int, float) else None
+    if isinstance(value, np.ndarray) and _is_data(value) and not value.dtype.hasobject:
+        return _checksum(value) if WATCHED_BYTES < value.nbytes <= MAX_BYTES else None
+    return None
+
+
+def _is_still(value: Any, whole: Any) -> bool:
+    return whole is None or bool(whole == (value if type(whole) is list else _checksum(value)))
+
+
+def _checksum(array: np.ndarray) -> int:
+    return crc32c(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -464,17 +524,19 @@ def _size(value: Any, depth: int = 4) -> int:
     return len(value) * sum(sizes) // len(sizes)
 
 
-def _is_nested(items: list[Any]) -> bool:
+def _is_nested(items: list[Any], depth: int = 4) -> bool:
     """Whether it holds lists of indices, as buckets are, which may be shuffled themselves."""
     first = items[0] if items else None
-    return type(first) is list and bool(first) and type(first[0]) in (int, list)
+    if not (depth and type(first) is list and first):
+        return False
+    return type(first[0]) is int or _is_nested(first, depth - 1)
 
 
 def _holds_samples(items: list[Any], limit: int) -> bool:
     return 0 < 4 * len(items) <= limit and type(items[0]) is not int and not _is_nested(items)
 
 
-def _copy(cell: Cell) -> Any:
+def _copy(cell: Cell, thorough: bool) -> Any:
     """A cell's first value, unless it is so large that it must be the data itself."""
     value = cell.value
     if isinstance(value, _SCALARS) or type(value) is itertools.count:
@@ -484,7 +546,8 @@ def _copy(cell: Cell) -> Any:
     orders = not cell.passive or hasattr(cell.holder, "set_epoch")
     flat = isinstance(value, list) and not _is_nested(value)
     size = 4 * len(value) if flat else _size(value)
-    return _copy_of(value) if size <= (MAX_BYTES if orders else SMALL_BYTES) else _UNKNOWN
+    limit = DERIVED_BYTES if thorough else MAX_BYTES if orders else SMALL_BYTES
+    return _copy_of(value) if size <= limit else _UNKNOWN
 
 
 def _copy_of(value: Any) -> Any:

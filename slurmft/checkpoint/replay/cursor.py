@@ -19,9 +19,10 @@ import msgspec
 from msgspec import Struct, field
 from torch.utils.data import DataLoader
 
-from slurmft.checkpoint.replay.attributes import GLOBALS, Attributes
+from slurmft.checkpoint.replay.attributes import GLOBALS, WAY_OUT, Attributes
 from slurmft.checkpoint.replay.fingerprint import fingerprint, ledger
 from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
+from slurmft.checkpoint.replay.probe import PROBED, Probe
 from slurmft.checkpoint.replay.tap import Tap
 from slurmft.checkpoint.replay.tape import Recording, Tape
 from slurmft.errors import InputError, MismatchError
@@ -35,7 +36,6 @@ Way = Literal["indices", "indices and counters", "own state", "reading"]
 log = logging.getLogger(__name__)
 
 _STOCK_ITERATION = ("torch.utils.data.", "torchdata.stateful_dataloader.")
-_WAY_OUT = "To train on it without an exact resume, use slurmft.Batches(loader, exact=False)"
 
 
 class Mark(Struct):
@@ -68,6 +68,7 @@ class Record(Struct):
     openings: dict[str, dict[int, bytes]] = {}
     generators: Frozen = {}  # As they were when it was saved.
     driven: set[str] = set()
+    first: bool = False  # It is the run's first epoch.
     trusted: bytes | None = None  # The loader's own state, in an epoch whose start nobody saw.
 
 
@@ -106,8 +107,9 @@ class Cursor:
     def open(self, epoch: int | None) -> None:
         """Begins an epoch. With a number, it calls `set_epoch` on each part that has it."""
         self._close()
-        self.attributes.scan_driven()
+        self.attributes.scan_driven(whole=True)
         previous, self.record = self.record, Record(Start(self.attributes.capture(), epoch))
+        self.record.first = not (previous.start.values or previous.position or previous.trusted)
         self.record.start.quiet = self._made_early and not previous.start.values
         for path, tap in self._taps.items():
             if getattr(tap.loader, "next_iter_state", None):  # The script has loaded a state.
@@ -161,7 +163,7 @@ class Cursor:
         elif record.trusted is not None:
             record.trusted = freeze(self.loader.state_dict())
         else:
-            self._tape.note(attributes.scan_driven())
+            self._tape.note(attributes.scan_driven(whole=True))
         own = attributes.generators.items()
         first = self._first_reread()
         marks = {
@@ -191,7 +193,7 @@ class Cursor:
         if record.marks:  # If the script makes these changes again, a scan must see them.
             attributes.undo(later - driven.keys())
         attributes.apply(driven | record.generators)
-        attributes.scan()
+        attributes.scan(whole=True)
 
     def resume(self, complaint: Callable[[], str] | None) -> tuple[Any, Frozen]:
         """Reads up to the record's place. Returns the last batch, and the script's later changes.
@@ -199,7 +201,7 @@ class Cursor:
         If no way gives the saved batch, `complaint` says why, or else the data may have changed.
         """
         attributes, record = self.attributes, self.record
-        changes = attributes.scan_driven()
+        changes = attributes.scan_driven(whole=True)
         outer, batch = attributes.generator_states(), END
         if record.trusted is not None:
             self._resume_trusted()
@@ -220,7 +222,7 @@ class Cursor:
                 f"{self.name} cannot be resumed exactly: started again from the same state, "
                 f"{self._source()} gave another first batch. It draws from a generator that is not "
                 "seeded, keeps its place outside its attributes, or reads data that changes. "
-                f"{_WAY_OUT}"
+                f"{WAY_OUT}"
             )
 
         self.record.generators = self.attributes.generator_states()
@@ -310,6 +312,10 @@ class Cursor:
         self._saved_values, self._passive = values or {}, passive
         self._quiet = self.record.start.quiet
         self._has_own_state: bool | None = None
+        self._probe: Probe | None = None
+        if self._core:
+            is_early = self.record.first and self.record.position <= max(PROBED)
+            self._core.probes = self._by_index and self.exact and is_early
 
     def _begin(self, start: Start) -> None:
         self._set_epoch(start.epoch)
@@ -375,6 +381,9 @@ class Cursor:
             mark.values = saved or attributes.capture_small()
         batch = next(batches) if self._by_index else self._tape.next(batches)
         mark.fingerprint = fingerprint(batch)
+        if probe := self._probe:
+            self._probe = None
+            mark.values |= probe.finish(batch, attributes)
         self.record.marks[self._count] = mark
         self._count += 1
         return batch
@@ -383,7 +392,12 @@ class Cursor:
         if self.record.trusted is not None:
             return next(indices)
         self._pass_over(indices)
-        return self._tape.next(indices)
+        index, core = self._tape.next(indices), self._core
+        assert core
+        is_new = self._count in PROBED and self._count >= self.record.position
+        if is_new and core.probes and not core.loader.num_workers:
+            self._probe = Probe(core.loader.dataset, core.loader.collate_fn, core.reader(index))
+        return index
 
     def _pass_over(self, items: Iterator[Any]) -> None:
         if count := self._unread:
@@ -433,7 +447,7 @@ class Cursor:
             if tap.loader.num_workers > 1 and not getattr(tap.loader, "in_order", True):
                 reasons.append(f"{path} has in_order=False, so timing decides its order")
         if reasons:
-            raise InputError(f"{self.name} cannot be resumed exactly: {reasons[0]}. {_WAY_OUT}")
+            raise InputError(f"{self.name} cannot be resumed exactly: {reasons[0]}. {WAY_OUT}")
 
 
 def has_own_state(loader: Any) -> bool:

@@ -1,13 +1,16 @@
 """Stands between a torch DataLoader and its iterators, for as long as a cursor is reading it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from slurmft.checkpoint.replay.workers import Stamped, WorkerSetup
 from slurmft.torch_private.required import (
+    DATASET_KIND,
     LOADER_ITERATOR,
     LOADER_ITERATOR_UNUSED,
     LOADER_NEW_ITERATOR,
@@ -30,7 +33,7 @@ class Tap:
         self.around_start: Callable[[Callable[[], Any]], Any] = lambda start: start()
         self.states: dict[int, bytes] = {}
         self.openings: dict[int, bytes] = {}  # The states as the epoch began.
-        self.active = self.passive = self.late = False
+        self.active = self.passive = self.late = self.probes = False
 
     @property
     def is_stream(self) -> bool:
@@ -45,6 +48,13 @@ class Tap:
     def has_iterator(self) -> bool:
         iterator = getattr(self.loader, LOADER_ITERATOR)
         return isinstance(iterator, _Iterator) and iterator.is_of(self)
+
+    def reader(self, index: Any) -> Callable[[], Any]:
+        """Makes the batch of a map-style dataset for one item of the sampler, in this process."""
+        loader, kind = self.loader, getattr(torch.utils.data, DATASET_KIND)
+        batched = loader.batch_sampler is not None
+        fetcher = kind.create_fetcher(kind.Map, loader.dataset, batched, loader.collate_fn, False)
+        return functools.partial(fetcher.fetch, index)
 
     def drop_iterator(self) -> None:
         setattr(self.loader, LOADER_ITERATOR, None)
@@ -70,6 +80,9 @@ class Tap:
         changed: dict[str, Any] = {}
         if loader.num_workers:
             setup = WorkerSetup(loader, dict(self.states), self.passive, self.late)
+            # What a worker's reads leave behind matters only if it can get a sample again.
+            again = loader.persistent_workers or getattr(loader.sampler, "replacement", False)
+            setup.probes = bool(self.probes and again)
             changed["worker_init_fn"], setup.idle_epochs = setup, idle_epochs
         if self.on_index:
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"

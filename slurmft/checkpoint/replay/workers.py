@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from slurmft.checkpoint.replay.attributes import GLOBALS, Attributes
 from slurmft.checkpoint.replay.frozen import Frozen
+from slurmft.checkpoint.replay.probe import PROBED, Probe, readers
 from slurmft.torch_private import required
 
 
@@ -37,6 +38,8 @@ class WorkerSetup:
         self._states, self._passive, self._late = states, passive, late
         self._attributes: Attributes | None = None
         self.idle_epochs = 0  # How many are only begun, so as to start the workers.
+        self.probes = False
+        self._fetched = 0
 
     def __call__(self, worker: int) -> None:
         if self._own_setup:
@@ -58,9 +61,7 @@ class WorkerSetup:
 
     def _open(self, dataset: Any, collate: Any, make: Callable[[], Any]) -> Any:
         if self._attributes is None:
-            parts = object.__new__(DataLoader)
-            vars(parts).update(dataset=dataset, collate_fn=collate)
-            self._attributes = Attributes(parts, rewinds=self._persistent)
+            self._attributes = Attributes(readers(dataset, collate), rewinds=self._persistent)
             self._seeded = self._attributes.generator_states()
         attributes: Attributes = self._attributes
         state: Frozen | None = None
@@ -83,12 +84,17 @@ class WorkerSetup:
             if state and self._late:
                 attributes.apply(state, passive=self._passive)
             state, batches = None, []
+            is_probed = self.probes and self._fetched in PROBED
+            probe = Probe(dataset, collate, lambda: fetch(index)) if is_probed else None
+            self._fetched += 1
             try:
                 batches.append(fetch(index))
             except StopIteration:
                 if not (is_stream and self._persistent):
                     raise
                 ended = True
+            if probe:
+                probe.finish(batches[0], attributes)
             attributes.scan()
             after = self._stamp(attributes.capture() if ended else attributes.capture_small())
             first, opening = opening, b""
