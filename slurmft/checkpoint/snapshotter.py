@@ -13,7 +13,17 @@ import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slurmft.checkpoint import buckets, declared, loaders, restore, rng, shard, tensors, values
+from slurmft.checkpoint import (
+    buckets,
+    corpora,
+    declared,
+    loaders,
+    restore,
+    rng,
+    shard,
+    tensors,
+    values,
+)
 from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.changes import Form, History
@@ -225,6 +235,8 @@ class Snapshotter:
         """The second half of a load, which changes the state. Returns the data state."""
         data_state = dict(opened.run())
         saved = data_state.pop(declared.KEY, None)
+        listed = data_state.pop(corpora.KEY, {})
+        corpora.on_restored({} if warm_start else listed)
         if self.declared and not warm_start:
             self.declared.on_restored(self._state, saved)
         return data_state
@@ -239,6 +251,8 @@ class Snapshotter:
     ) -> tuple[Sources, Layout, Sections]:
         if self.declared and self.declared.at_start:
             data_state = (data_state or {}) | {declared.KEY: self.declared.at_start}
+        if listed := corpora.in_use():
+            data_state = (data_state or {}) | {corpora.KEY: listed}
         capture = Capture(self._state, survey)
         sources = Sources(capture)
         if self._layout is None or not self._layout.holds(sources):

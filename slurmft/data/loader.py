@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from slurmft.checkpoint import corpora
 from slurmft.config.schema import Dtype
 from slurmft.data.catalog import USED_SUFFIX, Catalog
 from slurmft.data.samples import Samples, Split
@@ -109,6 +110,12 @@ class DataLoader:
                     raise
                 log.warning("slurmft: the list of data files is not kept: %s", error)
         self._stream = self._samples.stream
+        if file is None and split == "train":
+            found = [(source.path, source.tokens) for source in self._stream.sources]
+            digest = blake2b(ascii(found).encode(), digest_size=8).hexdigest()
+            asked = ascii([os.path.abspath(path) for path in paths])
+            name = f"{asked[:200]} ({blake2b(asked.encode(), digest_size=4).hexdigest()})"
+            corpora.follow(self, name, f"{len(found):,} files (digest {digest})")
         self._sample_tokens = seq_len + 1
         self._global_batch = global_batch
         self._rows = range(

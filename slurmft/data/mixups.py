@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from slurmft.data.source import Source
-from slurmft.data.vocabulary import BYTES
+from slurmft.data.vocabulary import BYTES, of_tokenizer
 from slurmft.errors import InputError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -52,3 +52,22 @@ def check_tokenizers(sources: Iterable[Source]) -> None:
             f"{one} and {other} have the tokens of different tokenizers: pass the same "
             "--tokenizer to `slurmft tokenize` for both"
         )
+
+
+def check_pretrained(sources: Iterable[Source], model: str, tokenizer_json: bytes) -> None:
+    """Refuses the files that `slurmft tokenize` wrote with another tokenizer than the model's."""
+    known = {s.vocabulary: s.path for s in sources if s.vocabulary and s.vocabulary != BYTES}
+    if not (known and tokenizer_json):
+        return
+    from tokenizers import Tokenizer
+
+    try:
+        own = of_tokenizer(model, Tokenizer.from_buffer(tokenizer_json))
+    except Exception as error:  # The library has no narrower class.
+        raise InputError(f"the tokenizer.json of {model} cannot be read: {error}") from None
+    for vocabulary, path in known.items():
+        if vocabulary.digest != own.digest:
+            raise InputError(
+                f"{path} has the tokens of {vocabulary.name}, which are not those that "
+                f"model.pretrained knows: run `slurmft tokenize --tokenizer {model}` for it"
+            )

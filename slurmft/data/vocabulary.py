@@ -1,6 +1,9 @@
 """PREFIX.vocabulary.json, which says whose tokens a pair from `slurmft tokenize` holds."""
 
+import json
+from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -23,6 +26,12 @@ class _Stored(msgspec.Struct):
     version: int
     tokens: int
     vocabulary: Vocabulary
+
+
+def of_tokenizer(name: str, tokenizer: Any) -> Vocabulary:
+    """Added tokens do not count: a chat model's tokenizer is its base model's, but for those."""
+    tokens = json.dumps(sorted(tokenizer.get_vocab(with_added_tokens=False).items()))
+    return Vocabulary(name, blake2b(tokens.encode(), digest_size=8).hexdigest())
 
 
 def encode(vocabulary: Vocabulary, tokens: int) -> bytes:

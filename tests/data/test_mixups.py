@@ -1,14 +1,18 @@
 """Data that would quietly be other than what its owner meant."""
 
+import gc
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from slurmft import Config, DataLoader
+from slurmft import Checkpointer, Config, DataLoader
 from slurmft.cli import main
+from slurmft.data.catalog import Catalog
 from slurmft.data.corpus import survey
-from slurmft.errors import InputError
+from slurmft.data.mixups import check_pretrained
+from slurmft.errors import InputError, MismatchError
 from tests.data import megatron
 
 
@@ -83,6 +87,10 @@ def test_the_files_of_two_tokenizers_are_refused(tmp_path, monkeypatch):
 
     load("data/one", "data/same", megatron.write("unlabelled", [0, 1]))
     load("bytes", "a.txt")
+    (sources,) = Catalog(dtype="").sources(["data/one"])
+    check_pretrained(sources, "lab/llama", (tmp_path / "same.json").read_bytes())
+    with pytest.raises(InputError, match=r"tokens of one\.json.*--tokenizer lab/llama"):
+        check_pretrained(sources, "lab/llama", (tmp_path / "other.json").read_bytes())
     for paths in (
         ["data"],
         ["data/one", "data/other"],
@@ -112,3 +120,26 @@ def test_a_pretrained_model_is_not_trained_on_bytes(tmp_path):
     with pytest.raises(InputError, match="tokenize --tokenizer lab/llama"):
         survey(config)
     assert survey(config, resuming=True).fingerprint, "a run goes on as it began"
+
+
+@pytest.mark.parametrize("made_first", [True, False])
+def test_a_file_that_joins_a_folder_stops_a_resume_with_no_catalog(tmp_path, made_first):
+    def resume(**options):
+        def make():
+            return DataLoader(tmp_path / "data", seq_len=4, global_batch=2, **options)
+
+        loader = made_first and make()
+        with Checkpointer(tmp_path / "store", {"step": 0}) as checkpointer:
+            step = checkpointer.restore() or 0
+            next(loader := loader or make())
+            checkpointer.save(step + 1)
+
+    (tmp_path / "data").mkdir()
+    megatron.write(tmp_path / "data" / "a", range(100))
+    resume()
+    resume()
+    megatron.write(tmp_path / "data" / "b", range(100))
+    with pytest.raises(MismatchError, match=r"gave 1 files .* now gives 2 files"):
+        resume()
+    gc.collect()  # The refused loader is gone, as it would be in a new process.
+    resume(catalog=tmp_path / "catalog.json")

@@ -4,13 +4,12 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from slurmft.data.vocabulary import BYTES, Vocabulary
+from slurmft.data.vocabulary import BYTES, Vocabulary, of_tokenizer
 from slurmft.errors import InputError
 
 CONTEXT_CHARS = 256
@@ -83,9 +82,7 @@ class HuggingFace:
             tokenizer.model.dropout = None
         tokenizer.encode_special_tokens = not special_in_text
         self.vocab_size: int = max(tokenizer.get_vocab().values(), default=0) + 1
-        # A chat model's tokenizer is its base model's, with other special tokens.
-        tokens = json.dumps(sorted(tokenizer.get_vocab(with_added_tokens=False).items()))
-        self.vocabulary = Vocabulary(name, blake2b(tokens.encode(), digest_size=8).hexdigest())
+        self.vocabulary = of_tokenizer(name, tokenizer)
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
