@@ -102,9 +102,16 @@ class Repository:
             self.store.put(marker, _MARKER)
 
     def commit(
-        self, id: SnapshotId, parts: Iterable[Part], identity: dict[str, Any] | None = None
+        self,
+        id: SnapshotId,
+        parts: Iterable[Part],
+        identity: dict[str, Any] | None = None,
+        kept_by: Mapping[str, str] | None = None,
     ) -> CheckpointInfo:
-        """Makes a checkpoint of shards that are all durable. Safe to repeat."""
+        """Makes a checkpoint of shards that are all durable. Safe to repeat.
+
+        `kept_by` gives the pins and holds that it is never to be seen without, and whose they are.
+        """
         new = manifest.build(id, manifest.merge(parts), identity, time.time())
         key, encoded = keys.manifest(id), document.encode(new)
         manifest.check_size(len(encoded), f"the manifest of {id}")
@@ -117,6 +124,8 @@ class Repository:
             ) from None
         if new.world_size > 1:
             self.store.put(keys.index(id), index.encode(new))
+        for kind, by in (kept_by or {}).items():
+            marks.add(self.store, id, kind, by)
         if not self.store.put(key, encoded, exclusive=True):
             old = self.manifest(id)
             if old.shards != new.shards:
@@ -279,7 +288,7 @@ class Repository:
             return []
         newest, marked = max(complete), self.marks()
         now = complete[newest]
-        spared = {*protect, *self._being_read(now), *marked.kept}
+        spared = {*protect, *self._being_read(now), *marked.kept.intersection(complete)}
         if keep_daily and len(complete) > keep_last:
             complete = {id: self._created_at(id, modified) for id, modified in complete.items()}
         unusable, left = {*unusable, *marked.abandoned}, marked.having("left", "tip")

@@ -31,7 +31,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.convert.export import DTYPES, export_dcp, export_hf
 from slurmft.errors import CorruptError, Error, InputError
 from slurmft.launcher import ownership
-from slurmft.launcher.checkpoints import open_catalog, run_of
+from slurmft.launcher.checkpoints import open_catalog, parse_place, run_of
 from slurmft.report.text import printable
 
 _BY_STEP = {"pin": by_hand.pin, "unpin": by_hand.unpin, "remove": by_hand.remove}
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = ["list", "verify", "digest", "export", *_BY_STEP, "release", "recreate"]
     parser.add_argument("action", choices=actions)
     parser.add_argument(
-        "where", metavar="RUN_OR_URI", help="a run directory, a checkpoint directory or a URI"
+        "where", metavar="RUN_OR_URI", help="a run, a store, either with @STEP, or a manifest"
     )
     parser.add_argument("--step", type=int, metavar="N", help="only the checkpoint of this step")
     parser.add_argument("--json", action="store_true", help="list them as JSON")
@@ -66,6 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.where, named = parse_place(args.where)
+    if named and args.step not in (None, named.step):
+        raise InputError(
+            f"--step is {args.step}, and the checkpoint that is named has {named.step}"
+        )
+    args.step = named.step if named else args.step
     _check_options(args)
     catalog = open_catalog(args.where)
     repository = catalog.repository
@@ -73,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         change = ownership.release if args.action == "release" else ownership.recreate
         print(printable(change(args.where)))
         return 0
-    ids = repository.find(args.step)
+    ids = [named] if named else repository.find(args.step)
     if args.action == "list":
         _list(catalog, ids, args.json)
         return 0
@@ -82,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if args.action == "verify" and ids:
         return 0 if all([_verify(repository, id) for id in ids]) else 1  # noqa: C419
-    if not (chosen := catalog.choose(args.step)):
+    if not (chosen := named or catalog.choose(args.step)):
         raise Error(f"{repository.uri} has no complete checkpoint")
     with repository.reading(chosen):
         if args.action == "export":

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import msgspec
 import pynvml
@@ -28,24 +27,18 @@ from slurmft.agent.probes.command import Command
 from slurmft.agent.probes.host import memory_limit_bytes, nearest_existing
 from slurmft.cli.config import OVERRIDES_HELP
 from slurmft.config import Config
-from slurmft.config.checks import check_cluster
 from slurmft.config.loading import load, presets
 from slurmft.errors import Error
 from slurmft.health.findings import Finding
 from slurmft.health.hardware import size
+from slurmft.plan.result import Result
 from slurmft.report.text import printable
-from slurmft.train import layout
 
 LIMIT_SECONDS = 600.0
 SLURM_SECONDS = 30.0
 OLDEST_TORCH = (2, 11)
 SLURM_COMMANDS = ("sbatch", "srun", "scontrol", "squeue", "scancel", "sinfo")
 REINSTALL = "reinstall slurmft with this Python, where there is a C++ compiler"
-
-
-class Result(NamedTuple):
-    verdict: Literal["ok", "warn", "FAIL"]
-    text: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,11 +74,19 @@ def _checks(config: Config, whole_run: bool) -> Iterator[tuple[str, Callable[[],
     yield "torch", torch.version
     yield "preflight", torch.preflight
     if whole_run:
-        yield "layout", partial(_layout, config)
+        yield from _shared(config)
         yield "snapshots", partial(_snapshots, config)
-        yield "data", partial(_data, config)
         yield "run.dir", partial(_run_dir, config)
         yield "store", partial(_store, config)
+
+
+def _shared(config: Config) -> Iterator[tuple[str, Callable[[], Result]]]:
+    try:
+        from slurmft.plan.checks import checks
+    except ImportError as error:
+        yield "config", partial(Result, "FAIL", f"{error}: {REINSTALL}")
+        return
+    yield from checks(config, not config.assume.parameters)
 
 
 def _attempt(check: Callable[[], Result]) -> Result:
@@ -236,17 +237,6 @@ class _TorchChecks:
         return self._preflight
 
 
-def _layout(config: Config) -> Result:
-    check_cluster(config)
-    layout.check(config)
-    parallel, cluster = config.parallel, config.cluster
-    return Result(
-        "ok",
-        f"tp {parallel.tp} x pp {parallel.pp} x dp {parallel.dp}; hosts: "
-        f"{parallel.world_size // cluster.ranks_per_host:,} active, {cluster.spares:,} spare",
-    )
-
-
 def _snapshots(config: Config) -> Result:
     from slurmft.protocol.pins import slots_per_rank
 
@@ -255,12 +245,6 @@ def _snapshots(config: Config) -> Result:
         return _summarise([finding], "")
     needed = size(readiness.slot_bytes(config, slots))
     return Result("ok", f"they need at least {needed} a host, of {size(memory_limit_bytes())}")
-
-
-def _data(config: Config) -> Result:
-    from slurmft.data.corpus import fingerprint
-
-    return Result("ok", fingerprint(config))
 
 
 def _run_dir(config: Config) -> Result:

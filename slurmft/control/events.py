@@ -100,6 +100,13 @@ class Discarded(Struct, frozen=True):
     id: SnapshotId
 
 
+class Remarked(Struct, frozen=True):
+    """The shell has met something that calls for a note, and for no action."""
+
+    summary: str
+    evidence: str
+
+
 class Located(Struct, frozen=True):
     """The samples that an incident skipped have been found in the data files."""
 
@@ -121,6 +128,7 @@ Event = (
     | Pruned
     | Discarded
     | Located
+    | Remarked
 )
 
 

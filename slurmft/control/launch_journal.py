@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from slurmft.config import Config
+from slurmft.config.phases import named_values
 from slurmft.config.ranks import node_count
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
@@ -11,6 +13,8 @@ from slurmft.history.entries import (
     Change,
     CheckpointRecord,
     HostRecord,
+    PhaseRecord,
+    PhasesSet,
     Reconfigured,
     RollbackWithdrawn,
     State,
@@ -82,15 +86,23 @@ def begin(
         was_behind=forgetful,
     )
     context.journal(began)
+    # A script has no total yet, and no phases.
+    if total_steps and (phases := phase_records(config)) != record.phases:
+        context.journal(PhasesSet(context.now, phases))
     return cause
 
 
+def phase_records(config: Config) -> list[PhaseRecord]:
+    return [PhaseRecord(start_step=p.start_step, values=named_values(p)) for p in config.phases]
+
+
 def journal_changes(context: Context, changes: list[Change]) -> None:
-    """They hold from the newest step that the run could resume at, until it has resumed."""
+    """Those with no step of their own hold from the newest that the run could resume at."""
     record = context.record
     step = max([record.step, *(checkpoint.id.step for checkpoint in record.checkpoints)])
     journaled = {change.at for change in record.changes}
-    if new := [replace(change, step=step) for change in changes if change.at not in journaled]:
+    new = [c if c.keeps_step else replace(c, step=step) for c in changes if c.at not in journaled]
+    if new:
         context.journal(Reconfigured(context.now, new))
 
 

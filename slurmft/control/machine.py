@@ -103,7 +103,8 @@ class Machine:
     def handle(self, event: ev.Event, now: float) -> list[ev.Action]:
         """Routes one event, and returns what the shell must journal, send and do because of it."""
         state, recovery, monitor = self._state, self._recovery, self._state.monitor
-        if isinstance(recovery.phase, Done) and not isinstance(event, ev.Pruned | ev.Located):
+        is_late_news = isinstance(event, ev.Pruned | ev.Located | ev.Remarked)
+        if isinstance(recovery.phase, Done) and not is_late_news:
             return []
         if (gap := now - self._context.now) > STALL_SECONDS or monitor.checking_network:
             state.hosts.liveness.excuse(gap)
@@ -141,6 +142,8 @@ class Machine:
                 state.uploads.fail(event.attempt, event.error)
             case ev.Located():
                 self._context.amend_incident(event.incident, skipped_samples=event.samples)
+            case ev.Remarked():
+                self._context.note("", event.summary, event.evidence)
             case ev.Discarded():
                 state.uploads.discarding.discard(event.id)
             case ev.Pruned():
@@ -208,7 +211,8 @@ class Machine:
             self._context.act(ev.Answer(event.name, False, str(error)))
         else:
             self._recovery.carry_out(decision)
-            self._context.act(ev.Answer(event.name, True, answer))
+            if answer:
+                self._context.act(ev.Answer(event.name, True, answer))
 
     def _on_message(self, host: str, message: msg.AgentMessage, hosts: Collection[str]) -> None:
         """Routes an agent's message. `hosts` are all those that it speaks for."""

@@ -114,13 +114,15 @@ def _fit_vocabulary(config: dict[str, Any], manifest: Manifest, embedding: str |
 
 
 def _trained_model(manifest: Manifest) -> tuple[Model, int] | None:
-    """The built-in trainer's model and sequence length."""
+    """The built-in trainer's model, and the longest samples that it was trained on."""
     saved = manifest.identity or {}
     if saved.get("trainer") != "built-in":
         return None
     keys = {k.removeprefix("model."): v for k, v in saved.items() if k.startswith("model.")}
+    begun = [phase for phase in saved.get("phases", []) if phase["start_step"] <= manifest.id.step]
     try:
-        return msgspec.convert(keys, Model), msgspec.convert(saved.get("data.seq_len"), int)
+        lengths = msgspec.convert([each.get("data.seq_len") for each in (saved, *begun)], list[int])
+        return msgspec.convert(keys, Model), max(lengths)
     except msgspec.ValidationError as error:
         raise InputError(f"{manifest.id} has an unknown model ({error}): upgrade slurmft") from None
 

@@ -9,8 +9,10 @@ from hashlib import blake2b
 from pathlib import Path
 
 from slurmft.config import Config
+from slurmft.config.phases import all_paths, periods
 from slurmft.data.catalog import Catalog, in_threads
 from slurmft.data.formats import files_of
+from slurmft.data.phases import PhasedSamples
 from slurmft.data.samples import Samples, Split
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 class Survey:
     fingerprint: str
     catalog: Catalog
+    phase_fingerprints: list[str]
+    samples: PhasedSamples
 
     def save(self, config: Config) -> None:
         """Makes ranks read the files that were checked. Only the lease's holder may call it."""
@@ -60,28 +64,42 @@ def samples_of(config: Config, catalog: Catalog, split: Split) -> Samples:
 
 def survey(config: Config, resuming: bool = False) -> Survey:
     """Checks the data, and names it by its size, content and weights, wherever the files are."""
-    data, validates = config.data, config.train.validate_every_steps
-    if validates and not (data.validation_fraction or data.validation_paths):
+    data = config.data
+    if config.train.validate_every_steps and not (
+        data.validation_fraction or data.validation_paths
+    ):
         raise InputError(
             "train.validate_every_steps asks for validation, but no data is held out: "
             "set data.validation_fraction, to 0.01 for example, or data.validation_paths"
         )
     catalog = _recorded(config) if resuming else Catalog(dtype=data.dtype)
-    samples = samples_of(config, catalog, "train")
-    if config.model.pretrained and not resuming:
-        _refuse_bytes(config, samples.stream.sources)
-    if validates:
-        held_out = samples_of(config, catalog, "validation")
-        if data.validation_paths:
-            _hash(held_out.stream)  # This finds bad tokens now, and not hours into the run.
-    name = f"{samples.stream.tokens} tokens, hash {_hash(samples.stream)}"
+    names, hashes = [], dict[tuple[str, ...], str]()
+    for period in periods(config):
+        try:
+            samples = samples_of(period.config, catalog, "train")
+            if config.model.pretrained and not resuming:
+                _refuse_bytes(config, samples.stream.sources)
+            if config.train.validates:
+                held_out = samples_of(period.config, catalog, "validation")
+                if data.validation_paths and not names:
+                    _hash(held_out.stream)  # This finds bad tokens now, and not hours into the run.
+            if (paths := period.config.data.paths) not in hashes:
+                hashes[paths] = _hash(samples.stream)
+        except InputError as error:
+            raise InputError(f"{period.label}{error}") if period.label else error from None
+        names.append(_name(samples, hashes[paths]))
+    return Survey(names[0], catalog, names[1:], PhasedSamples(config, catalog))
+
+
+def _name(samples: Samples, digest: str) -> str:
+    name = f"{samples.stream.tokens} tokens, hash {digest}"
     if len(samples.part_tokens) > 1:
         weights = samples.blend.weights
         parts = repr((weights, samples.part_tokens)).encode()
         shown = ":".join(map(str, weights[:_WEIGHTS_SHOWN]))
         shown += ":..." * (len(weights) > _WEIGHTS_SHOWN)
         name += f", data.weights {shown}, blend {blake2b(parts, digest_size=8).hexdigest()}"
-    return Survey(name, catalog)
+    return name
 
 
 def _refuse_bytes(config: Config, sources: Sequence[Source]) -> None:
@@ -97,7 +115,7 @@ def _recorded(config: Config) -> Catalog:
     """The training files that the run has listed. Its validation data is free to change."""
     stored = Catalog.load(catalog_file(config), config.data.dtype)
     catalog = Catalog(dtype=config.data.dtype, refuses_mixups=False)
-    for path in filter(stored.entries.__contains__, config.data.paths):
+    for path in filter(stored.entries.__contains__, all_paths(config)):
         files = [source.path for source in stored.entries[path]]
         if gone := in_threads(lambda some: [file for file in some if _is_gone(file)], files):
             # The files may only have been renamed. The fingerprint will tell.

@@ -62,6 +62,16 @@ class Blend:
                 low, position = middle, position - due
         return low, position
 
+    def draws(self, positions: int, low: int = 0, high: int | None = None) -> list[int]:
+        """How many of the first `positions` each part has had."""
+        high = len(self.weights) if high is None else high
+        if high - low == 1:
+            return [positions]
+        middle = (low + high) // 2
+        first, both = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+        due = (positions * first + both // 2) // both
+        return [*self.draws(due, low, middle), *self.draws(positions - due, middle, high)]
+
 
 def part_seed(seed: int, part: int) -> int:
     """Parts of one size must not be shuffled alike. The first keeps the run's own seed."""

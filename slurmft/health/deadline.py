@@ -24,6 +24,10 @@ class StepDeadline:
     def on_start(self) -> None:
         self._steps_done = 0
 
+    def on_shift(self, seconds: float) -> None:
+        """The first step of another kind shows how long its like may take, even if it was cold."""
+        self._recent.append(seconds)
+
     def on_timeout(self, step: int) -> None:
         self._timed_out = (step, self.seconds())
 

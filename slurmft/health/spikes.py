@@ -7,7 +7,7 @@ time is a blip, and one that stays high for the whole patience is a spike.
 
 Only rises count, so whatever lowers the loss or the noise passes: warm-up, a growing batch, a new
 epoch. The curves do not show causes: harder data or a restarted learning rate that lifts the loss
-by a tenth for longer than the patience looks just like damage.
+by a tenth for longer than the patience looks just like damage, unless it is announced.
 """
 
 import math
@@ -20,6 +20,9 @@ from msgspec import Struct
 
 HISTORY_STEPS = 1024
 """A new detector that is fed this many steps has nearly the baseline of one that saw all."""
+
+SHIFT = "expected_shift"
+"""A step that reports this number starts a new baseline."""
 
 MIN_REPORTS = 10  # nothing is judged before a series has this many
 LEVEL_REPORTS = 128  # a dip shorter than half of this leaves the level alone
@@ -181,8 +184,15 @@ class Spikes:
         """The first step of the excursion now under way."""
         return self._excursion.onset if self._excursion else None
 
-    def add(self, step: int, loss: float | None, grad_norm: float | None) -> Event | None:
-        """Takes finite values, with steps in order. Steps may be left out."""
+    def add(
+        self, step: int, loss: float | None, grad_norm: float | None, shifts: bool = False
+    ) -> Event | None:
+        """Takes finite values, with steps in order. Steps may be left out.
+
+        If the curves move on purpose, `shifts` starts new baselines with this step.
+        """
+        if shifts:
+            self._forget()
         values: dict[_Series, float] = {}
         if loss is not None:
             values[self._loss] = max(-1e150, min(loss, 1e150))  # so that no sum overflows

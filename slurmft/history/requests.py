@@ -10,6 +10,7 @@ for a restart that names its job. A command that still waits for its answer post
 import secrets
 import time
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -25,6 +26,13 @@ class Restart(msgspec.Struct, tag=True, frozen=True):
     from_step: int | None = None
     skips: tuple[tuple[int, int], ...] = ()
     job_id: str = ""  # the job that it waits for, if no controller is running
+    # New values of config keys. The launch ends and begins again for them, and the next controller
+    # answers. If they are refused, the launcher does.
+    values: dict[str, Any] = {}
+
+
+class Save(msgspec.Struct, tag=True, frozen=True):
+    """The answer is the step that the checkpoint will come after."""
 
 
 class Cordon(msgspec.Struct, tag=True, frozen=True):
@@ -39,7 +47,7 @@ class Inject(msgspec.Struct, tag=True, frozen=True):
     fault: str
 
 
-Request = Stop | Restart | Cordon | Uncordon | Inject
+Request = Stop | Restart | Save | Cordon | Uncordon | Inject
 
 
 class Inbox:
@@ -79,10 +87,17 @@ class Inbox:
 
     def clear(self, job_id: str = "") -> None:
         """Removes what killed commands and cancelled jobs have left, as a launch begins."""
-        own = {job_id, job_id.partition("_")[0]} - {""}  # An array's tasks have its id too.
         for name, request in self.pending():
-            if not (isinstance(request, Restart) and request.job_id in own):
+            if not _is_for(request, job_id):
                 self.withdraw(name)
+
+    def restarts(self, job_id: str | None = None) -> dict[str, Restart]:
+        """The restart requests that wait, by name: all, or those that were left for this job."""
+        return {
+            name: request
+            for name, request in self.pending()
+            if isinstance(request, Restart) and (job_id is None or _is_for(request, job_id))
+        }
 
     def answer(self, name: str, accepted: bool, text: str) -> None:
         files.replace_file(self._path / f"{name}.answer", msgspec.json.encode((accepted, text)))
@@ -90,3 +105,8 @@ class Inbox:
 
     def _write(self, name: str, request: Request) -> None:
         files.replace_file(self._path / f"{name}.request", msgspec.json.encode(request))
+
+
+def _is_for(request: Request, job_id: str) -> bool:
+    own = {job_id, job_id.partition("_")[0]} - {""}  # An array's tasks have its id too.
+    return isinstance(request, Restart) and request.job_id in own

@@ -24,12 +24,16 @@ class Settings(msgspec.Struct, kw_only=True):
 
     values: dict[str, Any]  # by dotted key, and "script" for the script and its arguments
     lines: dict[str, str] | None = None  # what the user's config file said; None if unknown
-    changes: list[Change] = []  # for the launch's controller to journal
+    changes: list[Change] = []  # those that keep their step, and any that are yet to be journaled
+    job_id: str = ""  # whose overrides are among the values, so that its requeues repeat none
+    requests: list[str] = []  # the names of the restart requests whose keys are among the values
 
     def for_checkpoints(self) -> dict[str, Any]:
         """The values that a run must keep even if its directory is lost."""
-        lasting = ("train.", "numerics.", "checkpoint.keep_")
-        return {key: value for key, value in self.values.items() if key.startswith(lasting)}
+        lasting = ("train.", "numerics.", "checkpoint.keep_", "data.block_len", "phases")
+        values = {key: value for key, value in self.values.items() if key.startswith(lasting)}
+        changes = msgspec.to_builtins([change for change in self.changes if change.keeps_step])
+        return values | ({"changes": changes} if changes else {})
 
 
 class RunInfo(msgspec.Struct, kw_only=True):
@@ -120,6 +124,11 @@ class RunDir:
     def id(self) -> str:
         """Empty if no launch has given this directory an id yet."""
         return self.info().id if self.exists() else ""
+
+    def changes(self) -> list[Change]:
+        """The changes that keep their step, oldest first."""
+        settings = self.info().settings if self.exists() else None
+        return [change for change in settings.changes if change.keeps_step] if settings else []
 
     def launch(self) -> Launch:
         return read_json(self.launch_file, Launch)

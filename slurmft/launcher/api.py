@@ -21,14 +21,17 @@ def launch(config: Config | str | os.PathLike[str], script: Sequence[str] = ()) 
     return submit(config, [script] if isinstance(script, str) else list(map(os.fspath, script)))
 
 
-def restart(run: str | int | os.PathLike[str], from_step: int | None = None) -> None:
+def restart(
+    run: str | int | os.PathLike[str], from_step: int | None = None, overrides: Sequence[str] = ()
+) -> None:
     """Restarts a run's workers, from the checkpoint of `from_step` if one is given.
 
     `run` is a run directory or a job id. A run that has ended is launched again as it was before.
+    `overrides` are `key=value` strings.
     """
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
-        operate.restart(str(run), from_step)
+        operate.restart(str(run), from_step, (), overrides)
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) != handler:  # a run on this machine has taken it over

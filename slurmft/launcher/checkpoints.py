@@ -1,9 +1,11 @@
 """Opens the catalog of the checkpoints that a user names, with what their run knows of them."""
 
 import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 
+from slurmft.checkpoint import keys
 from slurmft.checkpoint.catalog import CheckpointCatalog
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.repository import Repository
@@ -11,8 +13,24 @@ from slurmft.errors import CorruptError, InputError
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
 from slurmft.report.locate import checkpoint_uri, find_run
+from slurmft.system import lookup
 
 log = logging.getLogger(__name__)
+
+
+def parse_place(text: str) -> tuple[str, SnapshotId | None]:
+    """Splits RUN_OR_URI@STEP or a manifest's path into the run or store, and the checkpoint."""
+    store, folder, name = text.rpartition("/manifests/")
+    if folder and (found := keys.parse(f"manifests/{name}")):
+        if found.id not in (repository := Repository(checkpoint_uri(store))).find():
+            raise InputError(f"{repository.uri} does not have {found.id}")
+        return store, found.id
+    if not (match := re.fullmatch(r"(.+)@([0-9]{1,18})", text)):
+        return text, None
+    # A store's own name may end like that.
+    if Repository(text).find() if "://" in text else lookup.is_present(text):
+        return text, None
+    return match[1], open_catalog(match[1]).candidates(int(match[2]))[0]
 
 
 def open_catalog(run_or_uri: str) -> CheckpointCatalog:

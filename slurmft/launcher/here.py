@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from slurmft.history.lease import Lease
 from slurmft.history.record import RunRecord
 from slurmft.history.requests import Inbox, Restart
 from slurmft.history.rundir import RunDir
-from slurmft.launcher import warm_start
+from slurmft.launcher import replan, warm_start
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.device import settle_device
 from slurmft.launcher.echo import echoing
@@ -54,31 +55,45 @@ def run_here(
 def _run_here(
     config: Config, script: Sequence[str], job: Job | None, rollback: Restart | None, stdout: int
 ) -> RunRecord:
-    config, lines = carry_over(config, script)
-    config = settle_device(config, job)
-    spread = job.hosts if job and (len(job.hosts) > 1 or node_count(config) == 1) else None
-    hosts = spread or local_hosts(config)
-    if spread:
-        _check_fit(config, len(hosts), not script)
-    plan = _prepare_again(config, script) if job and job.restarts else prepare(config, script)
-    plan = dataclasses.replace(plan, lines=lines)
-    bad_hosts = BadHosts(config, real_hosts=bool(spread))
+    inbox, requeued_job = Inbox(RunDir(config.run.dir)), job.id if job and job.restarts else ""
+    waiting = inbox.restarts(job.id) if job else {}
+    steps = [asked.from_step for asked in (*waiting.values(), rollback) if asked]
+    from_step = next((step for step in reversed(steps) if step is not None), None)
+    config, lines = carry_over(config, script, from_step, requeued_job)
+    planner = functools.partial(_plan, script=script, job=job)
+    plan = replan.with_requests(config, script, waiting, planner)
+    plan = plan or planner(config, from_step, waits=bool(requeued_job))
+    asked = (*plan.asked, *(rollback.values if rollback else ()))
+    plan = dataclasses.replace(plan, lines=lines, asked=asked)
+    config, (hosts, spread) = plan.config, _hosts(plan.config, job)
+    bad_hosts = BadHosts(config, real_hosts=spread)
     site = JobSite(job, config, bad_hosts) if job else Terminal()
     console, lease = Console(), Lease(plan.run)
     console.say(f"run directory: {plan.run.path}")
     try:
         remember(plan.run)
-        (inbox := Inbox(plan.run)).clear(job.id if job else "")
-        if rollback:
-            inbox.post(rollback)
+        inbox.clear(job.id if job else "")
+        if rollback and rollback.from_step is not None:
+            inbox.post(Restart(rollback.from_step, rollback.skips))
         if job:
             job.register(plan.run, bad_hosts.current())
-        allocation = _allocate(plan, hosts, job, bool(spread), bad_hosts.current())
+        allocation = _allocate(plan, hosts, job, spread, bad_hosts.current())
         with echoing(plan.run.rank_log(0), stdout) if plan.script else nullcontext():
             record = _launch(plan, allocation, lease, job, site, bad_hosts)
-            # The launch asked to be started again, perhaps with fewer replicas.
+            # The launch asked to be started again, with fewer replicas or with other keys.
             while record.state == "recovering":
                 lost = {h.id: h.reason for h in record.hosts.values() if h.state == "cordoned"}
+                with replan.renewing(lease):
+                    changed = replan.with_requests(config, script, inbox.restarts(), planner)
+                if changed:
+                    plan, config, (hosts, spread) = (
+                        changed,
+                        changed.config,
+                        _hosts(changed.config, job),
+                    )
+                    bad_hosts = BadHosts(config, real_hosts=spread)
+                    site = JobSite(job, config, bad_hosts) if job else Terminal()
+                    allocation = _allocate(plan, hosts, job, spread, {})
                 allocation.excluded, allocation.requeued = lost, False
                 lease.advance()
                 record = _launch(plan, allocation, lease, job, site, bad_hosts)
@@ -96,12 +111,34 @@ def _run_here(
     return record
 
 
-def _prepare_again(config: Config, script: Sequence[str]) -> Plan:
+def _hosts(config: Config, job: Job | None) -> tuple[list[str], bool]:
+    """The launch's hosts, and whether they are the job's nodes rather than one machine."""
+    if job and (len(job.hosts) > 1 or node_count(config) == 1):
+        return job.hosts, True
+    return local_hosts(config), False
+
+
+def _plan(
+    config: Config,
+    from_step: int | None,
+    *,
+    script: Sequence[str],
+    job: Job | None,
+    waits: bool = False,
+) -> Plan:
+    config = settle_device(config, job)
+    hosts, spread = _hosts(config, job)
+    if spread:
+        _check_fit(config, len(hosts), not script)
+    return (_prepare_again if waits else prepare)(config, script, from_step)
+
+
+def _prepare_again(config: Config, script: Sequence[str], from_step: int | None) -> Plan:
     """Prepares a requeued launch. It waits for a failing store, and alerts the owner on failure."""
     deadline = time.monotonic() + config.health.start_seconds
     while True:
         try:
-            return prepare(config, script)
+            return prepare(config, script, from_step)
         except Error as error:
             if isinstance(error, StoreError) and time.monotonic() < deadline:
                 Console().say(f"waiting for the store: {error}")

@@ -1,14 +1,16 @@
 """An operator's actions, on a run that is live, waiting in the queue, or over."""
 
 import contextlib
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from slurmft.config import Config
+from slurmft.config.loading import parse_overrides, values_of, with_values
 from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import Error, InputError
 from slurmft.history import requests
@@ -20,9 +22,11 @@ from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher import warm_start
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.here import raise_if_failed, run_here
+from slurmft.launcher.prepare import prepare
+from slurmft.launcher.resume import carry_over
 from slurmft.launcher.slurm.job import Job
 from slurmft.protocol.overrides import Span
-from slurmft.report.locate import Target, find
+from slurmft.report.locate import Target, find, find_run
 from slurmft.report.status import UNFINISHED_STATES, read_status
 from slurmft.system import scheduler
 
@@ -41,7 +45,33 @@ def stop(name: str) -> dict[str, Any]:
     return status
 
 
-def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> str:
+def save(name: str) -> str:
+    """Returns the URI of a new checkpoint, of a step that ended after this was called."""
+    run, asked_of, step = find_run(name), None, 0
+    target, began = Target(run), read_record(run)
+    while True:
+        status, record = read_status(target), read_record(run)
+        known = {checkpoint.id for checkpoint in began.checkpoints}
+        new = [c for c in record.usable_checkpoints() if c.id not in known and c.id.step > step]
+        if asked_of and new:
+            return new[-1].uri
+        if not status["controller"] or status["state"] not in LIVE_STATES:
+            ended = Error if asked_of else InputError
+            raise ended(f"{name} is not running: `slurmft ckpt list` shows its checkpoints")
+        failing = [i for i in record.incidents if i.kind == "storage" and i.recovered_at is None]
+        if asked_of and (failed := next((i for i in failing if not i.outage), None)):
+            raise Error(f"{failed.summary}. The run keeps trying")
+        # A new controller or generation has not heard of the request.
+        if record.resumed and asked_of != (now := (status["controller"], record.generation)):
+            if answer := _ask(target, requests.Save()):
+                asked_of, step = now, int(answer)
+        else:
+            time.sleep(POLL_SECONDS)
+
+
+def restart(
+    name: str, from_step: int | None, skips: tuple[Span, ...] = (), overrides: Sequence[str] = ()
+) -> str:
     target = find(name)
     if from_step is not None and from_step < 0:
         raise InputError(f"there is no step {from_step}")
@@ -49,21 +79,45 @@ def restart(name: str, from_step: int | None, skips: tuple[Span, ...] = ()) -> s
         raise InputError("--skip needs --from-step, and a count of 1 or more")
     if from_step == 0 and target.run:
         warm_start.check_step_zero(target.run, _saved_config(target.run))
+    request = requests.Restart(from_step, skips)
+    if overrides:
+        request = replace(request, values=_checked_values(find_run(name), overrides, request))
     generation = read_status(target)["generation"]
-    if answer := _ask(target, requests.Restart(from_step, skips)):
+    if answer := _ask(target, request):
         _wait(target, lambda status: status["generation"] > generation or not status["controller"])
+        if request.values and target.run:
+            step = read_record(target.run).resume_step
+            return f"going on after step {step:,} with the new {', '.join(request.values)}"
         return answer
     if (run := target.run) is None:
         raise InputError(f"job {target.job_id} has not started a run yet")
-    status, rollback = read_status(target), None
+    status, rollback = read_status(target), request if request != requests.Restart() else None
     if from_step is not None:
         check_rollback(read_record(run), from_step, skips)
-        rollback = requests.Restart(from_step, skips)
     if status["state"] in UNFINISHED_STATES:
         _leave_for_job(run, rollback, status["job_id"])
         where = "its newest checkpoint" if from_step is None else f"step {from_step:,}"
         return f"job {status['job_id']} will start from {where}"
     return _launch_again(run, status["job_id"], rollback)
+
+
+def _checked_values(
+    run: RunDir, overrides: Sequence[str], request: requests.Restart
+) -> dict[str, Any]:
+    """Refuses what the next launch would, so that a slip does not interrupt the run."""
+    if "run.dir" in (named := parse_overrides(overrides)):
+        raise InputError("run.dir cannot change: move the directory of a run that has ended")
+    given = values_of(Config.load(str(run.config_file), *overrides))
+    values, step = {key: given[key] for key in named}, request.from_step
+    record, launch = read_record(run), run.launch()
+    if step is not None:
+        check_rollback(record, step, request.skips)
+    elif read_status(Target(run))["controller"]:
+        step = record.step
+    with contextlib.chdir(launch.cwd if os.path.isdir(launch.cwd) else "."):
+        config, _ = carry_over(with_values(_saved_config(run), values), launch.script, step)
+        prepare(config, launch.script, step)
+    return values
 
 
 def _leave_for_job(run: RunDir, rollback: requests.Restart | None, job_id: str) -> None:
@@ -72,7 +126,7 @@ def _leave_for_job(run: RunDir, rollback: requests.Restart | None, job_id: str) 
             Inbox(run).post(replace(rollback, job_id=job_id))
     except OSError as error:
         raise Error(
-            f"job {job_id} will not go back, since {run.path} cannot be written: {error.strerror}"
+            f"job {job_id} will start as it was: cannot write to {run.path}: {error.strerror}"
         ) from None
 
 
@@ -121,6 +175,8 @@ def _ask(target: Target, request: requests.Request) -> str | None:
     if target.run is None or not read_status(target)["controller"]:
         return None
     inbox, deadline = Inbox(target.run), time.monotonic() + ANSWER_SECONDS
+    if isinstance(request, requests.Restart) and request.values:
+        deadline = math.inf  # The run saves first, and each of its phases has a deadline.
     try:
         name = inbox.post(request)
     except OSError as error:
@@ -164,7 +220,12 @@ def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -
         raise InputError(
             f"the run was launched from {launch.cwd}, which is gone: use `slurmft run`"
         )
+    if not job_id and not run.allocation_file.exists() and (parent := read_record(run).parent):
+        job_id = parent.job_id  # A fork is first launched as its parent last was.
+    from_step = rollback.from_step if rollback else None
     with contextlib.chdir(launch.cwd):
+        if rollback and rollback.values:
+            config, _ = carry_over(with_values(config, rollback.values), launch.script, from_step)
         if not job_id:
             record = run_here(config, launch.script, Job.current(), rollback)
             raise_if_failed(record, config)
@@ -174,5 +235,5 @@ def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -
         entry = read_entry(job_id)
         options = tuple(dict.fromkeys([*config.slurm.options, *(entry.options if entry else [])]))
         config = replace(config, slurm=replace(config.slurm, options=options))
-        _leave_for_job(run, rollback, job_id := submit(config, launch.script))
+        _leave_for_job(run, rollback, job_id := submit(config, launch.script, from_step))
         return f"submitted as job\n{job_id}"

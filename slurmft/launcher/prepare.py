@@ -25,7 +25,7 @@ from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.launcher import ownership
 from slurmft.launcher import warm_start as origins
-from slurmft.launcher.resume import Lines, next_settings
+from slurmft.launcher.resume import Lines, next_settings, resume_step
 from slurmft.report import export
 from slurmft.system import files
 from slurmft.train import layout
@@ -47,6 +47,9 @@ class Plan:
     data: Survey | None = None
     lines: Lines | None = None  # of the user's config file
     standing: Standing = UNCLAIMED  # of the store, when it was found to be this run's
+    step: int = 0  # that it resumes from, and that changed keys hold after
+    asked: tuple[str, ...] = ()  # the keys that `slurmft restart` named
+    requests: tuple[str, ...] = ()  # the names of its requests
 
     @property
     def run(self) -> RunDir:
@@ -57,7 +60,8 @@ class Plan:
         """Only the holder of the lease may call this. `fitted` is the config after any shrink."""
         run, encode = self.run, msgspec.json.encode
         run.logs.mkdir(exist_ok=True)
-        settings = next_settings(self.config, self.script, self.lines)
+        settings = next_settings(self.config, self.script, self.lines, self.step, self.asked)
+        settings.job_id, settings.requests = allocation.job_id, list(self.requests)
         if self.script:
             _clear_unused_catalogs(run)
         if self.data:
@@ -124,7 +128,7 @@ def check(config: Config, script: Sequence[str]) -> None:
 
 
 @files.retrying
-def prepare(config: Config, script: Sequence[str]) -> Plan:
+def prepare(config: Config, script: Sequence[str], from_step: int | None = None) -> Plan:
     check(config, script)
     run = RunDir(config.run.dir)
     uri = run.checkpoint_uri(config.checkpoint.uri)
@@ -136,23 +140,23 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     standing = ownership.check(run, repository, {checkpoint.id for checkpoint in stored})
     record = read_record(run) if run.exists() else RunRecord()
     data = None if script else survey(config, resuming=record.has_trained or bool(stored))
-    current = identity(config, data.fingerprint if data else None)
+    current, step = identity_of(config, data), resume_step(config, from_step)
     if run.exists():
         saved = run.info()
         if saved.simulated:
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
         if record.has_trained:  # A run with no step or checkpoint yet may change its config freely.
-            check_same_run(saved.identity, current, str(run.path))
+            check_same_run(saved.identity, current, str(run.path), step)
         if record.ever_checkpointed and not stored:
             raise InputError(
                 f"the run in {run.path} had checkpoints in "
                 f"{run.checkpoint_uri(saved.checkpoint_uri)}, but {uri} holds none, and it will "
                 "not start from scratch: check checkpoint.uri, or choose a new run.dir"
             )
-    for checkpoint in reversed(stored):
+    for checkpoint in sorted(stored, key=lambda c: (c.id.step == step, c.id), reverse=True):
         try:
             saved_identity = repository.manifest(checkpoint.id).identity or {}
-            check_same_run(saved_identity, current, uri)
+            check_same_run(saved_identity, current, uri, min(step, checkpoint.id.step))
             break
         except CorruptError:
             continue
@@ -168,7 +172,13 @@ def prepare(config: Config, script: Sequence[str]) -> Plan:
     _check_directory(run)
     if not stored or repository.store.remote:
         _check_store(repository, resuming=bool(stored))
-    return Plan(config, list(script), current, warm_start, companions, data, standing=standing)
+    return Plan(config, list(script), current, warm_start, companions, data, None, standing, step)
+
+
+def identity_of(config: Config, data: Survey | None) -> dict[str, Any]:
+    if data is None:
+        return identity(config, None)
+    return identity(config, data.fingerprint, data.phase_fingerprints, data.samples.is_split)
 
 
 def _check_tied(uri: str, id: SnapshotId) -> None:

@@ -9,23 +9,28 @@ import re
 import shlex
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from slurmft.checkpoint.catalog import CheckpointCatalog
 from slurmft.checkpoint.repository import Repository
-from slurmft.config import Config
+from slurmft.config import Config, phases
 from slurmft.config.loading import from_values, values_of
 from slurmft.errors import CorruptError, Error, InputError
+from slurmft.history.changes import STEPWISE_KEYS, values_at
 from slurmft.history.entries import Change
 from slurmft.history.journal import read_record
+from slurmft.history.record import RunRecord
 from slurmft.history.rundir import RunDir, Settings, read_json
 from slurmft.report.text import shown
 from slurmft.system import files
 
 SCRIPT = "script"  # Among a run's settings, this is the key of the script and its arguments.
-_DECAY = "train.decay_steps"
+_FIXED = ("train.decay_steps", "data.block_len")  # The first launch replaces a 0 for good.
 _FOR_ONE_LAUNCH = ("run.dir", "faults", "run.allow_inject")
 _SECRET_OPTION = re.compile(r"(?i)[\w.+-]*(token|secret|password|passwd|(api|access)[-_.]?key)")
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])(\w*(?:token|key|sig\w*)=)[^&\s]+")
@@ -34,7 +39,9 @@ Lines = dict[str, str]  # what a config file says of each key that it names
 
 
 @files.retrying
-def carry_over(config: Config, script: Sequence[str]) -> tuple[Config, Lines | None]:
+def carry_over(
+    config: Config, script: Sequence[str], from_step: int | None = None, requeued_job: str = ""
+) -> tuple[Config, Lines | None]:
     """The config that this launch is to run with, and the lines of the user's file behind it.
 
     The lines are None if no such file is behind it, as in `slurmft restart`.
@@ -47,9 +54,13 @@ def carry_over(config: Config, script: Sequence[str]) -> tuple[Config, Lines | N
         if origin.has_default_dir:
             _check_script(run, earlier, script)
         named = _named(values, origin.lines, earlier) if not is_resolved else set(values)
-        if is_resolved and not values[_DECAY]:
-            named.discard(_DECAY)
-        named |= {*origin.overridden, *_FOR_ONE_LAUNCH}
+        if is_resolved:
+            named -= _unfixed(values)
+        if requeued_job and requeued_job == earlier.job_id:  # `restart` may have changed keys.
+            named = set() if source.parent == run.jobs else named - origin.overridden
+        else:
+            named |= origin.overridden
+        named.update(_FOR_ONE_LAUNCH)
         if config.train.device == "auto":  # `settle_device` holds it to the earlier choice.
             named.add("train.device")
         kept = {
@@ -61,7 +72,34 @@ def carry_over(config: Config, script: Sequence[str]) -> tuple[Config, Lines | N
             listed = ", ".join(f"{key} = {shown(_redacted(old))}" for key, old in kept.items())
             log.warning("the run keeps %s. To change a key, pass key=value", listed)
         values |= kept
-    return from_values(_with_fixed_schedule(values)), lines
+        if "phases" in named & origin.overridden:
+            step = resume_step(from_values(values), from_step)
+            values["phases"] = with_begun_phases(earlier.values, values["phases"], step)
+    return from_values(with_fixed_values(values)), lines
+
+
+def with_begun_phases(
+    earlier: dict[str, Any], listed: list[dict[str, Any]], step: int
+) -> list[dict[str, Any]]:
+    """An override of `phases` need not repeat those that have begun by `step`."""
+    first = min([step + 1, *(phase["start_step"] for phase in listed)])
+    return [phase for phase in earlier.get("phases", []) if phase["start_step"] < first] + listed
+
+
+def resume_step(config: Config, from_step: int | None = None) -> int:
+    """The step that a launch means to go on from. A damaged checkpoint would make it earlier."""
+    if from_step is not None:
+        return from_step
+    run = RunDir(config.run.dir)
+    record = read_record(run) if run.exists() else RunRecord()
+    repository = Repository(run.checkpoint_uri(config.checkpoint.uri))
+    if record.before_rollback and record.before_rollback.lapses:  # It may be withdrawn, or not.
+        return max((id.step for id in repository.find()), default=0)
+    if record.rollback_is_exact and record.rollback_step is not None:
+        return record.rollback_step
+    abandoned = {checkpoint.id for checkpoint in record.checkpoints if checkpoint.abandoned}
+    surviving = CheckpointCatalog(repository, lambda: abandoned).surviving()
+    return max((id.step for id in surviving if record.allows(id.step)), default=0)
 
 
 def lines_file(config_file: Path) -> Path:
@@ -69,21 +107,47 @@ def lines_file(config_file: Path) -> Path:
     return config_file.with_suffix(".json")
 
 
-def next_settings(config: Config, script: Sequence[str], lines: Lines | None) -> Settings:
+def next_settings(
+    config: Config,
+    script: Sequence[str],
+    lines: Lines | None,
+    step: int = 0,
+    asked: Collection[str] = (),
+) -> Settings:
     """What run.json is to hold. Only the holder of the lease may store it."""
     run, values = RunDir(config.run.dir), values_of(config) | {SCRIPT: _redacted(list(script))}
-    earlier = _recorded(run) if run.exists() else _in_store(run, config)
+    earlier = recorded(run) if run.exists() else _in_store(run, config)
     if earlier is None:
         return Settings(values=values, lines=lines)
-    now, journaled = time.time(), {change.at for change in read_record(run).changes}
+    journaled = {change.at for change in read_record(run).changes}
     # The last launch may have ended before its controller could journal its changes.
-    changes = [change for change in earlier.changes if change.at not in journaled]
-    changes += [
-        Change(key=key, old=_redacted(old), new=_redacted(values[key]), at=now)
-        for key, old in earlier.values.items()
-        if key != "run.dir" and values.get(key, old) != old
-    ]
+    changes = [c for c in earlier.changes if c.keeps_step or c.at not in journaled]
+    changes += changes_after(step, earlier, values, asked)
     return Settings(values=values, lines=earlier.lines if lines is None else lines, changes=changes)
+
+
+def changes_after(
+    step: int, earlier: Settings, values: dict[str, Any], asked: Collection[str]
+) -> list[Change]:
+    """How `values` differ from what the steps after `step` would have had.
+
+    A key that a person `asked` for holds from there, even if it was to get that value later on.
+    """
+    now, in_force = time.time(), values_at(earlier.changes, step + 1)
+    last_steps = {change.key: change.step for change in earlier.changes if change.keeps_step}
+    return [
+        Change(
+            key=key,
+            old=_redacted(in_force.get(key, old)),
+            new=_redacted(values[key]),
+            at=now,
+            step=step,
+            keeps_step=key in STEPWISE_KEYS and not values[SCRIPT],
+        )
+        for key, old in earlier.values.items()
+        if key != "run.dir"
+        and (values.get(key, old) != old or (key in asked and last_steps.get(key, 0) > step))
+    ]
 
 
 def _named(values: dict[str, Any], lines: Lines, earlier: Settings) -> set[str]:
@@ -94,14 +158,21 @@ def _named(values: dict[str, Any], lines: Lines, earlier: Settings) -> set[str]:
     unsafe = {
         key
         for key, old in earlier.values.items()
-        if key.startswith("checkpoint.keep_") and values.get(key, old) < old
+        if key in ("checkpoint.keep_last", "checkpoint.keep_daily") and values[key] < old
     }
-    return lines.keys() - unsafe - ({_DECAY} if not values[_DECAY] else set())
+    return lines.keys() - unsafe - _unfixed(values)
 
 
-def _with_fixed_schedule(values: dict[str, Any]) -> dict[str, Any]:
-    """Later launches may raise train.steps, which must not move the learning rate."""
-    return values | {_DECAY: values[_DECAY] or values["train.steps"]}
+def _unfixed(values: dict[str, Any]) -> set[str]:
+    return {key for key in _FIXED if not values[key]}
+
+
+def with_fixed_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Later launches may add steps or phases, which must not move the rate or the samples."""
+    return values | {
+        "train.decay_steps": values["train.decay_steps"] or values["train.steps"],
+        "data.block_len": phases.block_len(from_values(values)),
+    }
 
 
 def _check_script(run: RunDir, earlier: Settings, script: Sequence[str]) -> None:
@@ -124,15 +195,15 @@ def _resumed(run: RunDir, config: Config) -> Settings | None:
     with suppress(Error):  # A false start may have named a store that cannot be read.
         uri = run.checkpoint_uri(run.info().checkpoint_uri)
         has_trained = has_trained or bool(Repository(uri).find())
-    return _recorded(run) if has_trained else None
+    return recorded(run) if has_trained else None
 
 
-def _recorded(run: RunDir) -> Settings | None:
+def recorded(run: RunDir) -> Settings | None:
     if settings := run.info().settings:
         return settings
     if not files.exists(run.config_file):  # A run of format 1 has its settings only here.
         return None
-    values = _with_fixed_schedule(values_of(Config.load(str(run.config_file))))
+    values = with_fixed_values(values_of(Config.load(str(run.config_file))))
     with suppress(InputError):  # Only the run's owner can read this file.
         values[SCRIPT] = _redacted(run.launch().script)
     return Settings(values=values)
@@ -145,9 +216,12 @@ def _in_store(run: RunDir, config: Config) -> Settings | None:
         return None
     repository = Repository(uri)
     for checkpoint in reversed(repository.checkpoints()):
-        with suppress(CorruptError):
+        with suppress(CorruptError, msgspec.ValidationError):
             values = (repository.manifest(checkpoint.id).identity or {}).get("settings")
-            return Settings(values=values) if isinstance(values, dict) else None
+            if not isinstance(values, dict):
+                return None
+            changes = msgspec.convert(values.pop("changes", []), list[Change])
+            return Settings(values=values, changes=changes)
     return None
 
 

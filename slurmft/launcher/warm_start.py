@@ -14,7 +14,7 @@ from slurmft.config import Config
 from slurmft.errors import InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
-from slurmft.launcher.checkpoints import open_catalog
+from slurmft.launcher.checkpoints import open_catalog, parse_place
 
 Origin = tuple[str, SnapshotId]
 log = logging.getLogger(__name__)
@@ -22,9 +22,13 @@ log = logging.getLogger(__name__)
 
 def choose(where: str) -> Origin:
     """The launcher chooses, so that all ranks read one checkpoint even if that run is live."""
-    catalog = open_catalog(where)
+    try:
+        place, named = parse_place(where)
+    except InputError as error:
+        raise InputError(f"checkpoint.warm_start: {error}") from None
+    catalog = open_catalog(place)
     uri = catalog.repository.uri
-    if not (id := catalog.choose()):
+    if not (id := named or catalog.choose()):
         raise InputError(f"checkpoint.warm_start: there are no checkpoints in {uri}")
     return uri, id
 

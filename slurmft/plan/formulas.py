@@ -1,6 +1,7 @@
 """The arithmetic of a run, from its config alone.
 
 With `assume.parameters` the model is a user's own, and rules of thumb stand in for the trainer.
+Phases give steps other sizes, so a step's tokens, FLOPs and seconds are means over the run.
 """
 
 import itertools
@@ -8,6 +9,7 @@ import math
 from statistics import NormalDist
 
 from slurmft.config import Config
+from slurmft.config.phases import periods
 from slurmft.config.ranks import node_count
 from slurmft.control.snapshots.intervals import young_daly_seconds
 from slurmft.train import flops
@@ -29,17 +31,26 @@ def held_parameters(config: Config) -> int:
     return math.ceil(config.assume.parameters) or held(config.model)
 
 
-def step_tokens(config: Config) -> int:
-    return config.train.global_batch * config.data.seq_len
+def tokens(config: Config) -> int:
+    return sum(n * each.train.global_batch * each.data.seq_len for _, n, each in periods(config))
+
+
+def step_tokens(config: Config) -> float:
+    return tokens(config) / config.train.steps
 
 
 def rule_of_thumb_step_flops(config: Config) -> float:
     return 6.0 * parameters(config) * step_tokens(config)
 
 
+def _phase_flops(config: Config) -> list[tuple[float, float]]:
+    """Each phase's share of the steps, and the FLOPs of one of them."""
+    of = rule_of_thumb_step_flops if config.assume.parameters else flops.step_flops
+    return [(n / config.train.steps, of(each)) for _, n, each in periods(config) if n]
+
+
 def step_flops(config: Config) -> float:
-    own = config.assume.parameters
-    return rule_of_thumb_step_flops(config) if own else flops.step_flops(config)
+    return sum(share * each for share, each in _phase_flops(config))
 
 
 def job_flops_per_second(config: Config) -> float:
@@ -47,7 +58,9 @@ def job_flops_per_second(config: Config) -> float:
 
 
 def step_seconds(config: Config) -> float:
-    return config.assume.step_seconds or step_flops(config) / job_flops_per_second(config)
+    if largest_seconds := config.assume.step_seconds:
+        return largest_seconds * (step_flops(config) / max(f for _, f in _phase_flops(config)))
+    return step_flops(config) / job_flops_per_second(config)
 
 
 def state_bytes(config: Config) -> int:
@@ -55,6 +68,18 @@ def state_bytes(config: Config) -> int:
     assume = config.assume
     each = assume.snapshot_bytes_per_parameter if assume.parameters else SAVED_BYTES_PER_PARAMETER
     return math.ceil(held_parameters(config) * each * config.parallel.dp_replicas)
+
+
+def upload_seconds(config: Config) -> float:
+    return state_bytes(config) / (config.assume.store_gb_per_second * 1e9)
+
+
+def kept_checkpoints(config: Config) -> int:
+    """The most that retention leaves at the end of a run with no failures."""
+    keep, steps = config.checkpoint, config.train.steps
+    days = math.ceil(steps * step_seconds(config) / 86400) if keep.keep_daily else 0
+    milestones = steps // keep.keep_every_steps if keep.keep_every_steps else 0
+    return min(steps, keep.keep_last + days + milestones)
 
 
 def job_mtbf_seconds(config: Config) -> float:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from slurmft.config import Config
+from slurmft.config.phases import periods
 from slurmft.errors import Error
 from slurmft.train.layout import microbatches
 from slurmft.train.parameters import SAVED_BYTES_PER_PARAMETER
@@ -57,7 +58,14 @@ class Sizing(Struct):
     embedding_gradient_bytes: int
 
 
+def fullest_phase(config: Config) -> Config:
+    """The one with the longest samples, and of those the largest batch."""
+    reached = (each for _, steps, each in periods(config) if steps)
+    return max(reached, key=lambda each: (each.data.seq_len, each.train.global_batch))
+
+
 def measure(config: Config) -> Sizing:
+    config = fullest_phase(config)
     command = [sys.executable, "-P", "-m", "slurmft.train.sizing"]
     child = subprocess.run(command, input=msgspec.json.encode(config), capture_output=True)
     if child.returncode:
@@ -71,7 +79,7 @@ def measure(config: Config) -> Sizing:
 
 def peak(config: Config, sizing: Sizing, rank: Rank) -> dict[str, int]:
     """The bytes of tensors by their use, at the fullest moment of a step."""
-    return _Step(config, sizing, rank).play()
+    return _Step(fullest_phase(config), sizing, rank).play()
 
 
 class _Step:

@@ -27,7 +27,7 @@ def fill(config: Config, sizing: Sizing | None) -> Sheet:
     shard_bytes = max(rank.shard_bytes for rank in sizing.ranks) if sizing else even_bytes
     return {
         "parameters": formulas.parameters(config),
-        "tokens": formulas.step_tokens(config) * steps,
+        "tokens": formulas.tokens(config),
         "chips": ranks,
         "hosts": formulas.hosts(config),
         "flops": formulas.step_flops(config) * steps,
@@ -90,7 +90,7 @@ def _tiers(config: Config, shard_bytes: int) -> Sheet:
     host_bytes = shard_bytes * config.cluster.ranks_per_host
     others = formulas.hosts(config) + config.cluster.spares - 1
     mirrors = min(config.checkpoint.peer_replicas, others)
-    upload_seconds = formulas.state_bytes(config) / (assume.store_gb_per_second * GB)
+    upload_seconds = formulas.upload_seconds(config)
     best = durable_seconds(upload_seconds, formulas.job_mtbf_seconds(config))
     every = config.checkpoint.durable_every_steps or _steps(config, best)
     snapshot_seconds = _snapshot_every_steps(config) * step_seconds

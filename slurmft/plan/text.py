@@ -7,14 +7,22 @@ from slurmft.config import Config
 from slurmft.config.schema import Model
 from slurmft.plan.formulas import HELD_BYTES_PER_PARAMETER
 from slurmft.plan.sheet import GB, Sheet
+from slurmft.plan.units import count, size
 from slurmft.protocol.pins import OLDER_SLOTS
-from slurmft.report.text import LABEL_COLUMNS, Lines, duration
+from slurmft.report.text import LABEL_COLUMNS, Lines, duration, printable
 
 COLUMNS = 100
 
 
 def render(config: Config, sheet: Sheet) -> str:
-    sections = (_work, _memory, _tiers, _failures, _assumed)
+    sections = (
+        _work,
+        _memory,
+        _tiers,
+        _failures,
+        *([_checks] if "checks" in sheet else []),
+        _assumed,
+    )
     return "\n\n".join("\n".join(_wrap(section(config, sheet))) for section in sections)
 
 
@@ -25,21 +33,8 @@ def _wrap(lines: Lines) -> Iterator[str]:
         yield textwrap.fill(text, COLUMNS, initial_indent=start, subsequent_indent=margin)
 
 
-def _scaled(value: float, units: tuple[str, ...]) -> str:
-    power = sum(value >= 999.5 * 1000**k for k in range(len(units) - 1))
-    return f"{value / 1000**power:.3g}{units[power]}"
-
-
-def _size(nbytes: float) -> str:
-    return _scaled(nbytes, (" B", " kB", " MB", " GB", " TB", " PB"))
-
-
-def _count(value: float) -> str:
-    return _scaled(value, ("", "k", "M", "B", "T"))
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _many(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _every(steps: int, sheet: Sheet) -> str:
@@ -49,11 +44,12 @@ def _every(steps: int, sheet: Sheet) -> str:
 
 def _work(config: Config, sheet: Sheet) -> Lines:
     rule, days = sheet["rule_of_thumb"], sheet["training_days"]
-    model = f"{_count(sheet['parameters'])} parameters x {_count(sheet['tokens'])} tokens"
+    model = f"{count(sheet['parameters'])} parameters x {count(sheet['tokens'])} tokens"
     yield "run", f"{model}, on {_many(sheet['chips'], 'chip')} in {_many(sheet['hosts'], 'host')}"
     if sheet["chip_memory"] and config.model == Model():
         yield "", "that is the default [model]; for your own script's, set assume.parameters"
     steps = f"{_many(config.train.steps, 'step')} of {duration(sheet['step_seconds'])}"
+    steps += " on average" * bool(config.phases)
     yield "work", f"{sheet['flops']:.3g} FLOPs: {duration(days * 86400)}, in {steps}"
     if sheet["chip_memory"]:
         rough = f"{rule['flops']:.3g} FLOPs, {duration(rule['training_days'] * 86400)}"
@@ -62,29 +58,29 @@ def _work(config: Config, sheet: Sheet) -> Lines:
 
 def _memory(config: Config, sheet: Sheet) -> Lines:
     rule, chip = sheet["rule_of_thumb"], sheet["chip_memory"]
-    held = f"{_size(rule['state_bytes'])}, or {_size(rule['state_per_chip_bytes'])} a chip"
+    held = f"{size(rule['state_bytes'])}, or {size(rule['state_per_chip_bytes'])} a chip"
     yield "state", f"{held}, at {HELD_BYTES_PER_PARAMETER} bytes a parameter"
-    saved = f"{_size(sheet['snapshot_bytes'])}, or up to {_size(sheet['shard_bytes'])} a chip"
+    saved = f"{size(sheet['snapshot_bytes'])}, or up to {size(sheet['shard_bytes'])} a chip"
     yield "snapshot", saved + (": it has no gradients" if chip else ", if spread evenly")
     if chip:
         verdict = "fits" if chip["fits"] else "DOES NOT FIT"
         where = f" on pipeline rank {chip['pp_rank']}" if config.parallel.pp > 1 else ""
         room = f"{config.assume.chip_memory_gb:g} GB"
-        yield "chip memory", f"{verdict} in {room}: {_size(chip['peak_bytes'])} at the peak{where}"
+        yield "chip memory", f"{verdict} in {room}: {size(chip['peak_bytes'])} at the peak{where}"
         for use, nbytes in chip["parts_bytes"].items():
             if nbytes:
                 name = "runtime (assumed)" if use == "runtime" else use.replace("_", " ")
-                yield "", f"{name:<18}{_size(nbytes):>9}"
+                yield "", f"{name:<18}{size(nbytes):>9}"
         if not chip["fits"]:
             yield "", f"try {', '.join(_remedies(config))}"
     else:
         yield "chip memory", "not known for your own script"
-    yield "host memory", f"up to {_size(sheet['host_memory_bytes'])} for slots and mirrors"
+    yield "host memory", f"up to {size(sheet['host_memory_bytes'])} for slots and mirrors"
     budget = f"checkpoint.older_snapshots_gb={config.checkpoint.older_snapshots_gb:g}"
     if older := sheet["older_snapshots_bytes"]:
-        yield "", f"{_size(older)} of it for {OLDER_SLOTS} older snapshots, within {budget}"
+        yield "", f"{size(older)} of it for {OLDER_SLOTS} older snapshots, within {budget}"
     else:
-        needed = _size(OLDER_SLOTS * sheet["shard_bytes"] * config.cluster.ranks_per_host)
+        needed = size(OLDER_SLOTS * sheet["shard_bytes"] * config.cluster.ranks_per_host)
         yield "", f"a spike goes back to a checkpoint: older snapshots need {needed}, and {budget}"
 
 
@@ -102,7 +98,7 @@ def _tiers(config: Config, sheet: Sheet) -> Lines:
     def need(tier: str, limit_gb: float) -> str:
         rate = sheet[f"{tier}_bytes_per_second"]
         short = ", which it LACKS, so some are skipped" if rate > limit_gb * GB else ""
-        return f"keeping up takes {_size(rate)}/s{short}"
+        return f"keeping up takes {size(rate)}/s{short}"
 
     if seconds := sheet["peer_copy_seconds"]:
         rate = need("peer", config.assume.peer_gb_per_second)
@@ -131,6 +127,11 @@ def _failures(config: Config, sheet: Sheet) -> Lines:
     )
     lasts = f", which last about {duration(spares * mtbf_hours * 3600)} if none do"
     yield "", f"the config has {spares:,}{lasts if spares else ''}"
+
+
+def _checks(config: Config, sheet: Sheet) -> Lines:
+    for check in sheet["checks"]:
+        yield check["name"], printable(f"{check['verdict']}: {check['text']}")
 
 
 def _assumed(config: Config, sheet: Sheet) -> Lines:

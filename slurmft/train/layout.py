@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 
 from slurmft.config import Config
+from slurmft.config.phases import periods
 from slurmft.errors import InputError
 
 
 def check(config: Config) -> None:
     """Raises InputError with every reason why the built-in trainer cannot run this config."""
-    if problems := [*_model(config), *_tensor(config), *_pipeline(config), *_batch(config)]:
-        raise InputError("impossible layout: " + "\n  and ".join(problems))
+    for period in periods(config):
+        each = period.config
+        if problems := [*_model(each), *_tensor(each), *_pipeline(each), *_batch(each)]:
+            raise InputError(f"impossible layout: {period.label}" + "\n  and ".join(problems))
 
 
 def microbatches(config: Config) -> int:
@@ -99,14 +102,14 @@ def _batch(config: Config) -> Iterator[str]:
 
     def works(micro: int) -> bool:
         count, left = divmod(batch, dp * micro)
-        return not left and count >= pp and not (interleaved and count % pp)
+        return not left and (count < pp or not count % pp if interleaved else count >= pp)
 
     if works(micro):
         return
     if batch % (dp * micro):
         reason = "is not a whole number of microbatches"
     else:
-        need = "an interleaved pipeline needs a multiple of" if interleaved else "1F1B needs"
+        need = "interleaving needs fewer than, or a multiple of," if interleaved else "1F1B needs"
         reason = f"gives each rank {microbatches(config)} microbatches, and {need} {pp}"
     batches = _near(batch, dp * micro * (pp if interleaved else 1), least=dp * micro * pp)
     micros = _neighbours(micro, works)

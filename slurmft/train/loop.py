@@ -7,22 +7,27 @@ import torch
 import torch.distributed as dist
 
 from slurmft import Config, Worker, in_place
+from slurmft.config import phases
+from slurmft.data.phases import Mix
+from slurmft.history.changes import train_at
+from slurmft.history.rundir import RunDir
 from slurmft.torch_private import compiler, optional, required
 from slurmft.train import layout
-from slurmft.train.batches import batch_at, open_loader
+from slurmft.train.batches import Loader, batch_at
 from slurmft.train.flops import peak_flops, step_flops
 from slurmft.train.mesh import Mesh, connect
-from slurmft.train.model import Llama, Stage
-from slurmft.train.optimizer import ShardedAdamW, learning_rate
+from slurmft.train.model import Llama, Stage, rotary_table
+from slurmft.train.optimizer import ShardedAdamW
 from slurmft.train.parallelize import allocate, build
 from slurmft.train.passes import Passes
 from slurmft.train.pretrained import load_pretrained
+from slurmft.train.schedule import learning_rate
 from slurmft.train.seeding import initialize, seed_dropout
 from slurmft.train.tying import sum_tied_gradients
 
 optional.preload()  # A zygote imports this module, and so pays for it once.
 
-
+MAX_VALIDATED_SOURCES = 200  # A step may report only so many numbers.
 Built = tuple[Llama, dict[int, Stage], ShardedAdamW]
 
 
@@ -53,23 +58,33 @@ def _is_pretrained(config: Config) -> bool:
 
 @in_place
 def _train(config: Config, kept: list[Built]) -> None:
-    train, seed, tied = config.train, config.run.seed, config.model.tie_embeddings
+    seed, tied = config.run.seed, config.model.tie_embeddings
     mesh = connect(config)
-    samples = open_loader(config, mesh, "train")
-    held_out = open_loader(config, mesh, "validation") if train.validate_every_steps else None
+    loader, periods = Loader(config, mesh), phases.periods(config)
+    changes = RunDir(config.run.dir).changes()
     if not kept:
         kept.append(_build(config, mesh))
     model, stages, optimizer = kept[0]
-    passes = Passes(config, mesh, stages)
-    work = _work(config, mesh)
 
     with Worker({"model": model, "optimizer": optimizer}, lazy=config.checkpoint.lazy) as worker:
         if _is_pretrained(config) and worker.step == 0:  # there was nothing to resume from
             load_pretrained(model, config)
-        for step in worker.steps(train.steps):
+        period = phases.number_at(config, worker.step + 1)
+        passes, work = _enter(periods[period].config, mesh, stages)
+        for step in worker.steps(config.train.steps):
+            if config.phases:
+                loader.samples.place(worker.batch_index_of)
+                period, before = phases.number_at(config, step), period
+                if period != before:
+                    # The section covers this whole step, which may compile and be much longer.
+                    with worker.section("a new phase", config.health.start_seconds):
+                        passes, work = _enter(periods[period].config, mesh, stages)
+                if period and step == periods[period].start_step:
+                    worker.expect_shift()
+            train = train_at(config.train, changes, step)
             seed_dropout(seed, step, mesh.device)
             asked_at = time.perf_counter()
-            batch = worker.fetch(lambda index: batch_at(samples, index))
+            batch = worker.fetch(lambda index: batch_at(loader, index))
             worker.report(data_wait_ms=(time.perf_counter() - asked_at) * 1e3)
             loss_share = passes.train(batch)
             if tied:
@@ -87,12 +102,31 @@ def _train(config: Config, kept: list[Built]) -> None:
             worker.report(loss=loss.float(), grad_norm=grad_norm, lr=lr, **work)
 
             if train.validate_every_steps and step % train.validate_every_steps == 0:
-                batches = (batch_at(held_out, index) for index in range(train.validation_batches))
-                with worker.section("validation"):
-                    share = torch.stack([passes.evaluate(each) for each in batches]).mean()
-                    worker.report(validation_loss=mesh.sum(share).float())
+                for name, mix in _held_out(loader, period).items():
+                    batches = (loader.read(mix, index) for index in range(train.validation_batches))
+                    with worker.section("validation"):
+                        share = torch.stack([passes.evaluate(each) for each in batches]).mean()
+                        worker.report(**{name: mesh.sum(share).float()})
             gc.collect(1 if step % 100 else 2)
     dist.destroy_process_group()
+
+
+def _enter(config: Config, mesh: Mesh, stages: dict[int, Stage]) -> tuple[Passes, dict[str, float]]:
+    """Fits the stages and the pipeline to a phase's sequence length and batch."""
+    if any(len(stage.rotary[0]) != config.data.seq_len for stage in stages.values()):
+        rotary = rotary_table(config.model, config.data.seq_len, mesh.device)
+        for stage in stages.values():
+            stage.rotary = rotary
+        if config.train.compile:
+            torch.compiler.reset()  # torch refuses to compile a layer for more than a few shapes.
+    return Passes(config, mesh, stages), _work(config, mesh)
+
+
+def _held_out(loader: Loader, period: int) -> dict[str, Mix]:
+    """The samples behind each validation loss, by the name of its metric."""
+    whole, sources = loader.samples.validation(period)
+    some = list(sources.items())[:MAX_VALIDATED_SOURCES]
+    return {"validation_loss": whole} | {f"validation_loss/{name}": mix for name, mix in some}
 
 
 def _work(config: Config, mesh: Mesh) -> dict[str, float]:

@@ -1,6 +1,5 @@
-"""AdamW, its schedule, and clipping by the norm of the whole model's gradient."""
+"""AdamW, and clipping by the norm of the whole model's gradient."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,16 +13,6 @@ from slurmft.config.schema import Train
 from slurmft.torch_private import required
 from slurmft.train.mesh import Mesh
 from slurmft.train.parallelize import zeros_like
-
-
-def learning_rate(train: Train, step: int) -> float:
-    """For step 1, 2 and so on: up to the peak at warmup_steps, then down to the floor."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    span = max(1, (train.decay_steps or train.steps) - train.warmup_steps)
-    progress = min(1.0, (step - train.warmup_steps) / span)
-    left = (1 + math.cos(math.pi * progress)) / 2 if train.decay == "cosine" else 1 - progress
-    return train.lr * (train.min_lr_fraction + (1 - train.min_lr_fraction) * left)
 
 
 class ShardedAdamW(torch.optim.AdamW):

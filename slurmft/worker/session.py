@@ -163,6 +163,10 @@ class Session:
             if name == "validation":
                 self._validation_seconds += time.perf_counter() - began_at
 
+    def is_milestone(self, step: int) -> bool:
+        every = self._config.checkpoint.keep_every_steps
+        return bool(every) and step % every == 0
+
     def is_snapshot_due(self, step: int) -> bool:
         generation = self._runtime.generation
         if (cadence := self._link.cadence) and step >= cadence.from_step:

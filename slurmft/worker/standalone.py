@@ -92,6 +92,9 @@ class StandaloneSession:
     def section(self, step: int, name: str, seconds: float | None) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def is_milestone(self, step: int) -> bool:
+        return False
+
     def is_snapshot_due(self, step: int) -> bool:
         """The ranks' clocks differ, so rank 0 decides, and says when to ask again."""
         if step < self._next_look:

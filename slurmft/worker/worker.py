@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slurmft.errors import Error, InputError
+from slurmft.health.spikes import SHIFT
 from slurmft.worker import link
 from slurmft.worker.accumulation import Accumulation
 from slurmft.worker.guards.readback import Number, number
@@ -49,6 +50,7 @@ class Worker:
         self._updated_in: int | None = None  # the last step in which an optimizer stepped
         self._accumulation = Accumulation(state)
         self._is_midway = self._owes_snapshot = False  # while gradients await their optimizer
+        self._owes_milestone = False
         self._scalars: dict[str, Number] = {}
         self._may_ignore_skips = True  # until the script reads `batch_index`, or is warned
 
@@ -92,6 +94,11 @@ class Worker:
         """The batch that the current step trains on, from 0. Some may have been skipped."""
         self._may_ignore_skips = False
         return self._session.batch_of(self._done + 1) if self._entered or self._done else 0
+
+    def batch_index_of(self, step: int) -> int:
+        """What `batch_index` was in an earlier step, or will be unless more batches are skipped."""
+        self._check_entered()
+        return self._session.batch_of(step)
 
     def fetch(self, read: Callable[[int], Batch]) -> Batch:
         """Returns `read(batch_index)`, for data that is a function of the index and has no state.
@@ -148,6 +155,13 @@ class Worker:
         if len(self._scalars) > MAX_SCALARS:
             raise InputError(f"a step may report at most {MAX_SCALARS} scalars")
 
+    def expect_shift(self) -> None:
+        """Says that the loss is about to move on purpose, so that this is not taken for a spike.
+
+        The current step, or between steps the next one, starts a new baseline. One rank is enough.
+        """
+        self._scalars[SHIFT] = 1.0
+
     def section(self, name: str, seconds: float | None = None) -> AbstractContextManager[None]:
         """Declares work that is long but is no hang, such as an evaluation: `with w.section(...)`.
 
@@ -188,7 +202,7 @@ class Worker:
         self._done, self._current, self._save_current, self._scalars = step, None, False, {}
         self._updated_in = self._updated_in and 0  # That step's update has been undone.
         self._accumulation.restart(updated=False)
-        self._is_midway = self._owes_snapshot = False
+        self._is_midway = self._owes_snapshot = self._owes_milestone = False
 
     def _end_step(self, step: int, last: bool) -> None:
         scalars, self._scalars = self._scalars, {}
@@ -202,11 +216,13 @@ class Worker:
                 "read worker.batch_index, so it trains on them: see slurmft.Batches",
                 step,
             )
-        if (restored := session.end_step(step, scalars, final=last or save)) is not None:
+        milestone = self._owes_milestone or session.is_milestone(step)
+        if (restored := session.end_step(step, scalars, last or save or milestone)) is not None:
             self._resume_at(restored)
             return
         self._is_midway = self._accumulation.ends_midway()
-        if save:
+        self._owes_milestone = milestone and self._is_midway
+        if save or (milestone and not self._is_midway):
             if self._is_midway:
                 log.warning("slurmft: step %d is saved without its pending gradients", step)
             session.checkpoint(step)

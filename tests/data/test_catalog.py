@@ -10,7 +10,7 @@ from slurmft import Config, DataLoader
 from slurmft.data.corpus import fingerprint, survey
 from slurmft.data.skipped_samples import describe_batches
 from slurmft.errors import InputError
-from slurmft.train.batches import batch_at, open_loader
+from slurmft.train.batches import Loader, batch_at
 from tests.data import megatron
 from tests.data.test_stream import everything
 
@@ -58,11 +58,12 @@ def test_ranks_read_the_files_that_the_launcher_saw_and_open_no_others(tmp_path)
     keys = f"run.dir={tmp_path}", "data.dtype=uint16", "data.seq_len=8", "parallel.dp=1"
     config = Config.load("demo", f"data.paths={folder}", *keys)
     mesh = SimpleNamespace(pp_rank=0, dp_rank=0)
-    expected, _ = batch_at(open_loader(config, mesh, "train"), 5)
+    expected, _ = batch_at(Loader(config, mesh), 5)
     found = survey(config)
     joined = megatron.write(tmp_path / "joined", np.arange(600).repeat(20) % 256)
     same = DataLoader(joined, seq_len=8, global_batch=16, seed=config.run.seed)
-    assert torch.equal(batch_at(same, 5)[0], expected)
+    same.seek(5)
+    assert torch.equal(next(same)[0], expected)
     found.save(config)
 
     needed = {
@@ -71,13 +72,13 @@ def test_ranks_read_the_files_that_the_launcher_saw_and_open_no_others(tmp_path)
     for file in set(folder.iterdir()) - needed:
         file.unlink()
     np.arange(200, dtype="<u2").tofile(folder / "000 arrived later.bin")
-    assert torch.equal(batch_at(open_loader(config, mesh, "train"), 5)[0], expected)
+    assert torch.equal(batch_at(Loader(config, mesh), 5)[0], expected)
     assert fingerprint(config) != found.fingerprint
 
     for file in needed:
         file.write_bytes(bytes(100))
     with pytest.raises(InputError, match=r"too long.*before it changed"):
-        batch_at(open_loader(config, mesh, "train"), 5)
+        batch_at(Loader(config, mesh), 5)
 
 
 def test_a_script_keeps_its_own_catalog(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from slurmft.data.corpus import catalog_file, survey
 from slurmft.errors import InputError
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.prepare import _clear_unused_catalogs
-from slurmft.train.batches import batch_at, open_loader
+from slurmft.train.batches import Loader, batch_at
 from tests.data import megatron
 
 TOKENS = np.arange(3000) % 251
@@ -37,7 +37,7 @@ def launched(tmp_path, path):
 
 
 def rank(config):
-    return open_loader(config, SimpleNamespace(pp_rank=0, dp_rank=0), "train")
+    return Loader(config, SimpleNamespace(pp_rank=0, dp_rank=0))
 
 
 def rewrite(file, content):

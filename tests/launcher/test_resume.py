@@ -10,13 +10,14 @@ from slurmft.control.context import Context
 from slurmft.control.hosts.placement import Allocation
 from slurmft.control.launch_journal import journal_changes
 from slurmft.errors import InputError
+from slurmft.history.changes import train_at
 from slurmft.history.entries import Progress, Resumed
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.prepare import Plan, check
 from slurmft.launcher.resume import carry_over
 from slurmft.launcher.slurm import submit
-from slurmft.train.optimizer import learning_rate
+from slurmft.train.schedule import learning_rate
 from tests.convert.test_export import save
 from tests.e2e.harness import cli
 from tests.e2e.test_stored_run import STORED
@@ -31,10 +32,13 @@ def in_a_folder(tmp_path, monkeypatch):
     Path("my.toml").write_text("")
 
 
-def launch(*overrides, source="my.toml", script=SCRIPT, resumes_at=0, trains_to=50):
-    config, lines = carry_over(Config.load(source, *overrides), script)
+def launch(
+    *overrides, source="my.toml", script=SCRIPT, resumes_at=0, trains_to=50, asked=(), job=""
+):
+    config, lines = carry_over(Config.load(source, *overrides), script, resumes_at, job)
     (run := RunDir(config.run.dir)).journal.mkdir(parents=True, exist_ok=True)
-    Plan(config, script, {}, None, lines=lines).write(config, Allocation(domains={}), "")
+    plan = Plan(config, script, {}, None, lines=lines, step=resumes_at, asked=asked)
+    plan.write(config, Allocation(domains={}, job_id=job), "")
     if trains_to is not None:
         context = Context(config, read_record(run), 0.0)
         journal_changes(context, run.info().settings.changes)
@@ -122,6 +126,40 @@ def test_a_change_is_journaled_once_and_holds_from_where_the_run_goes_back_to():
     assert changes() == [(40, "train.lr", 3e-4, 0.5)]
     launch(resumes_at=20)
     assert changes() == [(20, "train.lr", 3e-4, 0.5)]
+
+
+def test_each_step_of_the_trainer_keeps_its_values_wherever_the_run_goes():
+    def rates(*overrides, **options):
+        train = launch(*overrides, script=[], **options).train
+        kept = RunDir("runs/my").changes()
+        return [train_at(train, kept, step).lr for step in (10, 11, 30, 31, 50, 51)]
+
+    assert rates("train.lr=1") == [1, 1, 1, 1, 1, 1]
+    assert rates("train.lr=2", resumes_at=50) == rates(resumes_at=10) == [1, 1, 1, 1, 1, 2]
+    assert rates("train.lr=2", resumes_at=10) == [1, 1, 1, 1, 1, 2]  # the same command again
+    assert rates("train.lr=2", resumes_at=30, asked=["train.lr"]) == [1, 1, 1, 2, 2, 2]
+    assert rates("train.lr=3", resumes_at=10) == rates(resumes_at=0) == [1, 3, 3, 3, 3, 3]
+    assert changes() == [(50, "train.lr", 1, 2), (30, "train.lr", 1, 2), (10, "train.lr", 1, 3)]
+
+
+def test_a_requeue_does_not_undo_what_was_changed_while_the_job_ran():
+    launch("train.lr=1", job="7")
+    launch("train.lr=2", source="runs/my", job="", resumes_at=50)
+    run = RunDir("runs/my")
+    run.info_file.write_text(run.info_file.read_text().replace('"job_id":""', '"job_id":"7"'))
+    assert launch("train.lr=1", job="7", resumes_at=50).train.lr == 2
+    assert launch("train.lr=1", job="8", resumes_at=50).train.lr == 1
+
+
+def test_an_override_of_the_phases_keeps_those_that_have_begun_and_the_blocks():
+    def starts(*steps, **options):
+        listed = ",".join(f"{{start_step={step}, data.seq_len={step}}}" for step in steps)
+        config = launch(f"phases=[{listed}]", script=[], **options)
+        return [phase.start_step for phase in config.phases], config.data.block_len
+
+    assert starts(20, 128) == ([20, 128], 128)
+    assert starts(256, resumes_at=50) == starts(256, resumes_at=300) == ([20, 256], 128)
+    assert starts(resumes_at=50) == ([20], 128)
 
 
 def test_an_edit_of_the_runs_own_config_is_a_change():

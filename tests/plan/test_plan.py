@@ -133,7 +133,7 @@ def test_that_many_spares_cover_that_share_of_simulated_failures():
 def test_tiers_follow_the_config():
     usual = plan(*REFERENCE)
     assert usual["snapshot_every_steps"] == 1 and usual["store_write_seconds"] == 48
-    keys = ["peer_replicas=0", "snapshot_every_steps=100", "durable_every_steps=2"]
+    keys = ["peer_replicas=0", "snapshot_every_steps=120", "durable_every_steps=2"]
     keys.append("older_snapshots_gb=9")  # Two would take 9.6.
     arguments = (*REFERENCE, "parallel.dp_replicas=2", *(f"checkpoint.{key}" for key in keys))
     changed = plan(*arguments)

@@ -80,7 +80,7 @@ def counted_bytes(config, pp_rank):
 
 
 if __name__ == "__main__":
-    config = Config.load(*sys.argv[1:])
+    config = memory.fullest_phase(Config.load(*sys.argv[1:]))
     for pp_rank, estimate in estimates(config).items():
         counted = counted_bytes(config, pp_rank)
         print(f"pipeline rank {pp_rank}: {counted:,} bytes, estimate {estimate / counted - 1:+.1%}")

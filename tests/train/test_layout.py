@@ -11,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from slurmft import Config
 from slurmft.errors import InputError
+from slurmft.plan import formulas
 from slurmft.train import layout
 from slurmft.train.mesh import Mesh, connect
 from slurmft.train.model import Llama
@@ -93,7 +94,7 @@ def test_presets_have_llama_3s_sizes(preset, parameters, ranks):
 @pytest.mark.parametrize(("rank", "layers"), [(0, 7), (8 * 5 + 3, 8), (16_383, 7)])
 def test_one_rank_of_405b_builds_without_memory(rank, layers):
     config = Config.load("llama3-405b")
-    assert config.train.steps * config.train.global_batch * config.data.seq_len // 10**9 == 15_000
+    assert formulas.tokens(config) // 10**9 == 15_000
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16_384)
     try:
         mesh = Mesh(config.parallel, torch.device("cpu"))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from slurmft import Config, DataLoader
 from slurmft.train.model import Llama, Stage, rotary_table
-from slurmft.train.optimizer import learning_rate
+from slurmft.train.schedule import learning_rate
 
 
 def hugging_face(model, weights):
@@ -85,3 +85,14 @@ def test_the_learning_rate_warms_up_decays_and_stays_at_its_floor(decay, quarter
     train = Config.load("demo", *keys).train
     rates = [learning_rate(train, step) for step in (1, 10, 35, 60, 110, 500)]
     assert rates == pytest.approx([0.1, 1, quarter, 0.55, 0.1, 0.1], abs=1e-5)
+
+
+def test_the_wsd_and_constant_schedules():
+    def rates(*overrides):
+        keys = ("train.lr=1", "train.warmup_steps=4", "train.min_lr_fraction=0", *overrides)
+        train = Config.load("demo", *keys).train
+        return [learning_rate(train, step) for step in (2, 50, 80, 90, 100, 200)]
+
+    assert rates("train.decay=constant") == [0.5, 1, 1, 1, 1, 1]
+    assert rates("train.decay=wsd") == [0.5, 1, 1, 0.5, 0, 0]
+    assert rates("train.decay=wsd", "train.decay_start_step=60") == [0.5, 1, 0.5, 0.25, 0, 0]

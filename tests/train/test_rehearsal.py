@@ -20,7 +20,7 @@ def step(stance):
         model, stages = loop.build(config, mesh)
         loop.allocate(model, mesh.device)
         loop.initialize(model, 0, 0.02, False)
-        batch = loop.batch_at(loop.open_loader(config, mesh, "train"), 0)
+        batch = loop.batch_at(loop.Loader(config, mesh), 0)
         with torch.compiler.set_stance(stance):
             loss = loop.Passes(config, mesh, stages).train(batch)
         sums = [p.grad.to_local().double().sum().item() for p in model.parameters()]

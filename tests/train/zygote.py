@@ -57,7 +57,13 @@ class Recorder:
             if step == self.job.get("save"):
                 self.save("saved", {"step": step, **self.state()})
 
-    def section(self, name):
+    def batch_index_of(self, step):
+        return step - 1 + self.job.get("skip", 0)
+
+    def expect_shift(self):
+        self.report(expected_shift=1)
+
+    def section(self, name, seconds=None):
         return contextlib.nullcontext()
 
     def fetch(self, read):

@@ -4,6 +4,7 @@ from slurmft.control.decisions import RestartNow, Verdict
 from slurmft.control.shared_state import Component, ControllerState
 from slurmft.health.deadline import StepDeadline
 from slurmft.health.hangs import RankState, blame
+from slurmft.health.spikes import SHIFT
 from slurmft.protocol.messages import Section, StepDone
 
 
@@ -28,6 +29,8 @@ class HangPolicy(Component):
     def on_step(self, step: StepDone) -> bool:
         """Returns True if the step had been taken for a hang, and has proved to be only long."""
         declared = self.sections.pop(step.step, None) is not None
+        if step.scalars.get(SHIFT):
+            self.step_deadline.on_shift(step.seconds)
         if mistaken := self.step_deadline.on_step(step.step, step.seconds, declared):
             summary = f"step {step.step} was taken for a hang, but only lasts {step.seconds:.0f} s"
             self._context.amend_incident(self._last_hang, ranks=[], hosts=[], summary=summary)

@@ -7,10 +7,10 @@ from slurmft.control.events import Send
 from slurmft.control.shared_state import Component
 from slurmft.errors import InputError
 from slurmft.history.record import check_rollback
-from slurmft.history.requests import Cordon, Inject, Request, Restart, Stop, Uncordon
+from slurmft.history.requests import Cordon, Inject, Request, Restart, Save, Stop, Uncordon
 from slurmft.protocol.messages import Drill
 
-Outcome = tuple[Decision | None, str]  # with the answer for the person
+Outcome = tuple[Decision | None, str]  # with the answer for the person, unless that comes later
 
 
 class OperatorPolicy(Component):
@@ -21,8 +21,12 @@ class OperatorPolicy(Component):
         match request:
             case Stop():
                 return decisions.StopRun("stopped", "`slurmft stop` was run"), "stopping"
+            case Restart() if request.values:
+                return self._change(request), ""
             case Restart():
                 return self._restart(request)
+            case Save():
+                return None, str(self._save())
             case Cordon():
                 return self._cordon(request.host)
             case Uncordon():
@@ -30,17 +34,38 @@ class OperatorPolicy(Component):
             case Inject():
                 return None, self._inject(request.fault, training)
 
+    def _save(self) -> int:
+        if self._state.generation and self._record.resumed and not self._state.uses_worker:
+            raise InputError("the script has no slurmft.Worker, so only it can save its state")
+        step = self._record.step
+        self._state.uploads.want_after(step)
+        self._state.intervals.hurry(step)
+        return step
+
+    def _change(self, request: Restart) -> Decision:
+        """Every process reads the config once, so the run saves and is launched again."""
+        rollback = None if request.from_step is None else self._rollback(request.from_step, request)
+        if self._state.uploads.failures and not rollback:
+            raise InputError(
+                f"a change would lose steps just now, since {self._state.uploads.error}"
+            )
+        reason = f"`slurmft restart` changes {', '.join(request.values)}"
+        return decisions.StopRun("recovering", reason, rollback=rollback)
+
     def _restart(self, request: Restart) -> Outcome:
         step, skips = request.from_step, request.skips
         if step is None:
             restart = decisions.RestartAfterStep(Verdict("operator", "`slurmft restart` was run"))
             answer = "restarting the workers at the end of a step"
             return restart if self._state.generation else None, answer
-        check_rollback(self._record, step, skips)
-        rollback = decisions.Rollback(step, self._record.overrides.skipping(skips), exact=True)
+        rollback = self._rollback(step, request)
         summary = f"`slurmft restart` took the run back to step {step}"
         verdict = Verdict("operator", summary, skipped=skips)
         return decisions.RestartNow(verdict, rollback=rollback), f"going back to step {step:,}"
+
+    def _rollback(self, step: int, request: Restart) -> decisions.Rollback:
+        check_rollback(self._record, step, request.skips)
+        return decisions.Rollback(step, self._record.overrides.skipping(request.skips), exact=True)
 
     def _inject(self, text: str, training: bool) -> str:
         """The fault is passed on and forgotten, so that what follows is found the ordinary way."""

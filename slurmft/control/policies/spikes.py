@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from slurmft.control.decisions import RestartNow, Verdict
 from slurmft.control.policies import rollback
 from slurmft.control.shared_state import Component, ControllerState
-from slurmft.health.spikes import HISTORY_STEPS, Spikes
+from slurmft.health.spikes import HISTORY_STEPS, SHIFT, Spikes
 from slurmft.history.entries import Noted
 from slurmft.protocol.messages import StepDone
 
-Point = tuple[int, float | None, float | None]  # a step, its loss and its gradient norm
+# A step, its loss, its gradient norm, and whether they move on purpose there.
+Point = tuple[int, float | None, float | None, bool]
 KEPT_STEPS = HISTORY_STEPS + 20_000  # so that there is history before where a rollback lands
 
 
 def point(step: int, scalars: dict[str, float]) -> Point:
-    loss, grad_norm = (scalars.get(name) for name in ("loss", "grad_norm"))
-    return step, *(v if v is not None and math.isfinite(v) else None for v in (loss, grad_norm))  # type: ignore[return-value]
+    found = (scalars.get(name) for name in ("loss", "grad_norm"))
+    loss, grad_norm = (v if v is not None and math.isfinite(v) else None for v in found)
+    return step, loss, grad_norm, bool(scalars.get(SHIFT))
 
 
 class SpikePolicy(Component):
@@ -56,7 +58,10 @@ class SpikePolicy(Component):
         if config.on_spike == "record":
             self._context.note_incident(verdict)
             return None
-        first = event.onset - config.rollback_steps
+        # The batches before a shift or a fork belong to another curve, and are not blamed.
+        since = [shifted for shifted, _, _, shifts in history if shifts]
+        since += [self._record.parent.step + 1] if self._record.parent else []
+        first = max([event.onset - config.rollback_steps, *(s for s in since if s <= event.onset)])
         if rollback.can_reach(self._record, first - 1):
             decision = rollback.go_around(self._context, verdict, first, step.step, may_cool=True)
         else:  # With no rollback, no checkpoint is abandoned and a person can still choose.

@@ -20,7 +20,9 @@ from slurmft.control.launch_journal import is_behind
 from slurmft.control.machine import Machine
 from slurmft.control.policies.repeats import Seen
 from slurmft.control.policies.spikes import point
+from slurmft.control.process import on_written
 from slurmft.control.process.server import Server, make_room
+from slurmft.control.snapshots.uploads import is_milestone
 from slurmft.data.skipped_samples import write_skipped
 from slurmft.errors import CorruptError, Error, OwnershipError
 from slurmft.health.spikes import HISTORY_STEPS
@@ -38,7 +40,7 @@ from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.lease import is_held
 from slurmft.history.metrics import FINGERPRINT, MetricsWriter, row
 from slurmft.history.record import RunRecord
-from slurmft.history.requests import Inbox
+from slurmft.history.requests import Inbox, Restart
 from slurmft.history.rundir import RunDir, Settings, read_json
 from slurmft.protocol.messages import Pulse
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -106,10 +108,11 @@ class Controller:
         with suppress(OSError):  # Without its metrics, the spike detector starts afresh.
             rows = recent_rows(run, HISTORY_STEPS)
         history = [point(old["step"], old) for old in rows]
+        changed_at = max((change.at for change in self._settings.changes), default=0.0)
         seen = [
             Seen(old["step"], int(old[FINGERPRINT]), old.get("loss"))
             for old in rows
-            if isinstance(old.get(FINGERPRINT), int)
+            if isinstance(old.get(FINGERPRINT), int) and (old.get("time") or 0.0) >= changed_at
         ]
         self._machine = Machine(
             config,
@@ -124,6 +127,11 @@ class Controller:
         self._metrics = MetricsWriter(run)
         self._server = Server(launch.secret, epoch, self.post)
         self._pruning, self._reconciling = asyncio.Lock(), asyncio.Lock()
+        self._on_written = on_written.OnWritten(
+            config.checkpoint, run, self._repository, lambda *note: self.post(ev.Remarked(*note))
+        )
+        self._last_prune: ev.Prune | None = None
+        self._signalled = asyncio.Event()  # A signal has asked the launch to end.
         self._jobs: set[asyncio.Task[None]] = set()
         self._builtin = not launch.script
         self._located: set[int] = set()
@@ -145,16 +153,38 @@ class Controller:
         url = await self._server.start(ip)
         loops = (self._tick(), self._pulse(url), self._read_inbox(), self._summarise())
         chores = [self._spawn(loop) for loop in loops]
+        commands = self._spawn(self._on_written.serve())
         try:
             on_begun()
             await self._ended
-            if pending := self._jobs - set(chores):
+            if pending := self._jobs - {*chores, commands}:
                 await asyncio.wait(pending, timeout=CLEAN_UP_SECONDS)
+            await self._await_commands()
             self._finished = True
             await asyncio.wait(chores)
         finally:
+            commands.cancel()
+            await asyncio.wait([commands], timeout=CLEAN_UP_SECONDS)
             await self._server.close()
         self._write_last()
+
+    async def _await_commands(self) -> None:
+        """Lets checkpoint.on_written catch up, unless a later launch is sure to do that."""
+        state, idle = self._machine.record.state, self._on_written.is_idle
+        if not self._config.checkpoint.on_written or state in ("requeued", "recovering"):
+            return
+        if not idle.is_set():
+            log.warning("waiting for checkpoint.on_written; Ctrl-C leaves it to the next launch")
+        self._signalled.clear()
+        waits = [asyncio.ensure_future(event.wait()) for event in (idle, self._signalled)]
+        limit = None if state == "completed" else self._config.health.stop_seconds
+        await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        if state == "completed" and self._last_prune:  # Retention had to spare what was held.
+            await asyncio.wait(
+                [self._spawn(self._prune(self._last_prune))], timeout=CLEAN_UP_SECONDS
+            )
 
     def _begin(self, mode: Mode) -> list[ev.Action]:
         if mode != "launch":
@@ -184,6 +214,8 @@ class Controller:
         return record.overrides
 
     def post(self, event: ev.Event) -> None:
+        if isinstance(event, ev.StopRequested):
+            self._signalled.set()
         try:
             self._carry_out(self._machine.handle(event, self._now()))
         except Exception as error:
@@ -216,6 +248,7 @@ class Controller:
                 case ev.Reconcile():
                     self._spawn(self._reconcile(action))
                 case ev.Prune():
+                    self._last_prune = action
                     self._spawn(self._prune(action))
                 case ev.Discard():
                     self._spawn(self._discard(action))
@@ -284,19 +317,31 @@ class Controller:
         identity = self._identity | msgspec.to_builtins(
             {"detours": action.overrides, "checked": action.checked}
         )
+        record, every_steps = self._machine.record, self._config.checkpoint.keep_every_steps
+        is_pinned = is_milestone(record, action.id, every_steps)
+        kinds = {"pinned": "checkpoint.keep_every_steps"} if is_pinned else {}
+        if self._on_written.admits(action.id, is_pinned or bool(record.exit_plan)):
+            kinds[on_written.HOLD] = on_written.NAME
         try:
-            done = await in_thread(self._repository.commit, action.id, action.parts, identity)
+            done = await in_thread(
+                self._repository.commit, action.id, action.parts, identity, kinds
+            )
         except Error as error:
             self.post(ev.CommitFailed(action.attempt, str(error)))
         else:
+            if on_written.HOLD in kinds:
+                self._on_written.add(action.id)
             self.post(ev.Committed(action.attempt, action.id, done.uri))
 
     async def _reconcile(self, action: ev.Reconcile) -> None:
         async with self._reconciling:
             await self._until_lease_is_confirmed()
             asked = action.branches, action.known, action.last
+            plan = self._machine.record.exit_plan
             try:
                 deleted, missing = await in_thread(self._repository.reconcile, *asked)
+                if action.last and plan and plan[0] == "completed" and action.last not in missing:
+                    await in_thread(self._repository.keep, action.last, "pinned")
             except Error as error:
                 taken_over = isinstance(error, OwnershipError)
                 self.post(ev.ReconcileFailed(action.number, str(error), taken_over))
@@ -324,7 +369,10 @@ class Controller:
     def _locate_once(self, incident: Incident) -> None:
         async def locate() -> None:
             with suppress(Error, OSError):  # the incident still names the batches
-                samples = await in_thread(write_skipped, self._run, self._config, incident)
+                overrides = self._machine.record.overrides
+                samples = await in_thread(
+                    write_skipped, self._run, self._config, incident, overrides
+                )
                 self.post(ev.Located(incident.number, samples))
 
         wanted = self._builtin and incident.skipped and not incident.skipped_samples
@@ -364,6 +412,8 @@ class Controller:
             for name, request in await in_thread(self._inbox.pending):
                 if name not in self._asked:
                     self._asked.add(name)
+                    if name in self._settings.requests and isinstance(request, Restart):
+                        request = Restart(request.from_step, request.skips)  # Its keys are in.
                     self.post(ev.Asked(name, request))
 
     async def _summarise(self) -> None:

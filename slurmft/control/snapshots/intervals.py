@@ -42,6 +42,7 @@ class Intervals:
         self._stall_seconds: float | None = None  # a snapshot's stall comes with the next step
         self._from_step = self._failures = 0
         self._counted = (0, 0)
+        self._hurried_after: int | None = None
         self.snapshot_every_steps = self._config.snapshot_every_steps or 1
 
     def mtbf_seconds(self) -> float:
@@ -61,7 +62,16 @@ class Intervals:
         if self._stall_seconds is not None:
             self._stall_seconds += step.stall_seconds
 
+    def hurry(self, step: int) -> None:
+        """Has every step after this one snapshotted, until one of those snapshots is complete."""
+        if self.snapshot_every_steps > 1:
+            self._hurried_after = step
+            self._context.act(Broadcast(Cadence(step + 1, 1)))
+
     def on_snapshot(self, step: int) -> None:
+        if self._hurried_after is not None and step > self._hurried_after:
+            self._hurried_after = None
+            self._context.act(Broadcast(Cadence(step + 1, self.snapshot_every_steps)))
         if self._stall_seconds is not None:
             self._stalls.append(self._stall_seconds)
         self._stall_seconds = 0.0

@@ -14,6 +14,7 @@ from slurmft.control.snapshots.intervals import Intervals, durable_seconds
 from slurmft.control.snapshots.pins import Pins
 from slurmft.control.snapshots.saves import Saves
 from slurmft.history.entries import Checked, CheckpointAdded, CheckpointRecord
+from slurmft.history.record import RunRecord
 from slurmft.protocol.messages import Persist, Persisted
 from slurmft.protocol.overrides import ScheduleOverrides
 
@@ -28,6 +29,14 @@ class Upload(Struct):
     useful_seconds: float
     overrides: ScheduleOverrides
     parts: list[Part] = []
+
+
+def is_milestone(record: RunRecord, id: SnapshotId, every_steps: int) -> bool:
+    """Workers save each milestone. Amid an accumulation, they save the step that ends it."""
+    if not every_steps or not id.step % every_steps:
+        return bool(every_steps)
+    earlier = (c.id.step for c in record.usable_checkpoints() if c.id.step < id.step)
+    return id in record.saves and id.step // every_steps > next(earlier, 0) // every_steps
 
 
 class Uploads:
@@ -74,7 +83,10 @@ class Uploads:
         self._owed = True
 
     def want_next(self) -> None:
-        self._owed_after = self._seen_step
+        self.want_after(self._seen_step)
+
+    def want_after(self, step: int) -> None:
+        self._owed_after = step
 
     def on_snapshot(self, step: int) -> None:
         every = self._config.durable_every_steps

@@ -58,9 +58,9 @@ def dry_run(config: Config, script: Sequence[str]) -> str:
     return _executor(config, script, RunDir(config.run.dir).jobs / "CONFIG.toml").script()
 
 
-def submit(config: Config, script: Sequence[str]) -> str:
+def submit(config: Config, script: Sequence[str], from_step: int | None = None) -> str:
     """Returns the job's id."""
-    config, lines = carry_over(config, script)
+    config, lines = carry_over(config, script, from_step)
     run = RunDir(config.run.dir)
     config_file = run.jobs / f"config-{secrets.token_hex(4)}.toml"
     executor = _executor(config, script, config_file)
@@ -68,7 +68,7 @@ def submit(config: Config, script: Sequence[str]) -> str:
         status = read_status(find(str(run.path)))
         if status["state"] in UNFINISHED_STATES:
             raise InputError(f"{run.path} is in use: it is {status['state']}: {status['reason']}")
-    prepare(config, script)
+    prepare(config, script, from_step)
     files.make_folder(run.jobs)
     files.replace_file(config_file, to_toml(config).encode())
     if lines is not None:

@@ -1,0 +1,244 @@
+"""The built-in trainer's samples, through all the phases of a run.
+
+Each source is cut into blocks, and its blocks are shuffled anew for each epoch. That makes an
+endless tape of tokens, and a sample is the next stretch of its source's tape. A phase only says how
+long those stretches are and which sources take turns. So a source goes on from where it was, and
+no token comes twice in an epoch. With no phases a block is a sample, as in `samples.py`.
+
+Running jobs depend on this exact order. Nothing about a phase depends on a later one, except
+`is_split` and data.block_len, which are therefore part of a run's identity.
+"""
+
+import bisect
+import itertools
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from slurmft.config import Config
+from slurmft.config.phases import Period, block_len, periods
+from slurmft.data.catalog import Catalog
+from slurmft.data.order import Blend, part_seed, sample_at
+from slurmft.data.source import Source
+from slurmft.data.stream import TokenStream
+from slurmft.errors import InputError
+
+MAX_NAME_CHARACTERS = 72
+Piece = tuple[int, int]  # a token's place in the stream, and how many inputs follow from it
+_Key = tuple[tuple[str, ...], int]
+
+
+class Tape(NamedTuple):
+    """One source's tokens for training or for validation, in their endless shuffled order."""
+
+    name: str
+    first: int  # in the stream
+    tokens: int
+    block_len: int
+    seed: int
+
+    @property
+    def blocks(self) -> int:
+        return max(0, self.tokens - 1) // self.block_len  # The last token is only a target.
+
+    def pieces(self, offset: int, count: int) -> Iterator[Piece]:
+        while count:
+            number, skipped = divmod(offset, self.block_len)
+            block = sample_at(number, self.blocks, self.seed)
+            length = min(count, self.block_len - skipped)
+            yield self.first + block * self.block_len + skipped, length
+            offset, count = offset + length, count - length
+
+
+class Mix(NamedTuple):
+    """Samples of one length from a blend of tapes, each read from its own offset on."""
+
+    tapes: Sequence[Tape]
+    blend: Blend
+    seq_len: int
+    global_batch: int
+    offsets: Sequence[int]
+
+    def pieces(self, batch: int, row: int) -> list[Piece]:
+        part, draw = self.blend.at(batch * self.global_batch + row)
+        offset = self.offsets[part] + draw * self.seq_len
+        return list(self.tapes[part].pieces(offset, self.seq_len))
+
+    def offsets_after(self, batches: int) -> dict[Tape, int]:
+        draws = self.blend.draws(batches * self.global_batch)
+        ends = zip(self.tapes, self.offsets, draws, strict=True)
+        return {tape: offset + count * self.seq_len for tape, offset, count in ends}
+
+
+class _Part(NamedTuple):
+    """Files that are shuffled as one: a weighted path, or all the paths of a run without any."""
+
+    paths: tuple[str, ...]
+    sources: list[Source]
+    repeat: int = 0  # A path that is listed twice is two parts.
+
+    @property
+    def key(self) -> _Key:
+        """It is the same in every phase, however the path is spelled."""
+        return tuple(source.path for source in self.sources), self.repeat
+
+    @property
+    def tokens(self) -> int:
+        return sum(source.tokens for source in self.sources)
+
+
+class PhasedSamples:
+    """Owns the stream of all the run's files, their tapes, and where each phase begins."""
+
+    def __init__(self, config: Config, catalog: Catalog, validates: bool = False) -> None:
+        self._config, self._periods = config, periods(config)
+        self._blends, self.is_split = _blends(self._periods, catalog)
+        parts = {part.key: part for parts, _ in self._blends for part in parts}
+        _check_apart(list(parts.values()))
+        paths = config.data.validation_paths if validates else ()
+        separate = _each_path(paths, catalog) if paths else []
+        every = [*parts.values(), *separate]
+        self.stream = TokenStream([s for p in every for s in p.sources], config.model.vocab_size)
+
+        first_lengths: dict[_Key, int] = {}
+        for period, (used, _) in zip(self._periods, self._blends, strict=True):
+            for part in used:
+                first_lengths.setdefault(part.key, period.config.data.seq_len)
+        self._tapes: dict[_Key, Tape] = {}
+        self._held_out: dict[_Key, Tape] = {}
+        self._separate: list[Tape] = []
+        first, least, names = 0, block_len(config), _names(every)
+        for number, (part, name) in enumerate(zip(every, names, strict=True)):
+            whole = Tape(name, first, part.tokens, 1, part_seed(config.run.seed, number))
+            if number < len(parts):
+                kept = part.tokens - int(part.tokens * config.data.validation_fraction)
+                length = max(least, first_lengths[part.key])
+                self._tapes[part.key] = _checked(whole._replace(tokens=kept, block_len=length))
+                rest = whole._replace(first=first + kept, tokens=part.tokens - kept)
+                self._held_out[part.key] = rest
+            else:
+                self._separate.append(whole._replace(seed=config.run.seed))
+            first += part.tokens
+        self._first_batches: list[int] = []
+        self.place(lambda step: step - 1)
+
+    def place(self, batch_of: Callable[[int], int]) -> None:
+        """Works out each phase's first batch, given each step's. A skip counts where it begins."""
+        firsts = [0, *(batch_of(period.start_step - 1) + 1 for period in self._periods[1:])]
+        if firsts == self._first_batches:
+            return
+        self._first_batches, self.mixes = firsts, list[Mix]()
+        reached: dict[Tape, int] = {}
+        for number, (parts, blend) in enumerate(self._blends):
+            if number:
+                reached |= self.mixes[-1].offsets_after(firsts[number] - firsts[number - 1])
+            config, tapes = self._periods[number].config, [self._tapes[p.key] for p in parts]
+            seq_len, offsets = config.data.seq_len, []
+            for tape in tapes:  # Less than a sample is left out, or all would straddle two blocks.
+                unit = math.gcd(seq_len, tape.block_len)
+                offsets.append(-(-reached.get(tape, 0) // unit) * unit)
+            self.mixes.append(Mix(tapes, blend, seq_len, config.train.global_batch, offsets))
+
+    def find(self, batch: int) -> tuple[Mix, int]:
+        """The mix that has this batch of the run, and the batch's number in it."""
+        number = bisect.bisect_right(self._first_batches, batch) - 1
+        return self.mixes[number], batch - self._first_batches[number]
+
+    def epochs(self) -> dict[str, float]:
+        """How many times each source is read in the whole run, if no batch is skipped."""
+        reached = dict.fromkeys(self._tapes.values(), 0)
+        for mix, period in zip(self.mixes, self._periods, strict=True):
+            reached |= mix.offsets_after(period.steps) if period.steps else {}
+        return {tape.name: n / (tape.blocks * tape.block_len) for tape, n in reached.items()}
+
+    def validation(self, number: int) -> tuple[Mix, dict[str, Mix]]:
+        """A period's held-out samples: as it blends them, and of each source if there are several.
+
+        A source with less held out than one sample is left out of the latter.
+        """
+        config, (parts, blend) = self._periods[number].config, self._blends[number]
+        seq_len = config.data.seq_len
+
+        def mix(tapes: Sequence[Tape], blend: Blend) -> Mix:
+            cut = [tape._replace(block_len=seq_len) for tape in tapes]
+            return Mix(cut, blend, seq_len, config.train.global_batch, [0] * len(cut))
+
+        if each := self._separate:
+            whole = mix([each[0]._replace(tokens=sum(tape.tokens for tape in each))], Blend([1]))
+        else:
+            each = list(self._held_out.values())
+            whole = mix([self._held_out[part.key] for part in parts], blend)
+        enough = [tape for tape in each if tape.tokens > seq_len and len(each) > 1]
+        return whole, {tape.name: mix([tape], Blend([1])) for tape in enough}
+
+
+def _each_path(paths: Sequence[str], catalog: Catalog) -> list[_Part]:
+    repeats: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    listed = zip(paths, catalog.sources(paths), strict=True)
+    return [_Part((path,), sources, next(repeats[path])) for path, sources in listed]
+
+
+def _blends(
+    periods: list[Period], catalog: Catalog
+) -> tuple[list[tuple[list[_Part], Blend]], bool]:
+    """Each period's parts and their blend, and whether the first one's stream had to be split.
+
+    Paths without weights are blended by size, which lets each go on from where it was. Only those
+    of the first period are one stream, if no phase gives them weights or reads just some of them.
+    """
+    listed = [_each_path(period.config.data.paths, catalog) for period in periods]
+    weights = [period.config.data.weights for period in periods]
+    first = {part.key for part in listed[0]}
+    stream = _Part(periods[0].config.data.paths, [s for part in listed[0] for s in part.sources])
+    is_stream = len(first) > 1 and not weights[0]
+    is_split = is_stream and any(
+        shared and (given or shared != first)
+        for parts, given in zip(listed, weights, strict=True)
+        for shared in [first.intersection(part.key for part in parts)]
+    )
+    blends = []
+    for parts, given in zip(listed, weights, strict=True):
+        others = [part for part in parts if part.key not in first]
+        if is_stream and not is_split and len(others) < len(parts):
+            parts = [stream, *others]
+        blends.append((parts, Blend(given or [max(1, part.tokens) for part in parts])))
+    return blends, is_split
+
+
+def _check_apart(parts: list[_Part]) -> None:
+    owners: dict[str, _Part] = {}
+    for part in parts:
+        for file in () if part.repeat else part.key[0]:
+            if (owner := owners.setdefault(file, part)) is not part:
+                raise InputError(
+                    f"{file} is in both {owner.paths[0]} and {part.paths[0]}, so a phase would "
+                    "train on it again: name a source in the same way in every phase or, to repeat "
+                    "it on purpose, link it under another name"
+                )
+
+
+def _checked(tape: Tape) -> Tape:
+    if not tape.blocks:
+        raise InputError(
+            f"too little data: the train split of {tape.name} has {tape.tokens:,} tokens, and a "
+            f"block needs {tape.block_len + 1:,}; add data, or lower data.seq_len or data.block_len"
+        )
+    return tape
+
+
+def _names(parts: list[_Part]) -> list[str]:
+    """Short names for metrics and messages: the last part of each path, or more to tell apart."""
+
+    def ends(count: int) -> list[str]:
+        split = ([path.rstrip(os.sep).split(os.sep) for path in part.paths] for part in parts)
+        joined = ("+".join("/".join(words[-count:]) for words in paths) for paths in split)
+        return [name[-MAX_NAME_CHARACTERS:] for name in joined]
+
+    choices = [ends(count) for count in (1, 2, 3)]
+    counts = [Counter(names) for names in choices]
+    return [
+        next((n for n, seen in zip(names, counts, strict=True) if seen[n] == 1), f"{names[0]}#{at}")
+        for at, names in zip(itertools.count(1), zip(*choices, strict=True))
+    ]

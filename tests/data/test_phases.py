@@ -1,0 +1,210 @@
+"""Every token of these sources is its own number, so a batch says exactly what was read."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slurmft import Config, DataLoader
+from slurmft.config.checks import check_same_run
+from slurmft.config.loading import from_values, values_of
+from slurmft.config.phases import number_at, periods
+from slurmft.config.render import to_toml
+from slurmft.data.corpus import survey
+from slurmft.data.order import Blend
+from slurmft.errors import InputError
+from slurmft.launcher.prepare import identity_of
+from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.train.batches import Loader, batch_at
+
+SIZES, APART = (193, 241, 337), 1000  # With any block of 48 tokens or a divisor, none is left over.
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    for number, size in enumerate(SIZES):
+        np.save(folder / f"{'abc'[number]}.npy", np.arange(size, dtype="<u2") + APART * number)
+    return [str(folder / f"{name}.npy") for name in "abc"]
+
+
+def config(paths, phases=(), **more):
+    values = values_of(Config.load("demo", "model.vocab_size=3000", "parallel.dp=1"))
+    values |= {"data.paths": paths, "data.seq_len": 4, "train.global_batch": 4}
+    more = {key.replace("_", ".", 1): value for key, value in more.items()}
+    return from_values(values | {"phases": list(phases)} | more)
+
+
+def read(config, steps, dp=1, overrides=ScheduleOverrides()):  # noqa: B008
+    """Each step's global batch, put together from the ranks' parts."""
+    config = from_values(values_of(config) | {"parallel.dp": dp})
+    ranks = [Loader(config, SimpleNamespace(pp_rank=0, dp_rank=rank)) for rank in range(dp)]
+    batches = []
+    for step in steps:
+        for loader in ranks:
+            loader.samples.place(overrides.batch_of)
+        parts = [batch_at(loader, overrides.batch_of(step)) for loader in ranks]
+        inputs, targets = (torch.cat(each) for each in zip(*parts, strict=True))
+        assert ((targets == inputs + 1) | (targets % APART == 0)).all()
+        batches.append(inputs.tolist())
+    return batches
+
+
+@st.composite
+def runs(draw, sources, lengths):
+    def blend():
+        paths = draw(st.permutations(sources))[: draw(st.integers(1, 3))]
+        weights = [draw(st.integers(1, 7)) for _ in paths] if draw(st.booleans()) else []
+        return {"data.paths": paths, "data.weights": weights}
+
+    phases = []
+    for step in sorted(draw(st.sets(st.integers(2, 40), max_size=4))):
+        phase = {"start_step": step, "train.global_batch": draw(st.sampled_from([4, 8, 12]))}
+        phase |= blend() if draw(st.booleans()) else {}
+        phases.append(phase | ({"data.seq_len": draw(lengths)} if draw(st.booleans()) else {}))
+    first = blend()
+    keys = {"data_weights": first["data.weights"], "run_seed": draw(st.integers(0, 9))}
+    keys |= {"data_seq_len": draw(lengths), "data_block_len": draw(st.sampled_from([0, 48]))}
+    return config(first["data.paths"], phases, **keys)
+
+
+def tapes(batches):
+    found = {number: [] for number in range(len(SIZES))}
+    for token in (token for batch in batches for row in batch for token in row):
+        found[token // APART].append(token % APART)
+    return found
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_each_sample_is_used_once_an_epoch_for_any_phases_and_ranks(sources, data):
+    length = data.draw(st.sampled_from([2, 4, 8]))
+    run = data.draw(runs(sources, st.just(length)).filter(lambda run: run.data.weights))
+    batches = read(run, range(1, 61), dp=data.draw(st.sampled_from([1, 2, 4])))
+    assert batches == read(run, range(60, 0, -1))[::-1]
+    for number, tape in tapes(batches).items():
+        epoch = SIZES[number] - 1
+        for first in range(0, len(tape), epoch):
+            assert len(set(tape[first : first + epoch])) == len(tape[first : first + epoch])
+        assert len(set(tape)) == min(len(tape), epoch)
+
+
+@settings(max_examples=30)
+@given(st.data())
+def test_no_token_comes_again_before_its_source_is_used_up_at_any_length(sources, data):
+    run = data.draw(runs(sources, st.sampled_from([2, 3, 4, 6, 12])))
+    skips = data.draw(st.lists(st.tuples(st.integers(0, 45), st.integers(1, 2)), max_size=1))
+    overrides, steps = ScheduleOverrides().skipping(skips), range(1, 51)
+    batches = read(run, steps, data.draw(st.sampled_from([1, 2, 4])), overrides)
+    for step, batch in zip(steps, batches, strict=True):
+        now = periods(run)[number_at(run, step)].config
+        assert np.shape(batch) == (now.train.global_batch, now.data.seq_len)
+    if not run.data.weights and len(run.data.paths) > 1:
+        return  # One stream's blocks cross its files.
+    # Only skipped batches, less than a sample at each phase, and a block's remainder are left out.
+    passed = sum(count * 144 for _, count in skips) + 12 * len(run.phases) + 11
+    for number, tape in tapes(batches).items():
+        counts = Counter()
+        for token in tape:
+            counts[token] += 1
+            assert counts.total() > (counts[token] - 1) * (SIZES[number] - 1 - 11) - passed
+
+
+@given(st.lists(st.integers(1, 99), min_size=1, max_size=9), st.integers(0, 200))
+def test_a_blend_counts_its_draws_without_making_them(weights, positions):
+    made = Counter(Blend(weights).at(position)[0] for position in range(positions))
+    assert Blend(weights).draws(positions) == [made[part] for part in range(len(weights))]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "weights"),
+    [("a", []), ("abc", []), ("cab", [5, 3, 2]), ("aa", []), ("aba", [1] * 3)],
+)
+def test_a_run_keeps_the_first_releases_order_up_to_a_phase_that_is_added(sources, chosen, weights):
+    paths = [sources["abc".index(name)] for name in chosen]
+    keys = {"seq_len": 5, "validation_fraction": 0.2, "weights": weights}
+    later = [{"start_step": 51, "data.seq_len": 16, "train.global_batch": 2}]
+    named = {f"data_{key}": value for key, value in keys.items()}
+    run = config(paths, later, data_block_len=5, run_seed=3, **named)
+    loader = Loader(run, SimpleNamespace(pp_rank=0, dp_rank=0))
+    trained = DataLoader(paths, global_batch=4, seed=3, **keys)
+    held_out = DataLoader(paths, global_batch=4, seed=3, split="validation", **keys)
+    for index in range(50):
+        assert all(map(torch.equal, batch_at(loader, index), next(trained)))
+        assert all(
+            map(torch.equal, loader.read(loader.samples.validation(0)[0], index), next(held_out))
+        )
+
+
+def test_longer_samples_are_whole_if_the_first_launch_knew_of_them_and_seeking_is_free(sources):
+    phases = [{"start_step": 4, "data.seq_len": 16}, {"start_step": 10**12, "data.seq_len": 8}]
+    run = config(sources[:1], phases, train_global_batch=3)
+    for batch in read(run, [3, 4, 5, 10**12 - 1, 10**15]):
+        assert all(row == list(range(row[0], row[0] + len(row))) for row in batch)
+
+
+def test_each_source_is_validated_on_its_own_tokens_in_every_phase(sources):
+    later = [{"start_step": 9, "data.paths": sources[1:], "data.weights": [1, 9]}]
+    held = {"data_validation_fraction": 0.25, "train_validate_every_steps": 5}
+    loader = Loader(config(sources[:1], later, **held), SimpleNamespace(pp_rank=0, dp_rank=0))
+    early, late = (loader.samples.validation(number)[1] for number in (0, 1))
+    assert list(early) == ["a.npy", "b.npy", "c.npy"] and early.keys() == late.keys()
+    for number, name in enumerate(early):
+        inputs = loader.read(early[name], 0)[0]
+        assert torch.equal(inputs, loader.read(late[name], 0)[0])
+        assert 0.75 * SIZES[number] <= (inputs - APART * number).min() < SIZES[number]
+
+
+def test_only_phases_that_have_not_begun_may_change_and_a_refusal_names_the_key(sources):
+    def of(*phases, paths=sources[:2]):
+        run = config(paths, phases, data_block_len=4)
+        return identity_of(run, survey(run))
+
+    ramp, more = {"start_step": 10, "train.global_batch": 8}, {"start_step": 30}
+    check_same_run(of(ramp), of(ramp, more | {"data.paths": sources}), "here", 29)
+    check_same_run(of(ramp), of(), "here", 9)
+    for current, words in [
+        (of(), "no longer has the one that began at step 10"),
+        (of(ramp, more | {"data.seq_len": 8}), "a new one from step 30"),
+        (of(ramp | {"train.global_batch": 12}), "step 10, train.global_batch was 8 and is now 12"),
+        (of(ramp, {"start_step": 99, "data.weights": [1, 2]}), "shuffled as one stream"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            check_same_run(of(ramp), current, "here", 30)
+    with pytest.raises(InputError, match=r"a\.npy is in both .* would train on it again"):
+        of(more | {"data.paths": [sources[0].replace("a.npy", "*.npy")]})
+    with pytest.raises(InputError, match="in the phase from step 30, too little data"):
+        of(more | {"data.seq_len": 512})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[{start_step=5, train.lr=1}]", "sets train.lr, and a phase sets some of data.paths"),
+        ("[{start_step=5}]", "sets nothing"),
+        ("[{data.seq_len=8}]", "needs a start_step"),
+        ("[{start_step=5, data.seq_len=0}]", "data.seq_len = 0 is not valid"),
+        ("[{start_step=5, data.seq_len=8}, {start_step=5, data.seq_len=4}]", "two phases"),
+        ("[{start_step=5, data.paths=[a]}]", "in quotes"),
+    ],
+)
+def test_a_bad_phase_is_refused(text, words):
+    with pytest.raises(InputError, match=words):
+        Config.load("demo", f"phases={text}")
+
+
+def test_phases_can_be_appended_to_a_printed_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    added = "[[phases]]\nstart_step = 9\ndata.paths = 'b'\n[[phases]]\nstart_step = 4\n"
+    file = tmp_path / "my.toml"
+    file.write_text(to_toml(Config.load("demo")) + added + '"data.seq_len" = 8\n')
+    loaded = Config.load("my.toml")
+    last = periods(loaded)[-1]
+    assert (last.steps, last.config.data.seq_len) == (52, 8)
+    assert last.config.data.paths == (str(tmp_path / "b"),)
+    file.write_text(to_toml(loaded))
+    assert Config.load("my.toml") == loaded
