@@ -46,7 +46,7 @@ class Generation:
         hosts, record, restore = self._hosts, self._context.record, self._pins.restore_point
         addresses, ranks, self.is_rewind = dict(hosts.addresses), self.ranks, not fork
         self.ring = ring = hosts.ring()
-        self.snapshots.mirrors = ring.mirrors()
+        self.snapshots.mirrors = frozenset(ring.mirrors())
         per_host = hosts.first_ranks.step
         holders = inventory.holders_by_node_rank(restore, per_host) if restore else None
         first = hosts.by_node_rank[0]

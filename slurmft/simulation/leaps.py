@@ -21,8 +21,8 @@ from slurmft.simulation.world import World
 
 FIRST_STEPS = 3 * SAMPLES  # of a launch, in which the controller times snapshots and audits
 SLOW_STEPS = 160  # well past the time that it takes to name a straggler, which may have to be kept
-# The detector looks this far back for a spike's onset, and a rollback may use older snapshots.
-LEAD_STEPS: dict[Kind | None, int] = {"spike": LEVEL_REPORTS, "wrong": LEVEL_REPORTS}
+# A rollback may use the older snapshots in memory, which are up to this many steps old.
+LEAD_STEPS: dict[Kind | None, int] = {"spike": 40, "wrong": 40}
 
 
 class Leaps:

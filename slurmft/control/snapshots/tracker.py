@@ -4,13 +4,13 @@ The controller picks the steps that go to each tier, one at a time and always th
 one. So a slow tier skips steps rather than holding training up, and all hosts skip the same ones.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.control.context import Context
 from slurmft.control.events import Broadcast
 from slurmft.control.snapshots.uploads import Uploads
-from slurmft.protocol.barrier import SnapshotBarrier
+from slurmft.protocol.barrier import Barrier, SnapshotBarrier
 from slurmft.protocol.messages import Mirrored, Retain, Snapshotted
 from slurmft.protocol.pins import PEER_PINS
 
@@ -26,10 +26,9 @@ class SnapshotTracker:
         self._barrier: SnapshotBarrier[str] = SnapshotBarrier(writers, newest.step if newest else 0)
         self._in_memory = False  # whether every active host holds the newest snapshot
         self._offered: SnapshotId | None = None  # the last one that the peers were told to copy
-        self._waiting: set[str] = set()  # the peers that are still copying it
-        self._all_ok = True
+        self._copied: Barrier[str, bool] = Barrier(())  # whether each peer has succeeded with it
         self._failures = uploads.failures
-        self.mirrors: set[str] = set()  # the hosts that keep copies for others
+        self.mirrors: Set[str] = frozenset()  # the hosts that keep copies for others
 
     def retain(self, to_mirror: SnapshotId | None = None) -> Retain:
         pins, barrier = self._uploads.pins, self._barrier
@@ -54,19 +53,17 @@ class SnapshotTracker:
         return complete
 
     def on_mirrored(self, host: str, message: Mirrored, hosts: Collection[str]) -> None:
-        if message.id != self._pinned["mirroring"] or host not in self._waiting:
+        if message.id != self._pinned["mirroring"]:
             return
-        self._waiting.difference_update(hosts)
-        self._all_ok &= message.ok
-        if not self._waiting:
-            if self._all_ok:
+        if answers := self._copied.add(host, message.ok, count=len(hosts)):
+            if all(answers.values()):
                 self._pinned["mirrored"] = message.id
                 self._context.record.snapshots["peer"] = (message.id.step, self._context.now)
             self._pinned["mirroring"] = None
             self.advance()
 
     def on_spare_lost(self, host: str) -> None:
-        self.mirrors.discard(host)
+        self.mirrors -= {host}
         if id := self._pinned["mirroring"]:
             self.on_mirrored(host, Mirrored(id, ok=False), [host])
 
@@ -80,7 +77,7 @@ class SnapshotTracker:
             wanted = self._uploads.saves.oldest(newest.step) or newest
             if self.mirrors and not self._pinned["mirroring"] and wanted != self._offered:
                 to_mirror = self._pinned["mirroring"] = self._offered = wanted
-                self._waiting, self._all_ok = set(self.mirrors), True
+                self._copied = Barrier(self.mirrors)
             self._uploads.offer(newest, self._writers)
         # A pin that has lapsed can wait for the next broadcast, unless its upload failed: a stuck
         # store ties up a slot, so a rank may be waiting for this one.
