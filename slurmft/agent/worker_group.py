@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from signal import SIGKILL
 from typing import Any
 
+from msgspec.structs import replace
+
 from slurmft.agent import events as ev
 from slurmft.agent.snapshot_cache import CacheEntry, SnapshotCache
 from slurmft.checkpoint.ids import SnapshotId
@@ -68,6 +70,7 @@ class WorkerGroup:
         self._last_steps: dict[type, int] = {}  # of reports that one rank makes for all
         self._section = (0, 0.0)  # the step, and until when the controller has been told to wait
         self._restoring: dict[int, RestoreState] = {}
+        self._answers: set[tuple[int, int]] = set()
         self.grant_slots()
         for rank in self._workers:
             holders = list(plan.sources[rank]) if plan else []
@@ -160,8 +163,12 @@ class WorkerGroup:
             case msg.Rewind():
                 if barriers["rewind"].add(rank, None, message.step):
                     self._report(message)
-            case msg.NotFinite() | msg.Miscomputed() | msg.Found():
+            case msg.NotFinite() | msg.Miscomputed() | msg.Flipped() | msg.Found():
                 self._report(message)
+            case msg.Answered():  # Most of a host's ranks have the same answers.
+                if new := [pair for pair in message.answers if pair not in self._answers]:
+                    self._answers.update(new)
+                    self._report(replace(message, answers=new))
             case msg.Traced():
                 if traces := barriers["trace"].add(rank, message):
                     finite = all(trace.finite for trace in traces.values())

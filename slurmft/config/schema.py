@@ -370,10 +370,13 @@ class Numerics(Section, frozen=True, kw_only=True):
         True
     )
     self_test: Annotated[
-        bool, Meta(description="With audits: check a known product on each chip after every step.")
+        bool, Meta(description="With audits: test each chip's matrix products after every step.")
+    ] = True
+    check_state: Annotated[
+        bool, Meta(description="Look for flipped bits in weights and moments that have no replica.")
     ] = True
     audit_every_steps: Annotated[
-        int, Meta(ge=0, description="Steps between audits. 0: ten, or more where that pays.")
+        int, Meta(ge=0, description="Steps between audits. 0: 10 to 250, by their cost.")
     ] = 0
 
 

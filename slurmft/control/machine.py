@@ -23,6 +23,7 @@ from slurmft.control.policies.nans import NanPolicy
 from slurmft.control.policies.operator import OperatorPolicy
 from slurmft.control.policies.repeats import RepeatPolicy, Seen
 from slurmft.control.policies.replicas import ReplicaPolicy
+from slurmft.control.policies.self_tests import SelfTestPolicy
 from slurmft.control.policies.spikes import Point, SpikePolicy
 from slurmft.control.policies.stragglers import StragglerPolicy
 from slurmft.control.recovery import Adopting, Done, Phase, Recovery, Running, Saving, Training
@@ -157,6 +158,7 @@ class Machine:
         state.uses_worker = self._builtin or bool(self.record.checkpoints or self.record.step)
         self._recovery = Recovery(state, self._goodput)
         self._audits = AuditPolicy(state)
+        self._self_tests = SelfTestPolicy(state, self._audits)
         self._replicas = ReplicaPolicy(state, self._audits)
         self._repeats = RepeatPolicy(state, self._seen)
         self._spikes = SpikePolicy(state, self._history)
@@ -272,7 +274,13 @@ class Machine:
                 state.monitor.on_failed(message.failure)
                 recovery.on_failed(host, message.failure)
             case msg.Miscomputed():
-                recovery.carry_out(self._audits.on_miscomputed(host, message))
+                recovery.carry_out(self._self_tests.on_miscomputed(host, message))
+            case msg.Flipped():
+                recovery.carry_out(*self._self_tests.on_flipped(host, message))
+            case msg.Answered() if generation:
+                self._self_tests.on_answered(host, message)
+                if message.step <= generation.measured_step:  # It is replayed for a new controller.
+                    recovery.carry_out(*self._self_tests.judge(message.step))
             case _ if isinstance(phase, Running):
                 self._on_report(phase, host, message, hosts)
 
@@ -363,7 +371,9 @@ class Machine:
             self._context.write_progress(total_steps=step.total_steps)
         self._state.intervals.on_step(step)
         self._context.act(ev.Measure(step))
-        if not isinstance(phase, Training):
+        # This counts during a halt too, since the run may resume from this step.
+        recovery.carry_out(*self._self_tests.judge(step.step))
+        if not isinstance(phase, Training) or recovery.phase is not phase:
             return
         recovery.on_step(phase, step)
         if self._nans.on_step(step.step):

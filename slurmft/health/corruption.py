@@ -1,12 +1,17 @@
-"""Finds ranks that differ from their peers, by a vote on checksums and by gradient norms."""
+"""Finds ranks that differ from their peers, by votes on checksums and by gradient norms."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sized
 from typing import NamedTuple
 
 import numpy as np
 
 CLEAR_MAJORITY = (2, 3)  # two in three
+
+# What each half of the kernel test may cost in a step, in FLOPs: this share of the step's own
+# products, or the floor if that is more. The floors take about 2 ms on a core and 0.2 ms on a GPU.
+KERNEL_TEST_SHARE = 0.0002
+KERNEL_TEST_FLOORS = {"cpu": 1.5e8, "cuda": 1e11}
 
 WARM_UP_STEPS = 8
 MIN_FACTOR = 2.0  # a norm within this factor of what was expected is never an outlier
@@ -40,6 +45,31 @@ def dissenters(readings: Iterable[tuple[int, int, int]]) -> Dissent:
         else:
             tied.update(*subsets)
     return Dissent(sorted(wrong), sorted(tied - wrong))
+
+
+def kernel_test_budget(step_flops: float, device_type: str) -> float:
+    return max(KERNEL_TEST_SHARE * step_flops, KERNEL_TEST_FLOORS[device_type])
+
+
+def kernel_test_period(flops: float, budget: float) -> int:
+    """The steps between runs of the large forms. It is a power of two, so that ranks coincide."""
+    return 1 << math.ceil(math.log2(max(flops / budget, 1)))
+
+
+def right_answer(votes: Mapping[int, Sized], known: int | None) -> int | None:
+    """The checksum that a clear majority of hosts got, if any.
+
+    The one that hosts have agreed on before counts for two, but gives way to any majority of those
+    here now, which may all have a new driver.
+    """
+    needed, among = CLEAR_MAJORITY
+    counts = {checksum: len(hosts) for checksum, hosts in votes.items()}
+    best, total = max(counts, key=counts.__getitem__), sum(counts.values())
+    if counts[best] * among >= total * needed and (counts[best] > 1 or known is None):
+        return best
+    if known is not None and (counts.get(known, 0) + 2) * among >= (total + 2) * needed:
+        return known
+    return None
 
 
 class NormOutliers:

@@ -166,7 +166,26 @@ class Miscomputed(Report, FromWorker, frozen=True):
 
     step: int
     rank: int
-    wrong_elements: int
+    what: str
+    clean_step: int  # the last that the fault is unlikely to have touched
+
+
+class Flipped(Report, FromWorker, frozen=True):
+    """A bit of the rank's state changed between two steps of its optimizer."""
+
+    step: int
+    rank: int
+    what: str  # the tensor
+    clean_step: int
+
+
+class Answered(Report, FromWorker, frozen=True):
+    """The rank's first answers in its kernel test. They come ahead of the step's report."""
+
+    step: int
+    rank: int
+    answers: list[tuple[int, int]]  # each product's key, and its checksum
+    clean_step: int | None  # up to which an earlier process has tested these products, if known
 
 
 class Traced(Report, FromWorker, frozen=True):

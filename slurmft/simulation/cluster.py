@@ -23,7 +23,10 @@ class Hardware:
     def __init__(self) -> None:
         self.slow: dict[str, float] = {}  # the share by which each host's steps are longer
         self.wrong: set[str] = set()
-        self.wrong_in_self_test = False  # Otherwise only training's own kernels show the fault.
+        # Where a wrong host errs: also in a product whose answer is known, or only in training's
+        # at their full size, or only on values that the kernel test does not have.
+        self.shows_in: Literal["any product", "training's products", "audits"]
+        self.shows_in = "training's products"
         self.making_nans: set[str] = set()
         self.broken: dict[str, Finding] = {}  # what each host's probes and preflight find
         self.dead: set[str] = set()

@@ -190,9 +190,8 @@ class Invariants:
         self._check_is_sound(id)
 
     def _check_is_sound(self, id: SnapshotId) -> None:
-        """A fault that the self-test shows is never kept, whatever becomes of its host."""
-        if self._cluster.hardware.wrong_in_self_test:
-            require(not self._cluster.states[id].corrupted_by, f"{id} holds a wrong host's work")
+        """A wrong host's work is never kept, whatever becomes of the host."""
+        require(not self._cluster.states[id].corrupted_by, f"{id} holds a wrong host's work")
 
     def _convicted(self) -> set[str]:
         """A person may uncordon a convicted host, whose work is then new and awaits its audit."""

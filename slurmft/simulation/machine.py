@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from slurmft.control.machine import Machine
-from slurmft.control.policies.audits import CASES_PER_SPARE, HOSTS_PER_AUDITOR
+from slurmft.control.policies.audits import CASES_PER_SPARE, ROUNDS
 from slurmft.control.recovery import Halting, Training
 from slurmft.health.liveness import Liveness
 from slurmft.protocol.messages import AgentMessage, Halted, Heartbeat
@@ -132,8 +132,8 @@ class MergedMachine(SimulatedMachine):
     def _rounds(self, audit_steps: float) -> Rounds:
         audits, hosts = self._audits, self._state.hosts
         active, spares = len(hosts.by_node_rank), len(hosts.warm_spares())
-        count = min(max(spares, active // HOSTS_PER_AUDITOR, 1), active)
-        are_queued = spares and spares * CASES_PER_SPARE >= active // HOSTS_PER_AUDITOR
+        count = audits.hosts_at_once()
+        are_queued = spares and spares * CASES_PER_SPARE >= active // ROUNDS
         open_steps = 2 + math.ceil(audit_steps * (math.ceil(count / spares) if are_queued else 1))
         every = max(math.ceil(audits.every_steps()), open_steps)
         return Rounds(

@@ -37,9 +37,14 @@ class MergedWorker(Worker):
             super().begin_step()
 
     def claim(self, host: str, claim: local.Claim) -> None:
-        rank = self.job.node_ranks[host] * self.job.config.cluster.ranks_per_host
-        checksums, generation = {rank: claim.checksums}, self.job.start.generation
+        checksums, generation = {self.rank_on(host): claim.checksums}, self.job.start.generation
         self.fleet.report(host, msg.Recorded(generation, claim.step, claim.last, "", checksums))
+
+    def send_from(self, host: str, report: msg.Miscomputed | msg.Answered) -> None:
+        self.fleet.report(host, report)
+
+    def rank_on(self, host: str) -> int:
+        return self.job.node_ranks[host] * self.job.config.cluster.ranks_per_host
 
     def fail(self, host: str, failure: Failure) -> None:
         self.fleet.report(host, msg.Failed(self.job.start.generation, failure))

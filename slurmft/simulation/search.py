@@ -96,7 +96,7 @@ class Trial:
             **{n[3:]: getattr(self, n) for n in dir(self) if n.startswith("do_")},
         }
         self.kinds = rng.sample(sorted(self._faults), rng.randint(1, 6))
-        world.cluster.hardware.wrong_in_self_test = seed % 2 == 0
+        world.cluster.hardware.shows_in = "training's products" if seed % 2 else "any product"
         world.cluster.is_reentrant = seed % 3 != 0
         world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
         self.say: Callable[[str], None] = lambda line: None
@@ -156,6 +156,8 @@ class Trial:
                 bad, overrides = self._cluster.bad_batches, record.overrides
                 for batch in [b for b in bad if overrides.skipping([(b, 1)]) != overrides]:
                     del bad[batch]
+            if "no third host" in record.reason:  # The person tests the two, and mends one.
+                self._cluster.hardware.wrong.clear()
             self._cluster.hardware.making_nans.clear()
             self._cluster.hardware.broken.clear()
         self._start_again(stopped=record.state == "stopped")

@@ -1,5 +1,6 @@
 """Simulated workers, which speak the real worker's protocol, and the job that they train in."""
 
+import itertools
 import signal
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -142,6 +143,7 @@ class Worker:
         self.cadence: msg.Cadence | None = None
         self.record_from: dict[str, int] = {}  # the hosts to be audited, and from which step
         self._audited: Collection[str] = ()  # the hosts that record the current step
+        self._first_answers: set[str] = set()  # the hosts whose first in the kernel test was wrong
         self._stall_seconds = 0.0
         self._stop_at: int | None = None
         self._has_slot = self._paused = self._waiting = self._is_saving = False
@@ -223,12 +225,15 @@ class Worker:
         if step == job.start.trace_step:
             origins = {self.rank: "aten.mm"} if self in outcome.nan_makers else {}
             self.send(msg.Traced(self._generation, not outcome.nan_makers, origins))
-        elif self._fails_self_test():
-            self.send(msg.Miscomputed(self._generation, step, self.rank, 1))
+        elif failure := self._self_test(step):
+            host, clean_step = failure
+            alarm = msg.Miscomputed(self._generation, step, self.rank_on(host), "erred", clean_step)
+            self.send_from(host, alarm)
         elif outcome.nan_makers:
             self.send(msg.NotFinite(self._generation, step, "the loss"))
         else:
             self.state = outcome.state
+            self._answer(step)
             self._report(outcome)
             if self.cadence and step >= self.cadence.from_step:
                 self.every_steps, self.cadence = self.cadence.snapshot_every_steps, None
@@ -245,10 +250,46 @@ class Worker:
     def claim(self, host: str, claim: local.Claim) -> None:
         self.send(claim)
 
-    def _fails_self_test(self) -> bool:
-        hardware, numerics = self._cluster.hardware, self.job.config.numerics
-        tested = numerics.audit and numerics.self_test
-        return tested and hardware.wrong_in_self_test and self.host in hardware.wrong
+    def send_from(self, host: str, report: msg.Miscomputed | msg.Answered) -> None:
+        self.send(report)
+
+    def rank_on(self, host: str) -> int:
+        return self.rank
+
+    def _is_tested(self) -> bool:
+        numerics = self.job.config.numerics
+        return numerics.audit and numerics.self_test and self._cluster.hardware.shows_in != "audits"
+
+    def _wrong_hosts(self) -> list[str]:
+        return sorted(host for host in self._cluster.hardware.wrong if host in self.hosts)
+
+    def _first_test(self) -> int:
+        """The step that gives the first answers. A survivor has some already, and does better."""
+        first = self.job.start.resume_step + 1
+        return first + -first % self.job.timings.test_period_steps
+
+    def _self_test(self, step: int) -> tuple[str, int] | None:
+        """A host that fails it, and its last clean step. A wrong first answer is repeated."""
+        wrong, period = self._wrong_hosts(), self.job.timings.test_period_steps
+        if not wrong or not self._is_tested():
+            return None
+        if self._cluster.hardware.shows_in == "any product":
+            return wrong[0], step - 1
+        changed = [host for host in wrong if host not in self._first_answers]
+        is_repeated = step > self._first_test() and step % period == 0
+        return (changed[0], step - period) if changed and is_repeated else None
+
+    def _answer(self, step: int) -> None:
+        """Of many sound hosts, a few stand for all."""
+        if step != self._first_test() or not self._is_tested():
+            return
+        hardware, clean_step = self._cluster.hardware, step - self.job.timings.test_period_steps
+        self._first_answers = set(wrong := self._wrong_hosts())
+        sound = (host for host in self.hosts if host not in hardware.wrong)
+        for host in (*wrong, *itertools.islice(sound, 2 * len(wrong) + 2)):
+            answers, rank = [(0, hardware.checksum(host))], self.rank_on(host)
+            message = msg.Answered(self._generation, step, rank, answers, max(0, clean_step))
+            self.send_from(host, message)
 
     def _load(self, source: local.Source) -> None:
         cluster, id = self._cluster, source.id

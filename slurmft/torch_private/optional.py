@@ -9,7 +9,6 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -252,13 +251,6 @@ def forget_group_names() -> None:
 def detach_ddp(ddp: Any) -> None:
     """Takes a wrapper's hooks off the parameters, which the next wrapper is to reduce."""
     ddp._remove_autograd_hooks()
-
-
-def after_parameter_gather(parameter: Any, call: Callable[[Tensor], None]) -> Undo:
-    """`parameter` is one of an FsdpGroup's, and `call` gets its gathered copy."""
-    attrgetter("all_gather_outputs")(parameter)  # Fails here, and not in the forward pass.
-    then = functools.partial(_then, lambda: call(parameter.all_gather_outputs[0]))
-    return _intercept(parameter, "init_unsharded_param", then)
 
 
 def _unreduced(parameter: Any) -> Tensor | None:

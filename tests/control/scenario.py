@@ -94,6 +94,7 @@ class Scenario(World):
             controller.record = self.replay()
         self.began_at, self.store, self.rng = self.now, cluster.store, cluster.rng
         self.hosts, self.hardware = self.fleet.hosts, cluster.hardware
+        self.hardware.shows_in = after.hardware.shows_in if after else "audits"
         if seed is not None:
             cluster.jitter = partial(cluster.rng.expovariate, 3 / STEP_SECONDS)
         self.fleet.new_worker = partial(ScriptedWorker, self)

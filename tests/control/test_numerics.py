@@ -230,9 +230,10 @@ def test_a_stop_saves_at_once_and_does_not_wait_for_ever_for_its_audits():
 
 @pytest.mark.parametrize("moves", range(0, 120, 12))
 @pytest.mark.parametrize("how", ["closed", "silent", "job killed"])
-def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(how, moves):
+@pytest.mark.parametrize("shows_in", ["any product", "training's products"])
+def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(shows_in, how, moves):
     world = Scenario("train.steps=25", seed=moves)
-    world.hardware.wrong_in_self_test = True
+    world.hardware.shows_in = shows_in
     world.run_to(18)
     world.cause("wrong", "h1")
     world.move(moves)

@@ -70,12 +70,14 @@ def test_wrong_products_are_traced_to_their_host_on_each_stage_and_tensor_rank(n
 def test_a_wrong_host_that_leaves_before_its_turn_leaves_no_work_behind(
     new_run, unbroken_loop, tmp_path, leaving
 ):
-    """The self-test covers a host that is lost, and an audit one that is let go."""
+    """The kernel test covers a host that is lost, and an audit one that is let go."""
     settings = (*TWO_RANKS, "cluster.spares=2", "numerics.audit_every_steps=1000")
     script = [SCRIPTS / "loop.py", tmp_path]
     if leaving == "lost":
-        faults = "faults=[sdc:rank=1,step=8,kill-host:rank=1,step=11]"
-        run = new_run(*settings, faults, script=script).start()
+        (tmp_path / "wrong-host1-8").touch()
+        (tmp_path / "wrong-host2-1").touch()  # The first spare is wrong from its first step.
+        faults = ("faults=kill-host:rank=1,step=9", "cluster.spares=3")
+        run = new_run(*settings, *faults, script=script).start()
     else:
         (tmp_path / "hold-12").touch()
         faults = "faults=sdc:rank=1,step=8"
@@ -84,9 +86,20 @@ def test_a_wrong_host_that_leaves_before_its_turn_leaves_no_work_behind(
         with subprocess.Popen([sys.executable, "-m", "slurmft", "cordon", run.path, "host1"]):
             run.until(lambda status: "draining" in status["reason"], "the cordon to be heard")
             (tmp_path / "hold-12").unlink()
-    first = run.finish().status()["incidents"][0]
+    first, *later = run.finish().status()["incidents"]
     assert (first["kind"], first["hosts"]) == ("sdc", ["host1"])
+    if leaving == "lost":
+        assert (first["resumed_step"] <= 7, later[0]["hosts"]) == (True, ["host2"])
+        assert "differed from those that other chips got" in later[0]["evidence"]
     assert_same_training(run, unbroken_loop)
+
+
+def test_a_flipped_bit_in_a_shard_with_no_replica_is_traced_to_its_host(new_run, unbroken_demo):
+    run = new_run(*DROPOUT, "faults=flip:rank=3,step=24").start().finish()
+    (incident,) = run.status()["incidents"]
+    assert (incident["kind"], incident["hosts"]) == ("sdc", ["host3"])
+    assert "one bit of rank 3's" in incident["evidence"] and 10 <= incident["resumed_step"] <= 22
+    assert_same_training(run, unbroken_demo)
 
 
 def test_a_flipped_bit_in_one_replica_is_traced_to_its_host(new_run, tmp_path):

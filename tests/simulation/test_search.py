@@ -105,8 +105,9 @@ def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, found):
             Trial(seed).run()
 
 
-def test_without_the_self_test_a_wrong_host_is_found_to_leave_its_work_behind(monkeypatch):
-    monkeypatch.setattr(Worker, "_fails_self_test", lambda self: False)
+@pytest.mark.parametrize("part", ["_self_test", "_answer"])
+def test_without_the_self_test_a_wrong_host_is_found_to_leave_its_work_behind(monkeypatch, part):
+    monkeypatch.setattr(Worker, part, lambda self, step: None)
     with pytest.raises(ViolationError, match="a wrong host's work"):
         for trial in map(Trial, range(10 * SEEDS)):
             if "wrong" in trial.kinds:

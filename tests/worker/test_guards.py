@@ -21,6 +21,7 @@ from slurmft.worker.guards import (
 )
 from slurmft.worker.guards.checksum import LANES, checksum
 from slurmft.worker.guards.evidence import decode
+from slurmft.worker.guards.product import OPERATORS
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -64,7 +65,7 @@ def odd_tensor(chance, shape, **like):
 def odd_product(chance, device):
     dtype = chance.choice([torch.float32, torch.bfloat16, torch.float16, torch.float64])
     like = {"dtype": dtype, "device": device}
-    name = chance.choice(audit.OPERATORS)
+    name = chance.choice(OPERATORS)
     batch = [chance.choice([1, 5])] if name.startswith("b") else []
     rows, inner, columns = (chance.choice([1, 7, 48, 130]) for _ in range(3))
     shapes, options = [[*batch, rows, inner], [*batch, inner, columns]], {}

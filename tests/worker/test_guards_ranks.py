@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slurmft import Config
 from slurmft.health.corruption import dissenters
+from slurmft.torch_private import optional
 from slurmft.train import loop
 from slurmft.worker.drills.fault_injection import corrupt_products, flip_parameter
 from slurmft.worker.guards import Guards, claimed, replay
@@ -40,6 +41,11 @@ def own_loop(rank):
     return seen
 
 
+def spoil_gathered(group):
+    for copy in group.gathered() or ():
+        copy.data[0] += 1
+
+
 def two_steps(kind, rank):
     """Of two microbatches each. Before the second step, the victim's copy is corrupted."""
     torch.manual_seed(0)
@@ -56,7 +62,10 @@ def two_steps(kind, rank):
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.01)}
     guards, steps = Guards(state), []
     for step in (1, 2):
-        if (step, rank) == (2, VICTIM):
+        if (step, rank, kind) == (2, VICTIM, "fsdp"):  # Only its gathered copy has a twin.
+            group = optional.fsdp_groups(model.modules())[0]
+            group.after_gather(partial(spoil_gathered, group))
+        elif (step, rank) == (2, VICTIM):
             flip_parameter(state)
         guards.begin_step(step, compare=True, audit=False)
         for last, batch in enumerate(batches):

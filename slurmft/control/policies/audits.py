@@ -1,9 +1,9 @@
 """Finding the host that computes plausible wrong numbers.
 
 A host records a sample of one step's matrix products, and another repeats them while training goes
-on. If the two differ, a third decides which is wrong. Hosts take turns, as many at once as there
-are spares or else a fortieth of them, and every host is audited on the last step before it leaves
-the run. A host that is lost cannot be, so each also tests itself before every snapshot.
+on. If the two differ, a third decides which is wrong. An audited step is slower however many hosts
+record it, so a quarter of them do at once. A host is also audited when it has taken over a node
+rank, and on the last step before it leaves the run.
 """
 
 import math
@@ -20,12 +20,13 @@ from slurmft.control.shared_state import Component, ControllerState
 from slurmft.history.entries import Audited
 from slurmft.protocol import messages as msg
 
-MIN_STEPS_BETWEEN, MAX_STEPS_BETWEEN = 10, 200
-COST_SHARE = 0.005
-# At least one host in this many is audited at a time, however few spares are left.
-HOSTS_PER_AUDITOR = 40
-CASES_PER_SPARE = 4
+MIN_STEPS_BETWEEN, MAX_STEPS_BETWEEN = 10, 250
+COST_SHARE = 0.0002
+ROUNDS = 4  # of audits, in which every host has had its turn
+MAX_SECONDS_BETWEEN = 1800.0  # so that a failed audit undoes about two hours at most
+CASES_PER_SPARE = 32  # in one round; with more, the active hosts help
 CASE_SECONDS = 120.0
+VETTING_ERRORS = 3  # after which a host is taken to be unable to audit, as one with other chips is
 
 
 class Case(Struct, eq=False):
@@ -39,26 +40,35 @@ class Case(Struct, eq=False):
 
 
 class AuditPolicy(Component):
-    """Owns whose turn it is to be audited, the open cases, and what audits have cost."""
+    """Owns whose turn it is to be audited, the open cases, their cost, and who has judged well."""
 
     def __init__(self, state: ControllerState) -> None:
         super().__init__(state)
         self._numerics = self._config.numerics
         self._turns: deque[int] = deque()  # node ranks
-        self._urgent: list[str] = []
+        self._urgent: dict[str, None] = {}
         self._last_step = 0  # the step at which audits were last begun
         self._costs: deque[float] = deque(maxlen=3)  # in steps
         self._seconds: deque[float] = deque(maxlen=9)  # of steps with no audit
+        self._open: set[str] = set()  # hosts that are recording, or whose case is not closed
+        self._helpers = deque[str]()
+        self._vetted: set[str] = set()  # hosts that have repeated a case, and agreed
+        self._candidates: dict[str, int] = {}  # those that wait to, each with its errors so far
+        self._has_products = True
         self.on_generation()
 
     def on_generation(self) -> None:
+        """Hosts that are new to training, and those whose audit was cut short, go first."""
         self._last_step = min(self._last_step, self._record.resume_step)
-        self._open: set[str] = set()  # hosts that are recording, or whose case is not closed
+        active = self._hosts.active()
+        newcomers = set(active).difference(self._helpers or active)
+        self._urgent |= dict.fromkeys(sorted(newcomers | self._open))
+        self._forget_departed()
+        self._open = set()
         self._waiting: deque[Case] = deque()
         self._working: dict[str, Case] = {}  # by auditor
         self._spares = deque[str]()
-        self._helpers = deque(self._hosts.active())
-        self._corruptions = sum(incident.kind == "sdc" for incident in self._record.incidents)
+        self._helpers = deque(active)
 
     @property
     def are_open(self) -> bool:
@@ -66,22 +76,31 @@ class AuditPolicy(Component):
         return any(case.claim.last for case in chain(self._working.values(), self._waiting))
 
     def every_steps(self) -> float:
-        """The steps between audits. The interval grows while the run finds no corruption.
-
-        It balances the cost of audits against the work that a wrong host would undo, which is one
-        rotation of them.
-        """
+        """The steps between audits: as many as their cost calls for, within limits."""
         # Take the least cost, since an audited step may also have been slow for other reasons.
-        cost = max(0.0, min(self._costs, default=0.0))
-        rounds = max(1, min(len(self._hosts.by_node_rank), HOSTS_PER_AUDITOR))
-        best = math.sqrt(cost * self._record.step / (1 + self._corruptions) / rounds)
-        chosen = max(MIN_STEPS_BETWEEN, min(max(cost / COST_SHARE, best), MAX_STEPS_BETWEEN))
-        return self._numerics.audit_every_steps or chosen
+        steps = min(min(self._costs, default=0.0) / COST_SHARE, MAX_STEPS_BETWEEN)
+        if self._seconds:
+            steps = min(steps, MAX_SECONDS_BETWEEN / max(min(self._seconds), 1e-9))
+        return self._numerics.audit_every_steps or max(MIN_STEPS_BETWEEN, steps)
+
+    def hosts_at_once(self) -> int:
+        active = len(self._hosts.by_node_rank)
+        return min(max(len(self._hosts.warm_spares()), math.ceil(active / ROUNDS)), active)
 
     def hurry(self, host: str) -> None:
         """Audits a host out of turn. Unusual numbers justify an audit, but never an eviction."""
-        if host not in self._urgent:
-            self._urgent.append(host)
+        self._urgent[host] = None
+
+    def vet(self, host: str) -> bool:
+        """Whether a host with no ranks has repeated another's products and agreed, or cannot.
+
+        Until it has, it gets the next case, which then comes soon. If it is wrong it is evicted.
+        """
+        has_cases = self._numerics.audit and self._state.uses_worker and self._has_products
+        if host in self._vetted or not has_cases or self._candidates.get(host) == VETTING_ERRORS:
+            return True
+        self._candidates.setdefault(host, 0)
+        return False
 
     def on_step(self, step: msg.StepDone, pausing: bool) -> None:
         seconds = step.seconds - step.validation_seconds - step.stall_seconds - step.data_seconds
@@ -90,27 +109,24 @@ class AuditPolicy(Component):
         elif not step.audited:
             self._seconds.append(seconds)
         every, since = self.every_steps(), step.step - self._last_step
-        due = since >= every or (self._urgent and since >= min(every, MIN_STEPS_BETWEEN))
-        if self._numerics.audit and due and not self._open and not pausing:
+        if self._urgent or self._unvetted():
+            every = min(every, MIN_STEPS_BETWEEN)
+        if self._numerics.audit and since >= every and not self._open and not pausing:
             self._last_step = step.step
             for host in self._choose():
                 self._open.add(host)
                 self._context.act(Send(host, msg.Record(step.step + 2)))
 
-    def on_miscomputed(self, host: str, alarm: msg.Miscomputed) -> EvictHost | None:
-        evidence = (
-            f"after step {alarm.step}, rank {alarm.rank} got {alarm.wrong_elements} elements wrong "
-            "in a product whose answer is known"
-        )
-        summary = f"{host} computes wrong numbers"
-        return self.evict(Verdict("sdc", summary, [host], [alarm.rank], evidence))
-
     def on_recorded(self, host: str, claim: msg.Recorded, pausing: bool) -> None:
+        if claim.last and host in self._open:  # Its earlier evidence has been replaced.
+            self._waiting = deque(case for case in self._waiting if case.host != host)
         if pausing and claim.last and not self._is_leaving(host, claim.step):
             return
         self._open.add(host)
-        if claim.checksums and self._hosts.usable_count() + len(self._hosts.draining) > 1:
-            self._waiting.append(Case(host, claim))
+        self._has_products = bool(claim.checksums or self._waiting or self._working)
+        others = self._hosts.usable_count() + len(self._hosts.draining) - 1
+        if claim.checksums and (others > 0 or self._unvetted()):
+            (self._waiting.appendleft if claim.last else self._waiting.append)(Case(host, claim))
         else:  # With nothing to audit, or no host to do it, no checkpoint need be kept for it.
             self._close(Case(host, claim), clean=True)
 
@@ -120,6 +136,7 @@ class AuditPolicy(Component):
             return None
         del self._working[host]
         if opinion.error or opinion.chip != case.claim.chip:
+            self._count_error(host)
             self._give_up(case, opinion.error or "the hosts have different chips or libraries")
             return None
         case.opinions[host] = opinion
@@ -129,7 +146,9 @@ class AuditPolicy(Component):
         for auditor, case in list(self._working.items()):
             if self._context.now > case.deadline or not self._hosts.is_member(auditor):
                 del self._working[auditor]
+                self._count_error(auditor)
                 self._give_up(case, "the auditor did not answer")
+        self._forget_departed()
         if self._waiting:
             self._spares = deque(self._hosts.warm_spares())
         self.assign()
@@ -143,14 +162,18 @@ class AuditPolicy(Component):
             return
         if not self._working:
             self._spares = deque(self._hosts.warm_spares())
-        spares = self._spares
-        too_few = len(spares) * CASES_PER_SPARE < len(self._hosts.by_node_rank) // HOSTS_PER_AUDITOR
+        spares, active, candidates = self._spares, self._hosts.by_node_rank, self._unvetted()
+        too_few = len(spares) * CASES_PER_SPARE < len(active) // ROUNDS
         for case in list(self._waiting):
             barred = {case.host, *case.asked}
             if len(case.opinions) == 2:  # The accused host now repeats its own products.
                 auditor, barred = None if case.host in self._working else case.host, set()
             else:
-                auditor = self._take(spares, barred)
+                # Two new spares may be wrong alike, so they must not outvote a host that trains.
+                if len(active) > 1 and any(map(self._is_untried, case.opinions)):
+                    barred.update(filter(self._is_untried, spares))
+                auditor = None if case.asked else self._take(candidates, barred)
+                auditor = auditor or self._take(spares, barred)
                 if auditor is None and (case.claim.last or too_few or barred.issuperset(spares)):
                     auditor = self._take(self._helpers, barred)
             if auditor:
@@ -160,9 +183,29 @@ class AuditPolicy(Component):
                 source, ranks = self._hosts.addresses[case.host], sorted(case.claim.checksums)
                 order = msg.Repeat(case.claim.generation, case.host, source, case.claim.step, ranks)
                 self._context.act(Send(auditor, order))
-            elif len(barred) >= len(spares) + len(self._hosts.by_node_rank):
+            elif barred.issuperset(chain(spares, active.values())):
                 self._waiting.remove(case)
                 self._leave_unsettled(case)
+            elif not case.asked and not case.claim.last:
+                return  # Every auditor is busy, and the cases behind this one are like it.
+
+    def _is_untried(self, host: str) -> bool:
+        return host not in self._vetted and not self._hosts.ranks(host)
+
+    def _unvetted(self) -> deque[str]:
+        return deque(host for host, errors in self._candidates.items() if errors < VETTING_ERRORS)
+
+    def _count_error(self, auditor: str) -> None:
+        if auditor in self._candidates:
+            self._candidates[auditor] = min(self._candidates[auditor] + 1, VETTING_ERRORS)
+
+    def _forget_departed(self) -> None:
+        """A host that comes back is tried again. One that has been given ranks need not be."""
+        hosts = self._hosts
+        self._vetted &= hosts.warm
+        self._candidates = {
+            h: n for h, n in self._candidates.items() if h in hosts.warm and not hosts.ranks(h)
+        }
 
     def _is_leaving(self, host: str, step: int) -> bool:
         """Whether the host trains no more in this launch. With too few spares, none does."""
@@ -180,14 +223,11 @@ class AuditPolicy(Component):
         return None
 
     def _choose(self) -> list[str]:
-        active = self._hosts.by_node_rank
-        count = min(
-            max(len(self._hosts.warm_spares()), len(active) // HOSTS_PER_AUDITOR, 1), len(active)
-        )
+        hosts, active, count = self._hosts, self._hosts.by_node_rank, self.hosts_at_once()
         # A suspect is audited in addition to the host whose turn it is, so that it cannot starve
         # the others.
-        chosen = dict.fromkeys(host for host in self._urgent[:count] if self._hosts.ranks(host))
-        self._urgent = []
+        chosen = dict.fromkeys(h for h in self._urgent if hosts.is_member(h) and hosts.ranks(h))
+        self._urgent = {}
         for _ in range(count):
             if not self._turns:
                 clean = self._record.clean_steps
@@ -233,26 +273,33 @@ class AuditPolicy(Component):
             for rank in differing
         )
         ranks = differing if host == case.host else self._hosts.ranks(host)
-        return self.evict(Verdict("sdc", f"{host} computes wrong numbers", [host], ranks, evidence))
+        verdict = Verdict("sdc", f"{host} computes wrong numbers", [host], ranks, evidence)
+        return self.evict(verdict, self.audited_step(host))
 
-    def evict(self, verdict: Verdict, clean_step: int | None = None) -> EvictHost | None:
-        """Evicts the host, and rolls back all that it did since it was last seen to be right."""
-        record, (host,), fail = self._record, verdict.hosts, ""
+    def audited_step(self, host: str) -> int | None:
+        """The step up to which the host's work has passed an audit. None if it answers for none."""
+        if not self._numerics.audit:
+            return None
+        bounds = [self._record.unaudited_hosts.get(host)]
+        if self._hosts.is_member(host) and (node_rank := self._hosts[host].node_rank) is not None:
+            bounds.append(self._record.clean_step(node_rank))
+        return min((bound for bound in bounds if bound is not None), default=None)
+
+    def evict(self, verdict: Verdict, *clean_steps: int | None) -> EvictHost | None:
+        """Evicts the host, and takes the run back to the earliest of these steps, if any."""
+        (host,), fail = verdict.hosts, ""
         if not self._hosts.is_member(host):
             return None
-        if not self._hosts.may_cordon():
+        if not self._hosts.may_cordon(host, verdict.summary):
             verdict = replace(verdict, summary=f"{verdict.summary}, and no more may be cordoned")
             fail = f"{verdict.summary}; it needs a person"
-        bounds = [record.unaudited_hosts.get(host)] if self._numerics.audit else []
-        if (node_rank := self._hosts[host].node_rank) is not None:
-            bounds += [clean_step, record.clean_step(node_rank) if self._numerics.audit else None]
-        known = [bound for bound in bounds if bound is not None]
+        known = [step for step in clean_steps if step is not None]
         return EvictHost(verdict, rollback=Rollback(min(known)) if known else None, fail=fail)
 
     def _leave_unsettled(self, case: Case) -> None:
         hosts = [case.host, *case.opinions]
         summary = f"{' and '.join(hosts)} compute different numbers, and no third host can decide"
-        if all(incident.summary != summary for incident in self._record.incidents[-20:]):
+        if case.opinions and all(i.summary != summary for i in self._record.incidents[-20:]):
             self._context.note_incident(Verdict("sdc", summary, suspects=tuple(hosts)))
         self._close(case, clean=False)
 
@@ -264,9 +311,12 @@ class AuditPolicy(Component):
 
     def _close(self, case: Case, clean: bool) -> None:
         self._open.discard(case.host)
+        claimed, step = case.claim.checksums, case.claim.step - 1
+        agreed = [host for host, other in case.opinions.items() if other.checksums == claimed]
+        for host in agreed:
+            self._vetted.add(host)
+            self._candidates.pop(host, None)
         if clean and (node_rank := self._hosts[case.host].node_rank) is not None:
-            claimed, step = case.claim.checksums, case.claim.step - 1
-            agreed = [host for host, other in case.opinions.items() if other.checksums == claimed]
             cleared = tuple(h for h in (case.host, *agreed) if h in self._record.unaudited_hosts)
             replayed = bool(case.opinions)
             self._context.journal(Audited(self._context.now, node_rank, step, replayed, cleared))

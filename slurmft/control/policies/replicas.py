@@ -38,7 +38,10 @@ class ReplicaPolicy(Component):
         if len(wrong := self._hosts.hosts_of(found.wrong)) == 1 and not found.tied:
             summary = f"{wrong[0]}'s parameters differ from its replicas' in step {step.step}"
             verdict = Verdict("sdc", summary, wrong, sorted(found.wrong), evidence)
-            return self._audits.evict(verdict, agreed)
+            # Its products before that have been tested at each step, or else only in audits.
+            tested = self._config.numerics.self_test
+            audited = None if tested else self._audits.audited_step(wrong[0])
+            return self._audits.evict(verdict, agreed, audited)
         suspects = tuple(self._hosts.hosts_of([*found.wrong, *found.tied]))
         for host in suspects:
             self._audits.hurry(host)

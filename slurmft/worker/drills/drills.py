@@ -64,8 +64,7 @@ class Drills:
                 files.replace_file(marker, b"")
             elif fault.kind == "flip":
                 self._fence()
-                with Switch("the flip drill"):
-                    self._hooks.callback(fault_injection.flip_parameter(state))
+                fault_injection.flip_parameter(state)
             else:
                 files.replace_file(_host_file(self._config, fault.kind), str(fault.factor).encode())
         for kind, factor in (("nan", math.nan), ("spike", SPIKE_FACTOR)):

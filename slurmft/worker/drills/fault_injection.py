@@ -53,42 +53,23 @@ def corrupt_products(
     return _repair_products
 
 
-def flip_parameter(state: Mapping[str, Any], bit: int = 2, place: float = 0.0) -> Undo:
-    """Flips `bit` in this rank's copy of a parameter. `place`, from 0 up to 1, says in which.
+def flip_parameter(state: Mapping[str, Any], bit: int = 2, place: float = 0.0) -> None:
+    """Flips `bit` in this rank's part of a parameter. `place`, from 0 up to 1, says in which.
 
     The flip is in the largest element, where the next update is least likely to round it away.
-    An FSDP2 shard with no replica has no other copy to differ from. There the flip is made in each
-    copy that this rank gathers, until the returned function is called. Other flips are not undone.
     """
     models = list(models_in(state))
-    gathered = [
-        parameter
-        for group in optional.fsdp_groups(module for model in models for module in model.modules())
-        if _size(group.replicate_group) == 1 < _size(group.shard_group)
-        for parameter in group.parameters
-    ]
-    if gathered:
-        chosen = gathered[int(place * len(gathered))]
-        return optional.after_parameter_gather(chosen, partial(_flip_largest, bit=bit))
     weights = (w for model in models for w in model.parameters() if w.requires_grad)
     copies = [required.local_tensor(w) if isinstance(w, DTensor) else w for w in weights]
     if not (copies := [copy for copy in copies if copy.numel()]):
         raise InputError("the Worker's state has no parameter to corrupt")
-    _flip_largest(copies[int(place * len(copies))], bit)
-    return lambda: None
+    chosen = copies[int(place * len(copies))]
+    _flip(chosen, int(chosen.detach().abs().argmax()), bit)
 
 
 def _repair_products() -> None:
     while _kernels:
         optional.destroy_library(_kernels.pop())
-
-
-def _size(process_group: Any) -> int:
-    return 1 if process_group is None else process_group.size()
-
-
-def _flip_largest(tensor: Tensor, bit: int) -> None:
-    _flip(tensor, int(tensor.detach().abs().argmax()), bit)
 
 
 def _flip(tensor: Tensor, element: int, bit: int) -> None:

@@ -1,6 +1,7 @@
 """Runs a rank's numeric guards in each step, with any audit or trace that has been ordered."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards import Guards, claimed, nans
 from slurmft.worker.guards.guards import Readings
+from slurmft.worker.guards.kernel_test import KernelTest, Result, kernel_test_of
 from slurmft.worker.guards.matmul_settings import machine
 from slurmft.worker.guards.readback import Number, Readback
-from slurmft.worker.guards.self_test import SelfTest
+from slurmft.worker.guards.self_test import SelfTest, steps_unseen
+from slurmft.worker.guards.state_check import Flip, StateCheck
 from slurmft.worker.guards.switch import Switch
 from slurmft.worker.link import Link
 
@@ -27,6 +30,8 @@ class Measured(NamedTuple):
     readings: Readings | None  # None if the step was never begun
     tracer: nans.Tracer | None
     audited: bool
+    kernels: Callable[[], Result] | None
+    flip: Callable[[], Flip | None] | None
 
     @property
     def may_be_judged_late(self) -> bool:
@@ -36,7 +41,7 @@ class Measured(NamedTuple):
 class Outcome(NamedTuple):
     """What the guards found in one step. A step with an `alarm` must not be kept."""
 
-    alarm: msg.NotFinite | msg.Miscomputed | msg.Traced | None
+    alarm: msg.NotFinite | msg.Miscomputed | msg.Flipped | msg.Traced | None
     audited: bool = False
     checksums: list[tuple[int, int, int]] = []  # noqa: RUF012
     grad_norms: list[tuple[int, int, float]] = []  # noqa: RUF012
@@ -53,7 +58,9 @@ class Checks:
         self._during_step = ExitStack()
         self._tracer: nans.Tracer | None = None
         self._tracing = Switch("the tracing of NaNs")
-        self._self_test: SelfTest | None = None
+        self._tests: tuple[SelfTest, KernelTest] | None = None
+        replicated = self._guards.replicated() if config.compare_every_steps else set()
+        self._state_check = StateCheck(state, replicated) if config.check_state else None
         self._begun = self._auditing = self._last = False
 
     def begin_step(self, step: int, lr_factor: float, trace: bool, last: bool) -> None:
@@ -65,7 +72,12 @@ class Checks:
         if asked:
             self._link.audit_step = None
         compare = bool(every) and (step % every == 0 or last)
-        self._guards.begin_step(step, compare=compare, audit=self._auditing)
+        observer = None
+        if (tests := self._self_tests()) and not trace:
+            observer = tests[1].observe if self._auditing or tests[1].wants_to_observe else None
+        self._guards.begin_step(step, compare=compare, audit=self._auditing, observer=observer)
+        if self._state_check:
+            self._state_check.begin_step(self._link.generation, step)
         if lr_factor != 1:
             self._during_step.callback(nans.lower_rates(self._state, lr_factor))
         self._tracer = None  # Without a tracer, the step is replayed as a plain step.
@@ -82,12 +94,12 @@ class Checks:
         readings = self._guards.end_step() if begun else None
         suspects = nans.suspects(self._state, scalars) if self._config.check_finite else {}
         found: dict[str, Number] = {}
-        if self._config.audit and self._config.self_test:
-            self._self_test = self._self_test or SelfTest(self._guards.device())
-            found["wrong"] = self._self_test.count_wrong()
-        numbers, tracer = Readback(scalars, suspects, found), self._tracer if begun else None
-        audited = begun and self._auditing
-        return Measured(self._link.generation, step, numbers, readings, tracer, audited)
+        generation, tracer, kernels = self._link.generation, self._tracer if begun else None, None
+        if (tests := self._self_tests()) and not tracer:
+            found["wrong"], kernels = tests[0].count_wrong(), tests[1].run(generation, step)
+        flip = self._state_check.end_step() if self._state_check else None
+        numbers, audited = Readback(scalars, suspects, found), begun and self._auditing
+        return Measured(generation, step, numbers, readings, tracer, audited, kernels, flip)
 
     def judge(self, measured: Measured) -> Outcome:
         """Waits for the numbers. If they may be judged late, the next step may have begun."""
@@ -97,10 +109,19 @@ class Checks:
         if tracer := measured.tracer:
             origins = {rank: tracer.origin} if tracer.origin else {}
             return Outcome(msg.Traced(generation, not what, origins))
-        if wrong := found.get("wrong"):
-            return Outcome(msg.Miscomputed(generation, step, rank, int(wrong)))
+        kernels = measured.kernels() if measured.kernels else None
+        if kernels and (failure := kernels.failure):
+            return Outcome(msg.Miscomputed(generation, step, rank, *failure))
+        if (wrong := found.get("wrong")) and (tests := self._tests):
+            what = f"got {int(wrong)} elements wrong in a product whose answer is known"
+            clean_step = max(0, step - steps_unseen(lambda: bool(tests[0].count_wrong())))
+            return Outcome(msg.Miscomputed(generation, step, rank, what, clean_step))
+        if measured.flip and (flip := measured.flip()):
+            return Outcome(msg.Flipped(generation, step, rank, *flip))
         if what:
             return Outcome(msg.NotFinite(generation, step, what))
+        if kernels and kernels.new:
+            self._link.send(msg.Answered(generation, step, rank, kernels.new, kernels.clean_step))
         if (readings := measured.readings) is None:
             return Outcome(None)
         if measured.audited:
@@ -119,6 +140,14 @@ class Checks:
     def close(self) -> None:
         self.abandon_step()
         self._guards.close()
+        if self._state_check:
+            self._state_check.close()
+
+    def _self_tests(self) -> tuple[SelfTest, KernelTest] | None:
+        if not self._tests and self._config.audit and self._config.self_test:
+            device = self._guards.device()
+            self._tests = SelfTest(device), kernel_test_of(device)
+        return self._tests
 
     def _send_evidence(self, step: int, evidence: Any) -> None:
         if evidence is None:  # The controller waits for a claim, even if the audit is off.

@@ -19,6 +19,7 @@ from slurmft.worker.guards.replicas import (
     local,
 )
 from slurmft.worker.guards.switch import Switch
+from slurmft.worker.guards.tap import Observer, Tap
 
 
 class Readings(NamedTuple):
@@ -46,17 +47,27 @@ class Guards:
         self._norms = Norms(self._sharded, self._replicated)
         self._comparison: Comparison | None = None
         self._audit: Audit | None = None
+        self._tap: Tap | None = None
+        self._observers: list[Observer] = []
 
-    def begin_step(self, step: int, *, compare: bool, audit: bool) -> None:
-        """Drops the readings of any step that was begun and not ended, as after a restore."""
+    def begin_step(
+        self, step: int, *, compare: bool, audit: bool, observer: Observer | None = None
+    ) -> None:
+        """Drops the readings of any step that was begun and not ended, as after a restore.
+
+        `observer` is shown this step's products.
+        """
         self._abandon_step()
         self._norms.begin_step()
         if compare and self._comparing.on:
             with self._comparing:
                 self._comparison = Comparison(self._sharded, self._replicated, self._comparing)
-        if audit and self._auditing.on:
+        if (audit or observer) and self._auditing.on:
+            device = self.device()
+            self._audit = Audit(step, device) if audit else None
+            self._observers = list(filter(None, [self._audit and self._audit.observe, observer]))
             with self._auditing:
-                self._audit = Audit(step, self.device(), self._auditing)
+                self._tap = Tap(device, self._observers, self._auditing)
 
     def end_step(self) -> Readings:
         checksums, evidence = [], None
@@ -67,7 +78,10 @@ class Guards:
             grad_norm = self._norms.end_step()
             if self._audit and self._auditing.on:
                 with self._auditing:
-                    evidence = self._audit.finish(self._weights())
+                    del self._observers[1:]  # What follows is no product of training's.
+                    self._audit.make_up_for_none(self._weights())
+                    self._close_tap()
+                    evidence = self._audit.finish()
             return Readings(checksums, grad_norm, evidence)
         finally:
             self._abandon_step()
@@ -76,11 +90,22 @@ class Guards:
         self._abandon_step()
         self._norms.close()
 
+    def replicated(self) -> set[int]:
+        """The ids of the parameters that a comparison holds against another rank's copy."""
+        shards = (part.group.shards() for part in self._sharded if len(part.replicas) > 1)
+        wholes = (whole.parameters for whole in self._replicated if len(whole.replicas) > 1)
+        return {id(parameter) for some in (*shards, *wholes) for parameter in some}
+
     def _abandon_step(self) -> None:
-        for check in (self._comparison, self._audit):
-            if check:
-                check.close()
+        if self._comparison:
+            self._comparison.close()
+        self._close_tap()
         self._comparison = self._audit = None
+
+    def _close_tap(self) -> None:
+        if self._tap:
+            self._tap.close()
+        self._tap, self._observers = None, []
 
     def _weights(self) -> list[Tensor]:
         weights = (local(weight) for model in self._models for weight in model.parameters())

@@ -47,7 +47,7 @@ class Layout(Struct, frozen=True):
 
     def tiled(self, tile: Tensor) -> Tensor:
         """A new tensor with this layout, on memory that repeats the flat `tile`."""
-        length = len(tile) * math.ceil(_span(self.shape, self.strides) / len(tile))
+        length = len(tile) * math.ceil(span(self.shape, self.strides) / len(tile))
         memory = tile.new_empty(length + ALIGNMENT_BYTES)
         skip = (self.misalignment_bytes - memory.data_ptr()) % ALIGNMENT_BYTES // tile.itemsize
         memory[skip : skip + length].view(-1, len(tile)).copy_(tile)
@@ -105,7 +105,7 @@ def plan(
     """The operands' layouts and the output's cuts. None if they cannot be kept that small."""
     *biases, left, right = operands
     shape = [*left.shape[:-1], right.shape[-1]]
-    if math.prod(shape) * left.itemsize > MAX_SPAN_BYTES or not all(map(_is_plain, operands)):
+    if math.prod(shape) * left.itemsize > MAX_SPAN_BYTES or not all(map(is_plain, operands)):
         return None
     steps = [1] * len(shape)
     while True:
@@ -124,11 +124,11 @@ def plan(
         steps[fullest] = 2 * steps[fullest] + 1  # odd, so as to land on varying places in a tile
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether `fill` can rebuild it: apart from broadcasting, no two elements share memory."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

@@ -5,6 +5,8 @@ of a step unless the chip still multiplies correctly after it. The operands are 
 every partial sum is exact: the answer is the same on any chip, in any order, and under TF32.
 """
 
+import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -13,6 +15,22 @@ from torch import Tensor
 
 SIDE, DEPTH = 64, 256
 GPU_REPEATS = 32  # of the rows and of the columns, so that every multiprocessor gets a tile
+TRIALS = 32  # of a test that has failed, to learn how often it does
+MISS_CHANCE = 1e-4
+MAX_STEPS_UNSEEN = 500
+
+
+def steps_unseen(fails: Callable[[], bool], period: int = 1) -> int:
+    """For how many steps a fault may have lasted, if a test that is run every `period` has failed.
+
+    One that shows every time began after the last test. One that comes and goes may have passed
+    many, the more the rarer it is.
+    """
+    failures = sum(fails() for _ in range(TRIALS))
+    if failures == TRIALS:
+        return period
+    tests = math.ceil(math.log(MISS_CHANCE) / math.log(1 - max(failures, 1) / (TRIALS + 1)))
+    return max(period, min(tests * period, MAX_STEPS_UNSEEN))
 
 
 def exact_operands(dtype: torch.dtype, rows: int) -> tuple[np.ndarray, np.ndarray]:

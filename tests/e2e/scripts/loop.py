@@ -3,6 +3,7 @@
 hold-N    step N waits, before any work, until the file is gone (and says so with at-N)
 crash-N   rank 1 raises in step N
 nan-N     rank 1's batch is NaN in step N, once
+wrong-H-N from step N on, host H errs in one form of product of the backward pass
 """
 
 import os
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import slurmft
+from slurmft.worker.drills.fault_injection import corrupt_products
 
 folder = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -37,6 +39,9 @@ try:
                 time.sleep(0.01)
             if rank == 1 and (folder / f"crash-{step}").exists():
                 raise ZeroDivisionError("a bug of \x1b[31mthe user's")
+            host = os.environ.get("SLURMFT_HOST")
+            if any((folder / f"wrong-{host}-{first}").exists() for first in (1, step)):
+                corrupt_products(when=lambda *operands: operands[0].shape == (512, 4))
             batch = torch.randn(4, 8) + random.random() + worker.batch_index / 30
             if rank == 1 and (folder / f"nan-{step}").exists():
                 (folder / f"nan-{step}").unlink()

@@ -1,0 +1,250 @@
+"""Runs training's own kinds of matrix product after every step, on operands that never change.
+
+A fault may show in only one kernel, or only on values with full mantissas, and so pass the known
+products. Here each form of product that training uses gets the same random operands at every step
+and on every host. Its answer must be what it was the first time, and the controller holds that
+first answer against other hosts'.
+
+Forms that cost too much are cut down, which keeps their operator, types, transposes and settings.
+The library may choose another kernel for those, so they also run whole, every so many steps.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slurmft.checkpoint._copy import crc32c
+from slurmft.health.corruption import kernel_test_budget, kernel_test_period
+from slurmft.worker.guards import matmul_settings
+from slurmft.worker.guards.checksum import checksum, digest
+from slurmft.worker.guards.product import is_plain, span
+from slurmft.worker.guards.readback import start_copy
+from slurmft.worker.guards.self_test import steps_unseen
+
+MAX_FORMS = 32  # those that take the most of a step
+FLOPS_PER_BYTE = {"cpu": 8, "cuda": 250}  # what moving a byte costs, in FLOPs
+TILE = 65_537  # random values, which repeat; a prime, so that no two rows are alike
+GAP = 4096  # elements between the starts of two operands
+SHORTEST_SIDE = 8
+LEARNING_STEPS = 3  # If these show no product, only audited steps are looked at.
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def resized(self, shape: tuple[int, ...]) -> Self:
+        """Packed, with its dimensions in the same order, and broadcast where it was."""
+        shape, strides, reach = tuple(map(min, shape, self.shape)), list(self.strides), 1
+        for dim in sorted(range(len(shape)), key=self.strides.__getitem__):
+            if strides[dim]:
+                strides[dim], reach = reach, reach * shape[dim]
+        return type(self)(shape, tuple(strides))
+
+
+class Form(NamedTuple):
+    """All that decides the bits of a product, but for its operands' values."""
+
+    operator: str
+    dtype: torch.dtype
+    operands: tuple[Operand, ...]
+    scalars: dict[str, Any]
+    settings: matmul_settings.Settings
+
+    @property
+    def sides(self) -> list[int]:
+        """The batch if there is one, the rows, the columns and the depth."""
+        *_, left, right = self.operands
+        return [*left.shape[:-1], right.shape[-1], left.shape[-1]]
+
+    @property
+    def length(self) -> int:
+        """How many values its operands reach over."""
+        return max(GAP * n + span(*operand) for n, operand in enumerate(self.operands))
+
+    def cost(self, device: torch.device) -> int:
+        """In FLOPs. The operands are read, and the output is written and read again."""
+        moved = sum(math.prod(each.shape) for each in self.operands) + 2 * math.prod(
+            self.sides[:-1]
+        )
+        return 2 * math.prod(self.sides) + moved * self.dtype.itemsize * FLOPS_PER_BYTE[device.type]
+
+    def cut_to(self, limit: float, device: torch.device) -> Self:
+        form = self
+        while form.cost(device) > limit and max(sides := form.sides) > SHORTEST_SIDE:
+            longest = sides.index(max(sides))
+            sides[longest] = math.ceil(sides[longest] / 2 / SHORTEST_SIDE) * SHORTEST_SIDE
+            (*batch, rows, columns, depth), (*biases, left, right) = sides, form.operands
+            output = (*batch, rows, columns)
+            operands = [bias.resized(output[len(output) - len(bias.shape) :]) for bias in biases]
+            operands += left.resized((*batch, rows, depth)), right.resized((*batch, depth, columns))
+            form = form._replace(operands=tuple(operands))
+        return form
+
+    def __str__(self) -> str:
+        return f"{self.operator} of {' x '.join(map(str, self.sides))} in {self.dtype}"
+
+
+class Failure(NamedTuple):
+    what: str
+    clean_step: int  # the last that the fault is unlikely to have touched
+
+
+class Result(NamedTuple):
+    failure: Failure | None
+    new: list[tuple[int, int]]  # each key and checksum that the controller has yet to hear of
+    clean_step: int | None  # the last on which they were due, unless they are late
+
+
+class _Test(NamedTuple):
+    key: int
+    form: Form
+    operands: list[Tensor] | None  # None for a large form, whose operands are made each time
+
+
+class KernelTest:
+    """Owns the forms that this process has been seen to use, their operands and first answers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._seen: dict[tuple[Any, ...], tuple[Form, int]] = {}  # in this step, and how often
+        self._learnt: set[tuple[Any, ...]] = set()
+        self._each_step: list[_Test] = []
+        self._whole: list[_Test] = []
+        self._values: dict[torch.dtype, Tensor] = {}
+        self._answers: dict[int, int] = {}
+        self._untried: dict[int, int] = {}  # each form of the first step, with its period
+        self._told: set[int] = set()
+        self._generation: int | None = None
+        self.period = 1  # the steps between runs of the large forms
+        self._runs = 0
+
+    @property
+    def wants_to_observe(self) -> bool:
+        return not self._learnt and self._runs < LEARNING_STEPS
+
+    def observe(
+        self, name: str, operands: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
+    ) -> None:
+        parts = tuple(Operand(tuple(each.shape), each.stride()) for each in operands)
+        kind = (name, str(output.dtype), parts)
+        if seen := self._seen.get(kind):
+            self._seen[kind] = seen[0], seen[1] + 1
+        elif all(map(is_plain, operands)):
+            scalars = {key: +value for key, value in options.items() if key != "out"}
+            settings = matmul_settings.current(self._device.type)
+            self._seen[kind] = Form(name, output.dtype, parts, scalars, settings), 1
+
+    def run(self, generation: int, step: int) -> Callable[[], Result]:
+        """Starts this step's products. The function waits for them, and any thread may call it."""
+        if self._seen:
+            self._learn()
+        if not self._runs:
+            self._untried = {test.key: 1 for test in self._each_step}
+            self._untried |= {test.key: self.period for test in self._whole}
+        self._runs += 1
+        tests = self._each_step + self._whole if step % self.period == 0 else self._each_step
+        # A first answer counts only if it comes twice: some kernel may not repeat on any chip.
+        tests = tests + [test for test in tests if test.key not in self._answers]
+        return functools.partial(self._judge, generation, step, self._compute(tests))
+
+    def _learn(self) -> None:
+        device, seen, self._seen = self._device, self._seen, {}
+        costs = {kind: form.cost(device) * count for kind, (form, count) in seen.items()}
+        kinds = sorted(seen.keys() - self._learnt, key=lambda kind: (-costs[kind], kind))
+        kinds = kinds[: MAX_FORMS - len(self._learnt)]
+        self._learnt.update(kinds)
+        budget, forms = kernel_test_budget(sum(costs.values()), device.type), []
+        left = budget - sum(test.form.cost(device) for test in self._each_step)
+        # The small forms go first, and what they leave is shared among the rest.
+        for form in sorted((seen[kind][0] for kind in kinds), key=lambda form: form.cost(device)):
+            cut = form.cut_to(max(left / (len(kinds) - len(forms)), budget / MAX_FORMS), device)
+            left -= cut.cost(device)
+            forms.append(cut)
+            if cut is not form:
+                self._whole.append(_Test(self._key(form), form, None))
+        for form in sorted(forms, key=lambda form: -form.length):
+            if len(self._values.get(form.dtype, ())) < form.length:
+                self._values[form.dtype] = _values(form.dtype, device, form.length)
+            if all(test.form != form for test in self._each_step):
+                operands = _operands(form, self._values[form.dtype])
+                self._each_step.append(_Test(self._key(form), form, operands))
+        if kinds:
+            self.period = kernel_test_period(sum(t.form.cost(device) for t in self._whole), budget)
+
+    def _key(self, form: Form) -> int:
+        return digest(matmul_settings.machine(self._device), TILE, GAP, *form)
+
+    def _compute(self, tests: list[_Test]) -> Callable[[], Iterator[tuple[_Test, int]]]:
+        device, done, sums = self._device, [], []
+        with torch.autocast(device.type, enabled=False):
+            for settings, alike in groupby(tests, lambda test: test.form.settings):
+                with matmul_settings.applied(device.type, settings):
+                    for test in alike:
+                        with suppress(torch.OutOfMemoryError):  # Training needs the memory more.
+                            sums.append(self._answer(test))
+                            done.append(test)
+        wait = start_copy(torch.stack(sums)) if sums and device.type == "cuda" else lambda: sums
+        return lambda: zip(done, map(int, wait()), strict=True)
+
+    def _answer(self, test: _Test) -> Any:
+        form = test.form
+        operands = test.operands or _operands(form, _values(form.dtype, self._device, form.length))
+        output = getattr(torch, form.operator)(*operands, **form.scalars)
+        if output.is_cuda:
+            return checksum(output)
+        return crc32c(output.reshape(-1).view(torch.uint8).numpy())
+
+    def _judge(
+        self, generation: int, step: int, wait: Callable[[], Iterator[tuple[_Test, int]]]
+    ) -> Result:
+        once: dict[int, int] = {}
+        for test, answer in wait():
+            if (expected := self._answers.get(test.key)) is None:
+                if once.get(test.key) == answer:
+                    self._answers[test.key] = answer
+                once[test.key] = answer
+            elif answer != expected:
+                return Result(self._diagnose(test, step), [], None)
+        if generation != self._generation:  # What it was told in an aborted step has been dropped.
+            self._generation, self._told = generation, set()
+        new = [pair for pair in self._answers.items() if pair[0] not in self._told]
+        self._told.update(key for key, _ in new)
+        periods = {key: self._untried.pop(key) for key in once if key in self._untried}
+        if not new or any(key not in periods for key, _ in new):
+            return Result(None, new, None)
+        return Result(None, new, max(0, step - max(periods.values())))
+
+    def _diagnose(self, failed: _Test, step: int) -> Failure:
+        tests, period = (self._each_step, 1) if failed.operands else ([failed], self.period)
+
+        def fails() -> bool:
+            answers = self._compute(tests)()
+            return any(self._answers.get(test.key, answer) != answer for test, answer in answers)
+
+        what = f"got another answer than before for one of training's products ({failed.form})"
+        return Failure(what, max(0, step - steps_unseen(fails, period)))
+
+
+kernel_test_of = functools.cache(KernelTest)  # Its answers hold for as long as the process lives.
+
+
+@functools.cache
+def _tile(dtype: torch.dtype, device: torch.device) -> Tensor:
+    values = np.random.RandomState(0).standard_normal(TILE)  # numpy never changes this stream.
+    return torch.from_numpy(values).to(dtype).to(device)
+
+
+def _values(dtype: torch.dtype, device: torch.device, length: int) -> Tensor:
+    return _tile(dtype, device).repeat(math.ceil(length / TILE))
+
+
+def _operands(form: Form, values: Tensor) -> list[Tensor]:
+    return [values.as_strided(*operand, GAP * n) for n, operand in enumerate(form.operands)]

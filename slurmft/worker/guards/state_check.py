@@ -1,0 +1,215 @@
+"""Finds a flipped bit in parameters and moments that have no replica to be compared with.
+
+Only an optimizer's step may change them, so they are summed after each step and again before the
+next. Scripts do change them in between, to clip, swap or renormalise. Torch counts most such
+changes, but not those made through `data`. What is left is an alarm only if it looks like nothing
+that a script does: one of a tensor's sums has moved by a power of two, and all else is as it was.
+"""
+
+import logging
+import math
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from slurmft.checkpoint._copy import unwrap
+from slurmft.torch_private import required
+from slurmft.worker.blocks import models_in, values_in
+from slurmft.worker.guards.readback import start_copy
+from slurmft.worker.guards.replicas import is_plain
+from slurmft.worker.guards.switch import Switch
+
+LANES = 64  # sums for each tensor, so that a change to a whole row moves many
+# Views are kept, to save time, only up to this size: they would keep offloaded memory in use.
+KEPT_BYTES = 1 << 30
+log = logging.getLogger(__name__)
+
+
+class Flip(NamedTuple):
+    what: str
+    clean_step: int
+
+
+class _Layout(NamedTuple):
+    """The tensors that are summed, as places in the list of all that an optimizer holds."""
+
+    addresses: list[int]
+    sizes: list[int]
+    places: list[int]
+    ends: list[int]  # of each one's sums
+    views: list[Tensor] | None
+
+
+class _Sums(NamedTuple):
+    step: int  # in which they were taken
+    layout: _Layout
+    versions: list[int]
+    values: Tensor
+
+
+class _Watch:
+    """Owns what is known of one optimizer's tensors."""
+
+    def __init__(self) -> None:
+        self.layout: _Layout | None = None
+        self.last: _Sums | None = None  # since its last step
+        self.rewritten: set[int] = set()  # the places of tensors that the script changes unseen
+
+
+class StateCheck:
+    """Owns the hooks around every optimizer's step, and the comparisons that await a verdict."""
+
+    def __init__(self, state: Mapping[str, Any], replicated: set[int]) -> None:
+        """`replicated` has the ids of the parameters that are compared between ranks instead."""
+        self._state, self._replicated = state, replicated
+        self._watches = weakref.WeakKeyDictionary[Optimizer, _Watch]()
+        self._pending: list[Callable[[], Flip | None]] = []
+        self._step = 0
+        self._generation: int | None = None
+        self._switch, self._hooks = Switch("the check for flipped bits"), ExitStack()
+        for register, hook in (
+            (register_optimizer_step_pre_hook, self._compare),
+            (register_optimizer_step_post_hook, self._remember),
+        ):
+            self._hooks.enter_context(register(torch.compiler.disable(partial(self._call, hook))))
+
+    def begin_step(self, generation: int, step: int) -> None:
+        if generation != self._generation:  # The state has just been restored.
+            self._generation, self._step, self._pending = generation, step, []
+            for watch in self._watches.values():
+                watch.last = None
+            for value in values_in(self._state):
+                if isinstance(value, Optimizer):
+                    self._call(self._remember, value)
+        self._step = step
+
+    def end_step(self) -> Callable[[], Flip | None]:
+        """The function waits for this step's comparisons, and any thread may call it."""
+        pending, self._pending = self._pending, []
+        return lambda: next(filter(None, (judge() for judge in pending)), None)
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._watches.clear()
+
+    def _call(self, hook: Callable[[Optimizer, _Watch], None], optimizer: Any, *_: object) -> None:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self._switch.on and not is_capturing and self._generation is not None:
+            with self._switch, torch.no_grad():
+                hook(optimizer, self._watches.setdefault(optimizer, _Watch()))
+
+    def _remember(self, optimizer: Optimizer, watch: _Watch) -> None:
+        watch.last = self._sum(optimizer, watch)
+
+    def _compare(self, optimizer: Optimizer, watch: _Watch) -> None:
+        old, watch.last = watch.last, None
+        if not old or not (new := self._sum(optimizer, watch)) or new.layout is not old.layout:
+            return
+        if new.values.is_cuda:
+            moves = start_copy(new.values - old.values)
+        elif torch.equal(new.values, old.values):
+            return
+        else:
+            moves = (new.values - old.values).tolist
+        self._pending.append(partial(self._judge, optimizer, watch, old, new.versions, moves))
+
+    def _held(self, optimizer: Optimizer) -> list[Any]:
+        groups, replicated = optimizer.param_groups, self._replicated
+        own = [p for group in groups for p in group["params"] if id(p) not in replicated]
+        states = (s for p, s in optimizer.state.items() if id(p) not in replicated)
+        fields = chain.from_iterable(s.values() for s in states if isinstance(s, dict))
+        return [*own, *(field for field in fields if isinstance(field, Tensor))]
+
+    def _sum(self, optimizer: Optimizer, watch: _Watch) -> _Sums | None:
+        held = self._held(optimizer)
+        parts = unwrap(held, DTensor, required.LOCAL_TENSOR)
+        try:
+            addresses = list(map(Tensor.data_ptr, parts))
+        except RuntimeError:  # A sparse tensor has no address.
+            addresses = [part.data_ptr() if is_plain(part) else 0 for part in parts]
+        sizes, layout = list(map(Tensor.numel, parts)), watch.layout
+        if not layout or (layout.addresses, layout.sizes) != (addresses, sizes):
+            places = [n for n, part in enumerate(parts) if _is_readable(part, parts[0].device)]
+            views = [_lanes(parts[n]) for n in places]
+            ends = list(accumulate(view.shape[1] for view in views))
+            is_small = sum(view.nbytes for view in views) <= KEPT_BYTES
+            watch.layout = layout = _Layout(
+                addresses, sizes, places, ends, views if is_small else None
+            )
+        if not layout.places:
+            return None
+        views = layout.views or [_lanes(parts[n]) for n in layout.places]
+        # A DTensor and its local tensor each count their own changes.
+        versions = [required.version(held[n]) + required.version(parts[n]) for n in layout.places]
+        values = torch.cat([view.sum(0, dtype=torch.int32) for view in views])
+        return _Sums(self._step, layout, versions, values)
+
+    def _judge(
+        self,
+        optimizer: Optimizer,
+        watch: _Watch,
+        old: _Sums,
+        versions: list[int],
+        moves: Callable[[], list[Any]],
+    ) -> Flip | None:
+        unseen: list[tuple[int, int]] = []
+        for lane, move in [pair for pair in enumerate(moves()) if pair[1]]:
+            number = bisect_right(old.layout.ends, lane)
+            place = old.layout.places[number]
+            if versions[number] == old.versions[number] and place not in watch.rewritten:
+                unseen.append((place, move))
+        if len(unseen) == 1 and abs(unseen[0][1]).bit_count() == 1:
+            # The snapshot of the step that took the old sums may have the flip already.
+            return Flip(self._name(optimizer, unseen[0][0]), old.step - 1)
+        if unseen and not watch.rewritten:
+            log.warning(
+                "slurmft: %s has changed outside the optimizer's step, as through `.data`: "
+                "flipped bits are no longer looked for in tensors that do",
+                self._name(optimizer, unseen[0][0]),
+            )
+        watch.rewritten.update(place for place, _ in unseen)
+        return None
+
+    def _name(self, optimizer: Optimizer, place: int) -> str:
+        tensor = self._held(optimizer)[place]
+        for model in models_in(self._state):
+            for name, parameter in model.named_parameters():
+                if parameter is tensor:
+                    return name
+                for field, value in optimizer.state.get(parameter, {}).items():
+                    if value is tensor:
+                        return f"{field} of {name}"
+        return f"tensor {place} of the optimizer"
+
+
+def _is_readable(tensor: Tensor, device: torch.device) -> bool:
+    """A lone number is left out: a clamp through `data` could well move it by a power of two."""
+    return (
+        is_plain(tensor)
+        and tensor.device == device
+        and tensor.numel() > 1
+        and not tensor.is_inference()
+        and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
+        and tensor.untyped_storage().nbytes() >= tensor.nbytes  # FSDP's first version frees some.
+    )
+
+
+def _lanes(tensor: Tensor) -> Tensor:
+    """Its bits, as rows of integers."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    is_whole = not (tensor.nbytes % 4 or tensor.storage_offset() * tensor.itemsize % 4)
+    words = flat.view(torch.int32 if is_whole else torch.uint8)
+    return words.view(-1, math.gcd(len(words), LANES))

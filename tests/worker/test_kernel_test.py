@@ -1,0 +1,118 @@
+"""The kernel test: silent on a sound chip, and failed by a fault in any one of training's forms."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from slurmft.health import corruption
+from slurmft.worker.guards import Guards
+from slurmft.worker.guards.kernel_test import MAX_FORMS, KernelTest
+from slurmft.worker.guards.self_test import SelfTest
+from tests.worker.test_guards import DEVICES, faulty, odd_product
+
+
+def learn(work, device="cpu"):
+    test, guards = KernelTest(torch.device(device)), Guards({"m": nn.LayerNorm(1, device=device)})
+    guards.begin_step(1, compare=False, audit=False, observer=test.observe)
+    work()
+    guards.end_step()
+    return test
+
+
+def train():
+    model = nn.Sequential(nn.Linear(40, 96), nn.Tanh(), nn.Linear(96, 24, bias=False))
+    model(torch.randn(56, 40)).sum().backward()
+
+
+def form_of(operands):
+    return [(each.shape, each.stride()) for each in operands]
+
+
+def forms_in(work):
+    seen = []
+    with faulty(when=lambda *operands: seen.append(form_of(operands))):
+        work()
+    return seen
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(corruption, "KERNEL_TEST_FLOORS", {"cpu": 2e5, "cuda": 2e5})
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_a_fault_in_any_one_form_fails_the_next_test_though_known_products_pass(number):
+    test, struck = learn(train), forms_in(train)[number]
+    first = test.run(1, 1)()
+    assert (first.failure, len(first.new), first.clean_step) == (None, 5, 0)
+    assert test.run(1, 2)() == (None, [], None)
+    with faulty(when=lambda *operands: form_of(operands) == struck):
+        assert SelfTest(torch.device("cpu")).count_wrong() == 0
+        assert test.run(1, 3)().failure.clean_step == 2
+
+
+def test_processes_agree_unless_one_is_wrong_from_its_start():
+    sound = learn(train).run(1, 1)().new
+    survivor = learn(train)
+    assert survivor.run(7, 31)() == (None, sound, 30)
+    assert survivor.run(8, 32)() == (None, sound, None), "a new generation is told again"
+    with faulty():
+        wrong = learn(train).run(1, 1)().new
+    assert dict(wrong).keys() == dict(sound).keys() and not set(wrong) & set(sound)
+
+
+def test_large_forms_are_cut_down_at_each_step_and_run_whole_in_time(small_budget):
+    test, struck = learn(train), forms_in(train)[0]
+    assert test.run(1, 1)().new and test.period > 2
+    assert struck not in forms_in(lambda: test.run(1, 2))
+    whole = test.run(1, test.period)()
+    assert (len(whole.new), whole.clean_step) == (5, 0)
+    with faulty(when=lambda *operands: form_of(operands) == struck):
+        assert not test.run(1, test.period + 1)().failure
+        assert test.run(1, 2 * test.period)().failure.clean_step == test.period
+    with faulty():
+        assert test.run(1, 2 * test.period + 1)().failure
+
+
+def test_the_rarer_a_fault_the_further_back_it_may_have_begun():
+    def steps_back(rate):
+        test, chance = learn(train), random.Random(0)
+        test.run(1, 1)()
+        with faulty(when=lambda *_: chance.random() < rate):
+            while not (failure := test.run(1, 1000)().failure):
+                pass
+        return 1000 - failure.clean_step
+
+    assert 1 == steps_back(1) < steps_back(0.2) < steps_back(0.01) <= 500
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_odd_products_repeat_and_leave_the_generators_alone(device, is_cut, request):
+    if is_cut:
+        request.getfixturevalue("small_budget")
+    chance = random.Random(0)
+    products = [odd_product(chance, torch.device(device)) for _ in range(2 * MAX_FORMS)]
+    test, state = learn(lambda: [product() for product in products], device), torch.get_rng_state()
+    results = [test.run(1, 1)(), *(test.run(1, n * test.period)() for n in (2, 3))]
+    assert not any(result.failure for result in results) and not results[2].new
+    assert len(results[0].new + results[1].new) >= MAX_FORMS
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_kernel_that_never_repeats_is_left_out():
+    test, bits = learn(train), iter(range(10**6))
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("addmm", lambda bias, a, b, **_: a @ b + next(bits), "CPU")
+    try:
+        results = [test.run(1, step)() for step in (1, 2, 3)]
+    finally:
+        library._destroy()
+    assert [(result.failure, len(result.new)) for result in results] == [
+        (None, 4),
+        *[(None, 0)] * 2,
+    ]
