@@ -49,6 +49,11 @@ def adopt(state: Any, name: str = "", depth: int = _MAX_DEPTH) -> None:
                 adopt(item, f"{name}/{key}" if name else str(key), depth - 1)
 
 
+def places() -> list[tuple[int, int]]:
+    """Something that changes whenever the script takes a batch from a loader in a state."""
+    return [(id(cursor.record), cursor.record.position) for cursor in list(_cursors.values())]
+
+
 def state_dict(owner: Any) -> Any:
     """`owner.state_dict()`, for any object."""
     return (_cursor(owner) if is_loader(owner) else owner).state_dict()

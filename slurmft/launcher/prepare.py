@@ -19,6 +19,7 @@ from slurmft.config.render import to_toml
 from slurmft.control.hosts.placement import Allocation
 from slurmft.data.catalog import USED_SUFFIX
 from slurmft.data.corpus import Survey, survey
+from slurmft.data.mixups import check_pretrained
 from slurmft.errors import CorruptError, InputError, StoreError
 from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
@@ -169,6 +170,8 @@ def prepare(config: Config, script: Sequence[str], from_step: int | None = None)
     if config.model.pretrained and not stored:
         _check_kept_folder(run)
         companions = pretrained.gather(config.model, with_weights=not warm_start)
+        sources = [s for each in data.catalog.entries.values() for s in each] if data else []
+        check_pretrained(sources, config.model.pretrained, companions.get("tokenizer.json", b""))
     _check_directory(run)
     if not stored or repository.store.remote:
         _check_store(repository, resuming=bool(stored))

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from slurmft.checkpoint import loaders
 from slurmft.errors import Error, InputError
 from slurmft.health.spikes import SHIFT
 from slurmft.worker import link
@@ -50,7 +51,7 @@ class Worker:
         self._updated_in: int | None = None  # the last step in which an optimizer stepped
         self._accumulation = Accumulation(state)
         self._is_midway = self._owes_snapshot = False  # while gradients await their optimizer
-        self._owes_milestone = False
+        self._owes_checkpoint = False
         self._scalars: dict[str, Number] = {}
         self._may_ignore_skips = True  # until the script reads `batch_index`, or is warned
 
@@ -132,7 +133,9 @@ class Worker:
             raise InputError(f"cannot begin a step during step {self._current}: call end_step()")
         step = self._done + 1
         known_total = int(total) if total and total < 2**63 else None
-        self._session.begin_step(step, known_total, resumable=not self._is_midway)
+        # If this step's batch has been taken already, a snapshot of now would lose it.
+        resumable = not self._is_midway and self._places == loaders.places()
+        self._session.begin_step(step, known_total, resumable)
         self._current, self._is_last = step, step == total
         return step
 
@@ -177,7 +180,8 @@ class Worker:
 
         Every save is written. If those that wait for the store fill the slots, this waits for one.
         Inside `steps()`, `step` is the current one, and is saved when it ends. A loop that counts
-        for itself calls this after a step, and starts from `worker.step + 1`.
+        for itself calls this after a step, and starts from `worker.step + 1`. Amid an accumulation
+        of gradients, the step that ends it is saved instead.
         """
         self._check_entered()
         if self._current is not None:
@@ -190,6 +194,8 @@ class Worker:
             self._save_current = True
             self._end_step_for_good(step, last=False)
             self._session.begin_step(step + 1)
+        elif self._is_midway:
+            self._owes_checkpoint = True
         else:
             self._session.checkpoint(step)
 
@@ -202,7 +208,8 @@ class Worker:
         self._done, self._current, self._save_current, self._scalars = step, None, False, {}
         self._updated_in = self._updated_in and 0  # That step's update has been undone.
         self._accumulation.restart(updated=False)
-        self._is_midway = self._owes_snapshot = self._owes_milestone = False
+        self._is_midway = self._owes_snapshot = self._owes_checkpoint = False
+        self._places = loaders.places()
 
     def _end_step(self, step: int, last: bool) -> None:
         scalars, self._scalars = self._scalars, {}
@@ -216,15 +223,14 @@ class Worker:
                 "read worker.batch_index, so it trains on them: see slurmft.Batches",
                 step,
             )
-        milestone = self._owes_milestone or session.is_milestone(step)
-        if (restored := session.end_step(step, scalars, last or save or milestone)) is not None:
+        save = save or self._owes_checkpoint or session.is_milestone(step)
+        if (restored := session.end_step(step, scalars, last or save)) is not None:
             self._resume_at(restored)
             return
         self._is_midway = self._accumulation.ends_midway()
-        self._owes_milestone = milestone and self._is_midway
-        if save or (milestone and not self._is_midway):
-            if self._is_midway:
-                log.warning("slurmft: step %d is saved without its pending gradients", step)
+        self._owes_checkpoint = save and self._is_midway and not last
+        self._places = loaders.places()
+        if save and not self._owes_checkpoint:
             session.checkpoint(step)
         elif last or session.is_snapshot_due(step) or self._owes_snapshot:
             self._owes_snapshot = self._is_midway and not last

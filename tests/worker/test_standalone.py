@@ -65,6 +65,37 @@ def test_a_later_block_with_the_same_model_continues_and_can_go_back():
     assert len(stored()) == 1
 
 
+def test_a_save_amid_an_accumulation_waits_for_the_update():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Worker({"model": model, "optimizer": optimizer}) as worker:
+        for step in worker.steps(9):
+            model(torch.ones(2)).sum().backward()
+            if step % 3 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step in (1, 5):
+                worker.save(step)
+    assert list(stored().values()) == [[3, 6, 9]]
+
+
+def test_a_stop_takes_no_snapshot_of_a_loader_that_is_a_batch_ahead(monkeypatch):
+    resumable = []
+    monkeypatch.setattr(
+        standalone.StandaloneSession, "begin_step", lambda *given: resumable.append(given[-1])
+    )
+    with Worker({"loader": (loader := torch.utils.data.DataLoader(range(9)))}) as worker:
+        batches = iter(loader)
+        for is_early in (True, True, False, False):
+            if is_early:
+                next(batches)
+            worker.begin_step()
+            if not is_early:
+                next(batches)
+            worker.end_step()
+    assert resumable == [False, False, True, True]
+
+
 def test_it_saves_now_and_then_unasked(monkeypatch):
     state = {"sum": torch.zeros(())}
     clock = type("Clock", (), {"strftime": standalone.time.strftime})

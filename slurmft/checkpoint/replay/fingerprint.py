@@ -32,10 +32,6 @@ class StepLedger:
         places, contents = self._sums or (0, 0)
         self._sums = (_add([self.setup, place], places, MAX_DEPTH), _add(content, contents, 1))
 
-    @property
-    def is_empty(self) -> bool:
-        return self._sums is None
-
     def take(self) -> tuple[int, int] | None:
         sums, self._sums = self._sums, None
         return sums
