@@ -83,7 +83,10 @@ class Job:
                 "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", CACHE),
                 "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
             }
-        self._command, self._env = [sys.executable, *command, RANK_SCRIPT], env
+        # A peer imports it later, with the garbage collector off, which is sooner done.
+        at_top = (self.launcher, self._workload) == ("slurmft", "transformers")
+        script = RANK_SCRIPT.replace("_rank.py", "_transformers.py") if at_top else RANK_SCRIPT
+        self._command, self._env = [sys.executable, *command, script], env
         for _ in range(count):
             self.start_agent()
         return self

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from slurmft.agent.zygote import Exited, Fork, Forked, KillAll, Ready, Retired, kill_group
+from slurmft.agent.zygote import Exited, Fork, Forked, KillAll, Ready, kill_group
 from slurmft.system import packets
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Zygote:
-    packets: packets.Packets[Ready | Retired | Forked | Exited]
+    packets: packets.Packets[Ready | Forked | Exited]
     is_ready: bool = False
     children: dict[int | None, int | None] = field(default_factory=dict)  # rank to pid, once known
 
@@ -90,7 +90,7 @@ class Forker:
             self._warm = self._listen_to(ours)
 
     def _listen_to(self, end: socket.socket) -> _Zygote:
-        zygote = _Zygote(packets.Packets(end, Ready | Retired | Forked | Exited))
+        zygote = _Zygote(packets.Packets(end, Ready | Forked | Exited))
         asyncio.get_running_loop().add_reader(end, self._receive, zygote)
         return zygote
 
@@ -107,9 +107,6 @@ class Forker:
             case Ready():
                 log.info("new workers will come from the warm zygote")
                 zygote.is_ready = True
-            case Retired():
-                log.warning("the warm zygote's imports do not suit a worker, whose log says why")
-                zygote.is_ready = False
             case Forked():
                 zygote.children[message.rank] = message.pid
                 if message.rank is not None and message.rank >= 0:

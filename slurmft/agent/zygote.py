@@ -4,8 +4,8 @@ It stays single-threaded and never touches CUDA, since neither survives a fork. 
 process group, which is killed when the child ends or the agent does, so nothing that a script
 started can outlive the run.
 
-The zygote forks a second, warm one, which waits for the first start to end and then imports and
-compiles what that needed. It takes over the workers once it is ready, so no fork ever waits for it.
+The zygote forks a second, warm one, which waits for the first start to end and then compiles, and
+runs the script's imports. It takes over the workers once it is ready, so no fork ever waits for it.
 """
 
 import gc
@@ -47,10 +47,6 @@ class KillAll(Struct, tag=True):
 
 class Ready(Struct, tag=True):
     pass
-
-
-class Retired(Struct, tag=True):
-    """A worker could not use the warm zygote's modules, so no more should be forked from it."""
 
 
 class Forked(Struct, tag=True):
@@ -126,17 +122,25 @@ def _next_ended() -> os.waitid_result | None:
     return None
 
 
-def _serve_warm(agent: Packets[Fork | KillAll], warmth: Any) -> tuple[Fork, socket.socket]:
-    """Returns only in a child."""
-    if not (warmth.is_wanted and warmth.acquire(_rehearse)):
-        os._exit(0)
+def _serve_warm(agent: Packets[Fork | KillAll], warmth: Any, worker: Any) -> None:
+    """Returns only in a worker, which may be in the middle of its script."""
     gc.collect()
     gc.freeze()
     die_with(None)
-    usual = signal.signal(signal.SIGUSR1, lambda *_: agent.send(Retired()))
     order, end = serve(agent)
-    signal.signal(signal.SIGUSR1, usual)
-    return order, end
+    _enter(order, warmth)
+    worker.connect(end, order.generation)
+
+
+def _enter(order: Fork, warmth: Any) -> None:
+    if order.log:
+        _redirect_output(order)
+    # A worker could not read its script during an outage of the file system, so it waits here.
+    with suppress(OSError):
+        files.status_of(Path(os.environ["SLURMFT_CONFIG"]))
+    files.forgive_output()
+    if order.role == "worker":
+        warmth.enter_worker(order.rank, order.env)
 
 
 def _rehearse(config: Any) -> Any:
@@ -186,17 +190,14 @@ def main() -> None:
     die_with(None)
 
     order, end = serve(Packets(socket.socket(fileno=fd), Fork | KillAll))
+    _enter(order, warmth)
     if order.role == "zygote":
-        order, end = _serve_warm(Packets(end, Fork | KillAll), warmth)
-    if order.log:
-        _redirect_output(order)
-    # A worker could not read its script during an outage of the file system, so it waits here.
-    with suppress(OSError):
-        files.status_of(Path(os.environ["SLURMFT_CONFIG"]))
-    files.forgive_output()
-    if order.role == "worker":
-        warmth.enter_worker(order.rank, order.env, partial(os.kill, os.getppid(), signal.SIGUSR1))
-    if order.role == "rendezvous":
+        agent, zygote = Packets[Fork | KillAll](end, Fork | KillAll), os.getpid()
+        if warmth.is_wanted:
+            warmth.run_ahead(_rehearse, partial(_serve_warm, agent, warmth, worker))
+        if os.getpid() == zygote:
+            os._exit(0)
+    elif order.role == "rendezvous":
         worker.serve_rendezvous(end)
     elif order.role == "audit":
         worker.run_audit(end, *order.arguments)

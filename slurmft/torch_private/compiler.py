@@ -5,9 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-# This only says that a table has been filled, which its first reader would otherwise do.
-LAZY_FLAG = "torch._dynamo.device_interface._device_initialized"
-
 
 def import_compiler() -> None:
     """Imports what the first call of a compiled function would."""

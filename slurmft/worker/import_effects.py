@@ -1,30 +1,27 @@
-"""What an import read, changed and produced: the evidence that it may be done ahead of its time."""
+"""What an import has changed and produced: the evidence that a process may be forked after it."""
 
-import ctypes
 import hashlib
-import logging
+import importlib.util
 import os
+import pickle
 import random
 import signal
-import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
-from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy
 import torch
 
-from slurmft.torch_private.compiler import LAZY_FLAG
-
 DEPTH = 4
 _ADDRESSES = range(1 << 44, 1 << 47)  # Tables are often keyed by id(), which no two hosts share.
 _LABELS = {"SESSION_ID"}  # transformers draws this for the user agent of its downloads.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_SLURMFT = str(Path(__file__).parents[1]) + os.sep
 _PLAIN = (str, bytes, int, float, type(None), Enum, PurePath, torch.dtype, torch.device)
 
 
@@ -35,74 +32,32 @@ def is_installed(path: str) -> bool:
     )
 
 
-@dataclass
-class Effects:
-    modules: dict[str, Any]  # those that were new
-    reads: dict[str, str | None]  # environment variables, as they were found
-    changes: list[str]  # what else in the process is now different
-
-    def __post_init__(self) -> None:
-        # A worker that walked through the modules itself would have to copy their pages.
-        self.files = [file for module in self.modules.values() if (file := _file_of(module))]
-        # Compiled code can read the environment unseen.
-        self.is_native = any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in self.files)
-
-    def digests(self) -> dict[str, str]:
-        """A module's digest is the same in two processes if it came to hold the same values."""
-        describer = _Describer(self.modules)
-        return {name: describer.digest(module) for name, module in self.modules.items()}
+def is_library_file(path: str) -> bool:
+    return is_installed(path) or path.startswith(_SLURMFT)
 
 
-def observe(load: Callable[[], object], state: Callable[[], dict[str, object]]) -> Effects:
-    """Calls `load`, and compares `state` before and after."""
-    reads: dict[str, str | None] = {}
-    environment, plain = dict(os.environ), type(os.environ)
-
-    class Watched(plain):  # type: ignore[valid-type, misc]
-        def __getitem__(self, name: str) -> str:
-            reads[name] = environment.get(name)
-            return super().__getitem__(name)
-
-    known, before = set(sys.modules), state()
-    os.environ.__class__ = Watched
-    try:
-        load()
-    finally:
-        os.environ.__class__ = plain
-    after = state()
-    return Effects(
-        {name: module for name, module in sys.modules.copy().items() if name not in known},
-        reads,
-        [name for name, value in before.items() if after.get(name, value) != value],
-    )
+def is_library(module: str) -> bool:
+    top = module.partition(".")[0]
+    with suppress(ValueError, ImportError):
+        if spec := importlib.util.find_spec(top):
+            places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
+            return all(p in ("built-in", "frozen") or is_library_file(p) for p in places)
+    return False
 
 
-def settings() -> dict[str, object]:
-    """What a script may have set that decides what a later statement computes."""
-    return {
-        "the default dtype": str(torch.get_default_dtype()),
-        "the default device": torch.get_default_device().type,
-        "the grad mode": torch.is_grad_enabled(),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "the precision of matmuls": torch.backends.cuda.matmul.fp32_precision,
-        "cuDNN's settings": [torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic],
-    }
+def digests(modules: Mapping[str, object]) -> dict[str, str]:
+    """A module's digest is the same in two processes if it came to hold the same values."""
+    describer = _Describer(modules)
+    return {name: describer.digest(module) for name, module in modules.items()}
 
 
-def script_state() -> dict[str, object]:
-    """What a script's statements and its imports share, so that their order matters."""
-    numpy_state: Any = numpy.random.get_state(legacy=False)
-    torch_state = torch.default_generator.get_state()
-    return settings() | {
-        "the environment": dict(os.environ),
-        "the working directory": os.getcwd(),
-        "sys.path": list(sys.path),
+def process_state() -> dict[str, object]:
+    """What a forked worker would lose, share, or set for itself."""
+    return unforkable_state() | {
         "Python's generator": random.getstate(),
-        "NumPy's generator": repr(numpy_state),
-        # No torch operation can read it safely, since the compiler imports under its fake mode.
-        "torch's generator": ctypes.string_at(torch_state.data_ptr(), torch_state.numel()),
+        "NumPy's generator": pickle.dumps(numpy.random.get_state(legacy=False)),
+        "torch's generator": torch.default_generator.get_state().numpy().tobytes(),
         "signal handlers": [signal.getsignal(number) for number in signal.valid_signals()],
-        "the root logger": (logging.root.level, list(logging.root.handlers)),
     }
 
 
@@ -115,31 +70,12 @@ def unforkable_state() -> dict[str, object]:
     }
 
 
-def bindings() -> dict[str, object]:
-    """The functions and switches of every loaded module and class, which an import may patch."""
-    found: dict[str, object] = {}
-    for name, module in sys.modules.copy().items():
-        for key, value in _namespace(module).items():
-            if callable(value) or type(value) is bool:
-                found[f"{name}.{key}"] = id(value)
-            if issubclass(type(value), type) and _namespace(value).get("__module__") == name:
-                for member, method in _namespace(value).items():
-                    if callable(method):
-                        found[f"{name}.{key}.{member}"] = id(method)
-    found.pop(LAZY_FLAG, None)
-    return found
-
-
 def _namespace(thing: object) -> dict[str, Any]:
     """Never runs a lazy module's code, as getattr would."""
     try:
         return dict(object.__getattribute__(thing, "__dict__"))
     except (AttributeError, TypeError):
         return {}
-
-
-def _file_of(module: object) -> str | None:
-    return file if isinstance(file := _namespace(module).get("__file__"), str) else None
 
 
 class _Describer:

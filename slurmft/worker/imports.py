@@ -1,216 +1,177 @@
-"""Learns which installed packages a script imports, so that a zygote can import them in advance.
+"""Holds a script's imports: a zygote runs the script itself, and pauses after one of them.
 
-An import is moved ahead only where that can make no difference, and three parties check it:
+A worker that is forked there goes on from that very line. Nothing is reordered, so it makes no
+difference what the imports do to each other or to the script's settings. What matters is that all
+before the pause would have been the same in any rank, and survives a fork. Trials in throwaway
+children find the last import for which that holds:
 
-- `Learner`, in rank 0's first process, watches each import. It must read no variable that the
-  rank or the script has set, and change nothing but its own modules.
-- `Held.add`, in the zygote, tries the import in a throwaway child. It must give the values that it
-  gave in the script, patch nothing, and leave no thread, open file or CUDA.
-- `Held.serve`, in each later worker, hides the modules until the script asks for them, and then
-  checks that they would have found the same variables and settings.
+- The user's own code has run only its `preamble`.
+- Nothing has used a variable of the rank's, drawn a random number or set a signal's handler.
+- There is no new thread, open file or CUDA.
+- The imported modules hold the same values in two processes.
 """
 
-import importlib
-import importlib.util
+import builtins
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any, NoReturn
 
-from msgspec import Struct
+import msgspec
 
 from slurmft.system.orphans import die_with
 from slurmft.worker import import_effects as effects
-from slurmft.worker.import_effects import Effects
+from slurmft.worker import preamble, sources
+from slurmft.worker.rank_variables import RankVariables
 
 # Every import statement, and import_module, calls this function of the import system's.
 _SYSTEM: Any = sys.modules["_frozen_importlib"]
 _HOOK = "_find_and_load"
-MAX_FAILED_TRIALS = 8  # Every import that needs an unfit one would pay for it again.
+_STOP = "_slurmft_end_of_preamble"
 
 
-class Import(Struct):
+class Import(msgspec.Struct):
     name: str
-    digests: dict[str, str]
-    settings: dict[str, Any]
-    problem: str  # why it cannot be held, if the first start has shown that
+    digests: dict[str, str]  # of the modules that it has loaded
 
 
-class Environment:
-    """Owns the zygote's variables and the names of the rank's own, to tell who has set what."""
+def find_fit(run_script: Callable[[], None], variables: RankVariables) -> list[str]:
+    """The imports that may be done before a fork, in order. It says why there are no more."""
+    first, reason = _trial(run_script, variables, sys.maxsize)
+    second = _trial(run_script, variables, len(first))[0] if first else []
+    fit = []
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            unlike = min(one.digests.items() ^ other.digests.items(), default=[one.name])[0]
+            reason = f"{unlike} holds other values in each process"
+            break
+        fit.append(one.name)
+    place = f"after its import of {fit[-1]}" if fit else "at the start"
+    print(f"slurmft: new workers begin the script {place}, since then {reason}", flush=True)
+    return fit
 
-    def __init__(self, rank_variables: Collection[str]) -> None:
-        self._inherited, self._of_rank = dict(os.environ), set(rank_variables)
 
-    def problem_for(self, found: Effects) -> str:
-        """Names the variables that the import may have read, and that are not the zygote's."""
-        now = dict(os.environ)
-        changed = {name for name, _ in now.items() ^ self._inherited.items()} - self._of_rank
-        read = found.reads.keys() & (changed | self._of_rank)
-        names = sorted(read | changed if found.is_native else read)
-        return f"it may depend on {', '.join(names[:5])}" if names else ""
+def pause_after(fit: list[str], pause: Callable[[], None]) -> None:
+    """Has the script that runs next call `pause` after these imports."""
+    left = fit[::-1]
+
+    def on_imported(name: str) -> None:
+        if name != left.pop():
+            os._exit(1)  # It has taken another way than in the trials.
+        if not left:
+            hook.remove()
+            pause()
+
+    hook = _Hook(on_imported)
 
 
-class Learner:
-    """Owns the import hook of one process, and the list of the imports that it has seen."""
+class _Hook:
+    """Owns a hook that is called after each import of installed code, but not inside another."""
 
-    def __init__(self, environment: Environment) -> None:
-        self.imports: list[Import] = []
-        self._environment = environment
-        self._busy, self._ended_at, self._pid = False, time.monotonic(), os.getpid()
-        self._load = getattr(_SYSTEM, _HOOK)
-        setattr(_SYSTEM, _HOOK, self._on_import)
+    def __init__(self, on_imported: Callable[[str], None]) -> None:
+        self.in_library = False
+        self._on_imported, self._load = on_imported, getattr(_SYSTEM, _HOOK)
+        setattr(_SYSTEM, _HOOK, self._find_and_load)
 
-    @property
-    def idle_seconds(self) -> float:
-        return 0.0 if self._busy else time.monotonic() - self._ended_at
-
-    def stop(self) -> None:
+    def remove(self) -> None:
         setattr(_SYSTEM, _HOOK, self._load)
 
-    def _on_import(self, name: str, importer: object) -> Any:
-        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
-        if self._busy or not is_main or name in sys.modules or not _is_installed(name):
+    def _find_and_load(self, name: str, importer: object) -> Any:
+        is_main = threading.current_thread() is threading.main_thread()
+        if self.in_library or not is_main or name in sys.modules or not effects.is_library(name):
             return self._load(name, importer)
-        self._busy, loaded = True, []
+        self.in_library = True
         try:
-            settings = effects.settings()
-            found = effects.observe(
-                lambda: loaded.append(self._load(name, importer)), effects.script_state
-            )
-            problem = self._environment.problem_for(found) or _problem_with(found)
-            self.imports.append(Import(name, {} if problem else found.digests(), settings, problem))
+            module = self._load(name, importer)
         finally:
-            self._busy, self._ended_at = False, time.monotonic()
-        return loaded[0]
+            self.in_library = False
+        self._on_imported(name)
+        return module
 
 
-class Held:
-    """Owns the modules that were imported in advance, until the script asks for them."""
-
-    def __init__(self) -> None:
-        self._waiting: list[tuple[Import, Effects]] = []
-        self._bindings: dict[str, tuple[dict[str, Any], str]] = {}  # each one's name in its package
-        self._lock = threading.RLock()
-        self._failed_trials = 0
-
-    def __len__(self) -> int:
-        return len(self._waiting)
-
-    def add(self, wanted: Import) -> None:
-        """Imports a module if a trial shows it to be fit. This process must have one thread."""
-        if wanted.name in sys.modules:
-            return
-        if wanted.problem:
-            _explain(wanted.name, wanted.problem)
-        elif self._failed_trials < MAX_FAILED_TRIALS:
-            if passes_in_a_child(lambda: _try(wanted)):
-                found = effects.observe(lambda: importlib.import_module(wanted.name), dict)
-                self._waiting.append((wanted, found))
-            else:
-                self._failed_trials += 1
-
-    def hide(self) -> None:
-        for _, found in self._waiting:
-            for name, module in found.modules.items():
-                package, _, attribute = name.rpartition(".")
-                if package in sys.modules and package not in found.modules:
-                    names = object.__getattribute__(sys.modules[package], "__dict__")
-                    if names.get(attribute) is module:
-                        self._bindings[name] = (names, attribute)
-        for names, attribute in self._bindings.values():
-            del names[attribute]
-        for name in self._names():
-            sys.modules.pop(name, None)
-
-    def serve(self, environment: Environment, on_refusal: Callable[[], None]) -> None:
-        """Answers this process's imports with the hidden modules, for as long as they are valid."""
-        load, hidden = getattr(_SYSTEM, _HOOK), set(self._names())
-
-        def on_import(name: str, importer: object) -> Any:
-            with self._lock:
-                # A module may use those that came before it, so they are shown in their order.
-                while name in hidden and name not in sys.modules and self._waiting:
-                    wanted, found = self._waiting.pop(0)
-                    if problem := _misfit(wanted, found, environment):
-                        _explain(wanted.name, problem)
-                        self._waiting.clear()
-                        on_refusal()
-                    else:
-                        self._show(found)
-                        hidden.difference_update(found.modules)
-                if not self._waiting:
-                    setattr(_SYSTEM, _HOOK, load)
-            return load(name, importer)
-
-        setattr(_SYSTEM, _HOOK, on_import)
-
-    def _show(self, found: Effects) -> None:
-        for name, module in found.modules.items():
-            sys.modules[name] = module
-            if binding := self._bindings.get(name):
-                binding[0][binding[1]] = module
-
-    def _names(self) -> Iterator[str]:
-        return (name for _, found in self._waiting for name in found.modules)
-
-
-def passes_in_a_child(trial: Callable[[], bool]) -> bool:
-    """Whatever the trial does to its process, this one stays as it is."""
+def _trial(
+    run_script: Callable[[], None], variables: RankVariables, most: int
+) -> tuple[list[Import], str]:
+    """Returns the fit imports, and why they end. This process must have one thread."""
     parent = os.getpid()
-    if (pid := os.fork()) == 0:
-        passed = False
-        try:
-            die_with(parent)
-            passed = trial()
-        finally:
-            os._exit(0 if passed else 1)
-    return os.waitpid(pid, 0)[1] == 0
+    with open(os.memfd_create("slurmft-trial"), "w+b", buffering=0) as report:
+        if (pid := os.fork()) == 0:
+            try:
+                die_with(parent)
+                _Trial(variables, most, lambda part: report.write(_ENCODER.encode_lines([part])))
+                run_script()
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+        report.seek(0)
+        found = _DECODER.decode_lines(report.read())
+    reason = found.pop() if found and isinstance(found[-1], str) else "it ends or fails"
+    return found, reason
 
 
-def _try(wanted: Import) -> bool:
-    def state() -> dict[str, object]:
-        return effects.script_state() | effects.unforkable_state() | effects.bindings()
-
-    try:
-        found = effects.observe(lambda: importlib.import_module(wanted.name), state)
-        problem = _problem_with(found)
-    except Exception as error:
-        problem = f"it raises {type(error).__name__} outside the script"
-    if not problem and (unlike := found.digests().items() ^ wanted.digests.items()):
-        problem = f"{min(unlike)[0]} holds other values outside the script"
-    if problem:
-        _explain(wanted.name, problem)
-    return not problem
+_ENCODER, _DECODER = msgspec.json.Encoder(), msgspec.json.Decoder[Any](Import | str)
 
 
-def _problem_with(found: Effects) -> str:
-    if found.changes:
-        return f"it changes {', '.join(found.changes[:5])}"
-    own = [file for file in found.files if os.path.isabs(file) and not effects.is_installed(file)]
-    return f"it loads {own[0]}, which is not installed" if own else ""
+class _Trial:
+    """Owns the process that it is made in: it reports each fit import, and ends the process."""
 
+    def __init__(
+        self, variables: RankVariables, most: int, report: Callable[[Import | str], object]
+    ) -> None:
+        self._variables, self._left, self._report = variables, most, report
+        self._hook, self._known = _Hook(self._on_imported), set(sys.modules)
+        self._preambles: set[CodeType] = set()
+        self._start = effects.process_state()
+        variables.watch_python()
+        setattr(builtins, _STOP, lambda path, line: self._end(f"it runs {path}:{line}"))
+        self._cut_user_code()
+        sys.addaudithook(self._on_audit)
 
-def _misfit(wanted: Import, found: Effects, environment: Environment) -> str:
-    if problem := environment.problem_for(found):
-        return problem
-    if effects.settings() != wanted.settings:
-        return "torch's settings are not those of the first start"
-    taken = found.modules.keys() & sys.modules.keys()
-    return f"the script has its own {min(taken)}" if taken else ""
+    def _cut_user_code(self) -> None:
+        get_code, to_code = SourceFileLoader.get_code, SourceFileLoader.source_to_code
 
+        def uncached_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            if self._hook.in_library:
+                return get_code(loader, name)
+            return cut_code(loader, sources.read(loader), loader.path)
 
-def _is_installed(name: str) -> bool:
-    top = name.partition(".")[0]
-    with suppress(ValueError, ImportError):
-        if spec := importlib.util.find_spec(top):
-            places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
-            return all(p in ("built-in", "frozen") or effects.is_installed(p) for p in places)
-    return False
+        def cut_code(loader: SourceFileLoader, data: Any, path: str, **options: Any) -> CodeType:
+            if self._hook.in_library:
+                return to_code(loader, data, path, **options)
+            self._preambles.add(code := to_code(loader, preamble.cut(data, path, _STOP), path))
+            return code
 
+        SourceFileLoader.get_code = uncached_code  # type: ignore[method-assign, assignment]
+        SourceFileLoader.source_to_code = cut_code  # type: ignore[method-assign, assignment]
 
-def _explain(name: str, problem: str) -> None:
-    print(f"slurmft: each worker imports {name} for itself, since {problem}", flush=True)
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Stops before any of the user's code that has not been cut, such as an archive's."""
+        if event == "exec" and isinstance(code := arguments[0], CodeType):
+            path = code.co_filename
+            is_generated = not os.path.isabs(path) and not path.endswith(".py")
+            is_allowed = self._hook.in_library and effects.is_library_file(path)
+            if not (is_generated or is_allowed or code in self._preambles):
+                self._end(f"it loads {path}")
+
+    def _on_imported(self, name: str) -> None:
+        self._hook.in_library = True  # The checks may import, too.
+        now = effects.process_state()
+        if changed := [what for what, value in now.items() if value != self._start[what]]:
+            self._end(f"{name} changes {', '.join(changed)}")
+        if used := self._variables.used():
+            self._end(f"it uses {', '.join(used[:5])}, in or before {name}")
+        new = {key: module for key, module in sys.modules.copy().items() if key not in self._known}
+        self._report(Import(name, effects.digests(new)))
+        self._known.update(new)
+        self._hook.in_library, self._left = False, self._left - 1
+        if not self._left:
+            self._end("")
+
+    def _end(self, reason: str) -> NoReturn:
+        with suppress(OSError):
+            self._report(reason)
+        os._exit(0)

@@ -24,9 +24,17 @@ from slurmft.worker.failures import describe, printable, show
 from slurmft.worker.guards import introspection, replay, switch
 from slurmft.worker.guards.matmul_settings import machine
 
+_worker_pid = 0
+
 
 def run(end: socket.socket, generation: int, script: list[str]) -> None:
-    """Runs the script, and tells the agent if it raises."""
+    connect(end, generation)
+    run_script(script)
+
+
+def connect(end: socket.socket, generation: int) -> None:
+    """Makes this process a worker, which may have begun its script in a zygote."""
+    global _worker_pid
     # A fork copies the zygote's generators; a process of its own would have had fresh ones.
     torch.default_generator.seed()
     numpy.random.seed()
@@ -34,14 +42,18 @@ def run(end: socket.socket, generation: int, script: list[str]) -> None:
     switch.report = lambda finding: agent.send(Found(finding))
     introspection.check()
     agent.start()
-    pid = os.getpid()
+    _worker_pid = os.getpid()
+
+
+def run_script(script: list[str]) -> None:
+    """Runs the script, and in a worker tells the agent if it raises."""
     try:
         if script:
             _run_as_main(script)
         else:
             runpy.run_module("slurmft.train", run_name="__main__")
     except Exception as error:
-        if os.getpid() != pid:
+        if os.getpid() != _worker_pid or not (agent := link.current):
             raise
         failure = describe(error)
         show(failure)
@@ -70,7 +82,7 @@ def _run_as_main(script: list[str]) -> None:
         return
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    exec(loader.source_to_code(loader.get_data(path), path), vars(main))
 
 
 def run_preflight(end: socket.socket, rank: int, count: str, path: str, device: str) -> None:

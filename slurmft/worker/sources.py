@@ -17,10 +17,15 @@ from types import CodeType
 from slurmft.system import files
 from slurmft.worker.import_effects import is_installed
 
+_get_code, _get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
+
 
 def pin(folder: Path) -> None:
-    """From now on this process loads the script and the user's modules as they were first read."""
-    get_code, get_data, began_at = SourceFileLoader.get_code, SourceFileLoader.get_data, time.time()
+    """From now on this process loads the script and the user's modules as they were first read.
+
+    A process that is forked later calls this again.
+    """
+    began_at = time.time()
 
     def first_version(loader: SourceFileLoader, path: str) -> bytes | None:
         """Returns None if the file itself will do."""
@@ -28,7 +33,7 @@ def pin(folder: Path) -> None:
             return None
         current = None
         with suppress(FileNotFoundError):
-            current = get_data(loader, path)
+            current = _get_data(loader, path)
             # Code that this process has generated may rightly differ from rank to rank.
             is_new = os.stat(path).st_mtime > began_at - 1
             may_add = not is_new or Path(path).resolve().is_relative_to(sys.path[0])
@@ -40,16 +45,21 @@ def pin(folder: Path) -> None:
 
     def pinned_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         if (source := first_version(loader, loader.path)) is None:
-            return get_code(loader, name)
+            return _get_code(loader, name)
         return loader.source_to_code(source, loader.path)
 
     def pinned_data(loader: SourceFileLoader, path: str) -> bytes:
         is_script = loader.name == "__main__" and path == loader.path
         source = first_version(loader, path) if is_script else None
-        return get_data(loader, path) if source is None else source
+        return _get_data(loader, path) if source is None else source
 
     SourceFileLoader.get_code = pinned_code  # type: ignore[method-assign, assignment]
     SourceFileLoader.get_data = pinned_data  # type: ignore[method-assign, assignment]
+
+
+def read(loader: SourceFileLoader) -> bytes:
+    """The source that this process would run for a module."""
+    return SourceFileLoader("__main__", loader.path).get_data(loader.path)
 
 
 def _first(folder: Path, path: str, offer: bytes | None) -> bytes | None:

@@ -1,60 +1,65 @@
-"""Plays a first start, a warm zygote and later starts of each script that it is given.
+"""Plays each script that it is given as a plain process does, and from a warm zygote.
 
-It prints, for each, what the zygote held, and what ranks 0 and 1 got with it and without it.
+It prints, for each, the imports that the zygote held, and what ranks 0 and 1 got either way.
 """
 
 import json
 import os
 import sys
-
-import msgspec
+from functools import partial
+from pathlib import Path
 
 import slurmft.train.loop  # noqa: F401  (as a zygote has)
-from slurmft.worker.imports import Environment, Held, Import, Learner
-
-
-def in_child(work):
-    reader, writer = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            os.write(writer, msgspec.json.encode(work()))
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as answer:
-        data = answer.read()
-    os.waitpid(pid, 0)
-    return json.loads(data)
+from slurmft.worker import imports, main
+from slurmft.worker.rank_variables import RankVariables
 
 
 def play(script):
-    def start(rank, prepare=lambda environment: None):
-        environment = Environment(["RANK"])
-        os.environ["RANK"] = str(rank)
-        prepared, names = prepare(environment), {"rank": rank}
-        exec("import os, sys, random, torch\n" + script, names)
-        return prepared, names["result"]
+    run_script = partial(main.run_script, script)
 
-    def zygote():
-        held = Held()
-        for wanted in lesson:
-            held.add(wanted)
-        held.hide()
-        return len(held), [in_child(lambda rank=rank: worker(held, rank)) for rank in (0, 1)]
+    def record(**found):
+        with (folder / "results").open("a") as results:
+            print(json.dumps(found), file=results)
 
-    def worker(held, rank):
-        refusals = []
-        result = start(rank, lambda found: held.serve(found, lambda: refusals.append(1)))[1]
-        return result, len(refusals)
+    def fork(work):
+        if (pid := os.fork()) == 0:
+            try:
+                work()
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            os._exit(0)
+        os.waitpid(pid, 0)
 
-    lesson = msgspec.convert(in_child(lambda: start(0, Learner)[0].imports), list[Import])
-    count, warm = in_child(zygote)
-    cold = [in_child(lambda rank=rank: start(rank)[1]) for rank in (0, 1)]
-    refused = [refusals for _, refusals in warm]
-    return {"held": count, "warm": [result for result, _ in warm], "cold": cold, "refused": refused}
+    def cold(rank):
+        os.environ["RANK"] = rank
+        run_script()
+        record(way="cold", result=sys.modules["__main__"].result)
+
+    def serve(variables):
+        for rank in "01":
+            if (pid := os.fork()) == 0:
+                variables.fill({"RANK": rank})
+                os.environ["RANK"] = rank
+                return
+            os.waitpid(pid, 0)
+        os._exit(0)
+
+    def warm():
+        variables = RankVariables(["WORLD_SIZE", "RANK"])
+        record(way="held", result=(fit := imports.find_fit(run_script, variables)))
+        imports.pause_after(fit, partial(serve, variables)) if fit else serve(variables)
+        run_script()
+        record(way="warm", result=sys.modules["__main__"].result)
+
+    (folder / "results").write_text("")
+    for work in (partial(cold, "0"), partial(cold, "1"), warm):
+        fork(work)
+    played = {"cold": [], "warm": [], "held": []}
+    for found in map(json.loads, (folder / "results").read_text().splitlines()):
+        played[found["way"]].append(found["result"])
+    return played
 
 
-sys.path.append(sys.argv[1])
-played = {name: play(script) for name, script in json.load(sys.stdin).items()}
-print(json.dumps(played))
+folder = Path(sys.argv[1])
+sys.path.append(str(folder / "site-packages"))
+print(json.dumps({name: play(script) for name, script in json.load(sys.stdin).items()}))
