@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+from slurmft.cli import doctor
 from slurmft.config import Config
 from slurmft.plan import formulas, memory, sheet, text
 from slurmft.train import sizing
@@ -131,11 +132,12 @@ def test_that_many_spares_cover_that_share_of_simulated_failures():
 
 
 def test_tiers_follow_the_config():
-    usual = plan(*REFERENCE)
+    largest = (*REFERENCE, "data.seq_len=8192", "train.global_batch=2048")
+    usual = plan(*largest)
     assert usual["snapshot_every_steps"] == 1 and usual["store_write_seconds"] == 48
-    keys = ["peer_replicas=0", "snapshot_every_steps=120", "durable_every_steps=2"]
+    keys = ["peer_replicas=0", "snapshot_every_steps=100", "durable_every_steps=2"]
     keys.append("older_snapshots_gb=9")  # Two would take 9.6.
-    arguments = (*REFERENCE, "parallel.dp_replicas=2", *(f"checkpoint.{key}" for key in keys))
+    arguments = (*largest, "parallel.dp_replicas=2", *(f"checkpoint.{key}" for key in keys))
     changed = plan(*arguments)
     assert changed["snapshot_bytes"] == 2 * usual["snapshot_bytes"]
     assert changed["host_memory_bytes"] == 8 * 3 * changed["shard_bytes"]
@@ -158,3 +160,39 @@ def test_tiers_follow_the_config():
 def test_odd_inputs_get_an_answer_or_a_reason(overrides, status, words):
     found, out, error = cli("plan", "demo", *overrides.split())
     assert found == status and words in out + error
+
+
+def test_a_plan_adds_up_the_phases_and_a_step_time_is_the_largest_steps():
+    found = plan(*REFERENCE, "assume.step_seconds=6")
+    assert found["tokens"] == 894_070 * 2048 * 8192
+    assert found["training_days"] == pytest.approx(894_070 * 6 / 86400)
+    assert found["store_bytes"] == (3 + 63) * 4.8e12
+
+
+@pytest.mark.parametrize(
+    ("override", "name", "verdict", "words"),
+    [
+        ("train.steps=100", "data", "ok", "epochs: a.txt 7.69, b.txt 2.56"),
+        ("train.steps=1e6", "data", "warn", "a.txt would be read 76,923 times"),
+        ("data.paths=[a.txt,c.txt]", "data", "FAIL", "c.txt"),
+        ("assume.store_gb_per_second=1e-7", "upload", "warn", "every checkpoint would time out"),
+        ("checkpoint.keep_every_steps=10", "store size", "ok", "10 checkpoints of"),
+        ("phases=[{start_step=61,data.seq_len=8}]", "schedule", "warn", "before the phase from"),
+        ("checkpoint.on_written=no such", "on_written", "warn", "no program no such"),
+    ],
+)
+def test_plan_doctor_and_a_dry_run_say_the_same(
+    override, name, verdict, words, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(memory, "measure", lambda config: None)  # It takes seconds.
+    for file in ("a.txt", "b.txt"):
+        (tmp_path / file).write_text("0123456789" * 1000)
+    arguments = ("demo", "data.paths=[a.txt,b.txt]", "data.weights=[3,1]", override)
+    (found,) = (check for check in plan(*arguments)["checks"] if check["name"] == name)
+    assert found["verdict"] == verdict and words in found["text"]
+    in_doctor = dict(doctor._checks(Config.load(*arguments), whole_run=True))[name]()
+    assert in_doctor == (verdict, found["text"])
+    status, script, told = cli("submit", "--dry-run", *arguments)
+    assert (status, bool(script)) == ((2, False) if verdict == "FAIL" else (0, True))
+    assert found["text"] in told and not (tmp_path / "runs").exists()
