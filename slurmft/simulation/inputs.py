@@ -49,6 +49,7 @@ def inputs(config: Config, trace: Trace | None) -> list[Input]:
         ("a copy to the peer", f"{timings.peer_seconds:.3g} s", "assume.peer_gb_per_second"),
         ("a store write or read", f"{timings.store_seconds:.3g} s", "assume.store_gb_per_second"),
         ("an audit", audit, "simulate.audit_step_fraction"),
+        ("self-tests", f"{timings.test_seconds / timings.step_seconds:.2%} of each step", ""),
         ("other guards", "free: norms, comparisons, auditing others", ""),
         ("a restart", f"{assume.restart_seconds:g} s", "assume.restart_seconds"),
         ("starting agents", f"{simulate.agent_start_seconds:g} s", "simulate.agent_start_seconds"),

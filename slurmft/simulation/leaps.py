@@ -37,7 +37,10 @@ class Leaps:
     def _leap(self, worker: Worker) -> bool:
         """Returns whether it has leapt. If so, the worker proceeds when it lands."""
         world, job, machine = self._world, worker.job, self._fleet.machine
-        if not machine or job.played_steps < COLD_STEPS or job.is_blocked:
+        if not machine:
+            return False
+        machine.skips_sound_audits = not self._has_a_wrong_host()
+        if job.played_steps < COLD_STEPS or job.is_blocked:
             return False
         self._played[launch := world.supervisor.launches] += 1
         if self._played[launch] < FIRST_STEPS or worker.cadence or not machine.is_calm():
@@ -51,7 +54,7 @@ class Leaps:
         last = self._next_to_play(worker, pace) - 1
         forecast = self._without_idle_checkpoints(worker, forecast, pace, last)
         last = min(last, self._next_checkpoint(worker, forecast, pace) - 1)
-        while (last := _between_audits(forecast, last)) > done:
+        while last > done:
             seconds = _seconds(worker, forecast, last - done)
             if self._clock.now + (total := sum(seconds.values())) < world.next_disruption()[0]:
                 worker.begun = last
@@ -60,10 +63,13 @@ class Leaps:
             last = done + (last - done) * 7 // 8
         return False
 
+    def _has_a_wrong_host(self) -> bool:
+        return any(map(self._fleet.is_up, self._world.cluster.hardware.wrong))
+
     def _may_find_a_wrong_host(self, job: Job, forecast: Forecast) -> bool:
         """A wrong host counts only for a time, since a run may keep it, or never see it."""
-        is_any = any(map(self._fleet.is_up, job.cluster.hardware.wrong))
-        return is_any and job.played_steps - job.degraded_since < 3 * _rotation_steps(job, forecast)
+        is_recent = job.played_steps - job.degraded_since < 3 * _rotation_steps(job, forecast)
+        return is_recent and self._has_a_wrong_host()
 
     def _step_at(self, worker: Worker, pace: float, when: float) -> int:
         steps = math.floor(max(0, min((when - self._clock.now) / pace, 2**53)))
@@ -101,7 +107,7 @@ class Leaps:
     ) -> Forecast:
         """Leaves out whole periods of checkpoints, up to the last before one may be needed."""
         job, due_at = worker.job, forecast.checkpoint_at
-        if due_at is None or any(map(self._fleet.is_up, job.cluster.hardware.wrong)):
+        if due_at is None or self._has_a_wrong_host():
             return forecast
         upload, between_snapshots = job.timings.store_seconds, worker.every_steps * pace
         period = upload + durable_seconds(upload, forecast.mtbf_seconds)
@@ -124,13 +130,6 @@ def _land(
         worker.job.advance(worker.begun)
         worker.state = worker.job.state
         worker.proceed()
-
-
-def _between_audits(forecast: Forecast, step: int) -> int:
-    """This step, or the last before a round of audits that would still be open after it."""
-    if (rounds := forecast.rounds) and (begun := rounds.until(step)):
-        return begun[-1] - 1 if step < begun[-1] + rounds.open_steps - 1 else step
-    return step
 
 
 def _rotation_steps(job: Job, forecast: Forecast) -> int:
@@ -158,5 +157,5 @@ def _seconds(worker: Worker, forecast: Forecast, steps: int) -> dict[str, float]
         "useful": steps * job.timings.step_seconds,
         "straggler_drag": steps * job.timings.step_seconds * job.slowdown(),
         "checkpoint_stall": snapshots * job.timings.stall_seconds,
-        "audits": audits * job.timings.audit_step_seconds,
+        "audits": audits * job.timings.audit_step_seconds + steps * job.timings.test_seconds,
     }

@@ -7,13 +7,14 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from slurmft.control.events import Send
 from slurmft.control.machine import Machine
 from slurmft.control.policies.audits import CASES_PER_SPARE, ROUNDS
 from slurmft.control.recovery import Halting, Training
 from slurmft.health.liveness import Liveness
-from slurmft.protocol.messages import AgentMessage, Halted, Heartbeat
+from slurmft.protocol.messages import AgentMessage, Halted, Heartbeat, Record, StepDone
 from slurmft.simulation.holdings import Holdings, Layout
 
 
@@ -22,7 +23,6 @@ class Rounds(NamedTuple):
 
     first_step: int  # after which the next round begins
     every_steps: int
-    open_steps: int  # from a round's beginning to its last verdict
     hosts: int  # in each
 
     def until(self, step: int) -> range:
@@ -71,6 +71,9 @@ class MergedLiveness(Liveness):
 class MergedMachine(SimulatedMachine):
     """Hears from a merged fleet, and can pass over steps. It decides as the machine does."""
 
+    test_seconds = 0.0  # of each step, which a real controller cannot tell from training
+    skips_sound_audits = False  # If so, an audit that is bound to pass is only credited.
+
     def _assemble(self) -> None:
         super()._assemble()
         hosts, seconds = self._state.hosts, self._context.config.health.host_silence_seconds
@@ -103,12 +106,32 @@ class MergedMachine(SimulatedMachine):
             return hosts.active()
         return [host for host in hosts.draining if hosts.ranks(host)]
 
+    def _on_step(self, step: StepDone) -> None:
+        if isinstance(self.phase, Training):
+            self._goodput.charge("audits", (self.record.accounted_until or 0) + self.test_seconds)
+        was_open = bool(self._audits._open)
+        super()._on_step(step)
+        if self.skips_sound_audits and self._audits._open and not was_open:
+            self._thin_out_round(step.step)
+
+    def _thin_out_round(self, step: int) -> None:
+        """Plays one audit for each host that waits to be vetted, and at least one."""
+        audits, hosts, actions = self._audits, self._state.hosts, self._context.take_actions()
+        is_record = [isinstance(a, Send) and isinstance(a.order, Record) for a in actions]
+        records = cast(list[Send], list(itertools.compress(actions, is_record)))
+        played = records[: max(1, len(audits._unvetted()))]
+        self._context.act(*(a for a, skip in zip(actions, is_record, strict=True) if not skip))
+        self._context.act(*played)
+        audits._open = {send.host for send in played}
+        node_ranks = (hosts[send.host].node_rank for send in records[len(played) :])
+        self._clear(cast(list[int], list(node_ranks)), step - 1)
+
     # Leaps.
 
     def is_calm(self) -> bool:
         uploads, phase = self._state.uploads, self.phase
         is_owed = uploads._owed or uploads._owed_after is not None or self.record.saves
-        is_auditing = self._audits._open or self._audits._urgent
+        is_auditing = self._audits._open or self._audits._urgent or self._audits._unvetted()
         return isinstance(phase, Training) and not (is_owed or phase.pausing or is_auditing)
 
     def forecast(self, audit_steps: float) -> Forecast:
@@ -136,25 +159,28 @@ class MergedMachine(SimulatedMachine):
         are_queued = spares and spares * CASES_PER_SPARE >= active // ROUNDS
         open_steps = 2 + math.ceil(audit_steps * (math.ceil(count / spares) if are_queued else 1))
         every = max(math.ceil(audits.every_steps()), open_steps)
-        return Rounds(
-            max(audits._last_step + every, self.record.step + 1), every, open_steps, count
-        )
+        return Rounds(max(audits._last_step + every, self.record.step + 1), every, count)
 
     def _credit(self, begun: range, count: int) -> None:
-        """Each of these rounds has cleared the next `count` node ranks, and their auditors."""
+        """Each of these rounds has cleared the next `count` node ranks in turn."""
         if not begun:
             return
-        audits, hosts, record = self._audits, self._state.hosts, self.record
-        order = list(dict.fromkeys(audits._turns))
-        order += sorted(hosts.by_node_rank.keys() - order, key=lambda n: (record.clean_step(n), n))
-        twice, cleared = order * 2, []
+        audits, active, record = self._audits, self._state.hosts.by_node_rank, self.record
+        order = list(audits._turns)
+        if len(order) < len(active):
+            order += sorted(sorted(active.keys() - order), key=record.clean_step)
+        twice = order * 2
         for number in range(max(0, len(begun) - math.ceil(len(order) / count)), len(begun)):
             start = number * count % len(order)
-            cleared += (chosen := twice[start : start + count])
-            record.clean_steps.update(dict.fromkeys(chosen, begun[number] + 1))
-        record.proven_node_ranks.update(cleared)
-        for host in [host for host in record.unaudited_hosts if host in hosts.warm]:
-            if hosts[host].node_rank is None or hosts[host].node_rank in cleared:
-                del record.unaudited_hosts[host]
+            self._clear(twice[start : start + count], min(begun[number] + 1, record.step))
         start = len(begun) * count % len(order)
         audits._turns, audits._last_step = deque(twice[start : start + len(order)]), begun[-1]
+
+    def _clear(self, node_ranks: list[int], step: int) -> None:
+        """These node ranks have passed an audit, and so have the spares that repeated it."""
+        hosts, record = self._state.hosts, self.record
+        record.clean_steps.update(dict.fromkeys(node_ranks, step))
+        record.proven_node_ranks.update(node_ranks)
+        for host in [host for host in record.unaudited_hosts if host in hosts.warm]:
+            if hosts[host].node_rank is None or hosts[host].node_rank in node_ranks:
+                del record.unaudited_hosts[host]

@@ -5,7 +5,8 @@ set. Only the hosts that differ cost any time: those that join, fail, take a nod
 part in an audit. This fleet does not outlive its controller.
 """
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Iterable
 from typing import cast
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from slurmft.simulation.machine import MergedMachine
 from slurmft.simulation.training import Job, Outcome, Worker
 
 OWN, MIRRORED = 0, 1  # the merged agent's ranks for all hosts' own shards, and for their copies
+TIMED_HOSTS = 8
 
 
 class MergedWorker(Worker):
@@ -35,6 +37,9 @@ class MergedWorker(Worker):
     def begin_step(self) -> None:
         if not self.fleet.leap(self):
             super().begin_step()
+
+    def step_seconds(self) -> float:
+        return super().step_seconds() + self.job.timings.test_seconds
 
     def claim(self, host: str, claim: local.Claim) -> None:
         checksums, generation = {self.rank_on(host): claim.checksums}, self.job.start.generation
@@ -55,6 +60,14 @@ class MergedWorker(Worker):
             self._audited = machine.leavers(outcome.state.step) or [next(iter(self.hosts))]
         super()._report(outcome)
 
+    def _timed_ranks(self, stage: int, slow: Collection[int]) -> Iterable[int]:
+        """A few sound hosts of the stage stand for all."""
+        per_host, ranks = self.job.config.cluster.ranks_per_host, super()._timed_ranks(stage, slow)
+        parallel = self.job.config.parallel
+        own = (rank for node in slow for rank in range(node * per_host, (node + 1) * per_host))
+        own = (rank for rank in own if rank // parallel.tp % parallel.pp == stage)
+        return sorted({*itertools.islice(ranks, TIMED_HOSTS * per_host), *own})
+
 
 class MergedHost(Host):
     """The one agent. It reaches the controller through its fleet, and copies from nobody."""
@@ -70,6 +83,8 @@ class MergedHost(Host):
         worker.fleet, worker.hosts = fleet, fleet.active
         worker.ranks = range(job.config.parallel.world_size)
         job.join([worker], fleet.active)
+        if fleet.machine:
+            fleet.machine.test_seconds = job.timings.test_seconds
         for host in sorted(fleet.layout.gone & fleet.active.keys()):
             job.block(host)
         self.post(agent.WorkerForked(OWN, 1))

@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from slurmft.agent import events as agent
@@ -331,17 +331,18 @@ class Worker:
         """Only pipeline stages with a slow host are timed, since ranks are compared by stage."""
         config, slow = self.job.config, self.job.slow_nodes()
         tp, pp, per_host = config.parallel.tp, config.parallel.pp, config.cluster.ranks_per_host
-        timed = [
-            (rank, stage)
-            for stage in sorted({node * per_host // tp % pp for node in slow})
-            for first in range(stage * tp, self.ranks.stop, tp * pp)
-            for rank in range(max(first, self.ranks.start), min(first + tp, self.ranks.stop))
-        ]
+        stages = sorted({node * per_host // tp % pp for node in slow})
+        timed = [(rank, stage) for stage in stages for rank in self._timed_ranks(stage, slow)]
         usual = self._cluster.noise.normal(1, COMPUTE_JITTER, len(timed)).tolist()
         return [
             (rank, stage, seconds + slow.get(rank // per_host, 0))
             for (rank, stage), seconds in zip(timed, usual, strict=True)
         ]
+
+    def _timed_ranks(self, stage: int, slow: Collection[int]) -> Iterable[int]:
+        tp, pp = self.job.config.parallel.tp, self.job.config.parallel.pp
+        for first in range(stage * tp, self.ranks.stop, tp * pp):
+            yield from range(max(first, self.ranks.start), min(first + tp, self.ranks.stop))
 
     def _snapshot_and_proceed(self) -> None:
         if self.alive and not self._snapshot() and self.state.step < self.job.config.train.steps:
