@@ -63,6 +63,7 @@ class Plan:
         run.logs.mkdir(exist_ok=True)
         settings = next_settings(self.config, self.script, self.lines, self.step, self.asked)
         settings.job_id, settings.requests = allocation.job_id, list(self.requests)
+        _pin_earlier_end(run, self.config)
         if self.script:
             _clear_unused_catalogs(run)
         if self.data:
@@ -99,6 +100,13 @@ class Plan:
         # The claim names the run, so it comes after the run's id is durable.
         launch.claim = ownership.claim(run, run.checkpoint_uri(checkpoint.uri), self.standing)
         files.replace_file(run.launch_file, encode(launch), private=True)
+
+
+def _pin_earlier_end(run: RunDir, config: Config) -> None:
+    """A run of format 1 did not pin its last checkpoint when it completed."""
+    if run.exists() and not run.id() and (record := read_record(run)).state == "completed":
+        for checkpoint in record.usable_checkpoints()[:1]:
+            Repository(run.checkpoint_uri(config.checkpoint.uri)).keep(checkpoint.id, "pinned")
 
 
 def _clear_unused_catalogs(run: RunDir) -> None:
