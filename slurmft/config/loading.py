@@ -73,7 +73,7 @@ def load(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Confi
         table[key] = value
     changes = parse_overrides(overrides)
     lines = {key: _line(key, value) for key, value in table.items()}
-    if _is_preset(source):
+    if is_preset(source):
         _give_way(table, changes)
     origin = Origin(source=source, lines=lines, overridden=set(changes))
     if changes.get("model.pretrained"):  # it overrides the file's whole model
@@ -192,14 +192,14 @@ def _with_pretrained_shape(config: Config, given: dict[str, Any]) -> Config:
     return replace(config, model=replace(config.model, pretrained=name, **shape))
 
 
-def _is_preset(source: str) -> bool:
+def is_preset(source: str) -> bool:
     return source.lower() in presets() and not lookup.is_file(source)
 
 
 @retrying
 def _read(source: str) -> dict[str, Any]:
     try:
-        if _is_preset(source):
+        if is_preset(source):
             return tomllib.loads((_PRESETS / f"{source.lower()}.toml").read_text())
         with afresh(lambda path: open(path, encoding="utf-8-sig"), Path(source)) as file:
             # The file may be a pipe, which has no size.

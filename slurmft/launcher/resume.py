@@ -19,7 +19,7 @@ import msgspec
 from slurmft.checkpoint.catalog import CheckpointCatalog
 from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, phases
-from slurmft.config.loading import from_values, values_of
+from slurmft.config.loading import from_values, is_preset, values_of
 from slurmft.errors import CorruptError, Error, InputError
 from slurmft.history.changes import STEPWISE_KEYS, values_at
 from slurmft.history.entries import Change
@@ -56,6 +56,9 @@ def carry_over(
         named = _named(values, origin.lines, earlier) if not is_resolved else set(values)
         if is_resolved:
             named -= _unfixed(values)
+        elif earlier.lines is None and is_preset(origin.source):
+            # Nobody edits a preset: it differs by an upgrade, unless it is another model's.
+            named = {key for key in named if key.startswith("model.")}
         if requeued_job and requeued_job == earlier.job_id:  # `restart` may have changed keys.
             named = set() if source.parent == run.jobs else named - origin.overridden
         else:

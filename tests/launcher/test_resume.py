@@ -197,6 +197,14 @@ def test_a_run_of_format_1_keeps_its_schedule_and_its_checkpoints():
     assert config.checkpoint.keep_last == earlier.checkpoint.keep_last > 1
 
 
+def test_a_run_of_format_1_is_not_changed_by_a_preset_that_has_changed():
+    shutil.copytree(STORED, "old")
+    earlier = Config.load("old")
+    config, _ = carry_over(Config.load("llama3-405b", "run.dir=old"), SCRIPT)
+    assert (config.phases, config.train.decay, config.model.layers) == ((), "cosine", 126)
+    assert (config.data.seq_len, config.data.validation_fraction) == (earlier.data.seq_len, 0)
+
+
 def test_a_run_whose_directory_is_lost_keeps_what_its_checkpoints_say():
     launch("train.steps=120", "checkpoint.keep_last=100")
     settings = RunDir("runs/my").info().settings.for_checkpoints()
