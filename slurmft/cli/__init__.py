@@ -28,6 +28,7 @@ COMMANDS = {
     "fork": "Make a new run that continues from a checkpoint.",
     "cordon": "Take a host out of a run.",
     "uncordon": "Let a run use a host again.",
+    "spares": "Add spare hosts to a running run, from another Slurm job.",
     "inject": "Cause a fault, as a fire drill.",
     "ckpt": "List, pin, remove, verify, digest or export checkpoints.",
     "tokenize": "Turn text or JSON Lines into Megatron .bin/.idx files.",

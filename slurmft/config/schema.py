@@ -182,6 +182,9 @@ class Phase(Section, frozen=True, kw_only=True, omit_defaults=True):
 class Cluster(Section, frozen=True, kw_only=True):
     ranks_per_host: Annotated[int, Meta(ge=1, le=128, description="Workers on each host.")] = 1
     spares: Annotated[int, Meta(ge=0, description="Warm hosts that wait to replace lost ones.")] = 0
+    refill: Annotated[
+        bool, Meta(description="Keep cluster.spares topped up from extra Slurm jobs.")
+    ] = False
     hosts_per_domain: Annotated[
         int, Meta(ge=1, description="This many consecutive hosts can fail together.")
     ] = 1
@@ -312,6 +315,9 @@ class Health(Section, frozen=True, kw_only=True):
     preflight_every_seconds: Annotated[
         float, Meta(ge=1, description="Between checks of an idle spare.")
     ] = 900.0
+    probation_seconds: Annotated[
+        float, Meta(ge=0, description="A cordoned host is tested again after this long. 0: never.")
+    ] = 300.0
     start_seconds: Annotated[
         float, Meta(gt=0, description="Allowance for hosts to join, and to reach the first step.")
     ] = 1800.0

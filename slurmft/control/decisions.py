@@ -101,3 +101,28 @@ class ReadmitHosts(Decision, frozen=True):
     hosts: list[str]
     reason: str
     blameless_since: float | None = None  # their losses since then were Slurm's doing
+
+
+class BeginProbation(Decision, frozen=True):
+    """Start a cordoned host's agent again, to test whether the host is sound."""
+
+    host: str
+
+
+class AdmitHost(Decision, frozen=True):
+    """The host has passed its probation, and becomes a spare."""
+
+    host: str
+
+
+class KeepHost(Decision, frozen=True):
+    """The host stays cordoned and in the job, where only an operator can readmit it."""
+
+    host: str
+
+
+class GiveBackHost(Decision, frozen=True):
+    """The cordoned host leaves the job too."""
+
+    host: str
+    blameless: bool = False  # It was lost only because its job ended, so later jobs may use it.

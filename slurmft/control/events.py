@@ -40,9 +40,23 @@ class Relayed(Struct, tag=True, frozen=True):
 
 
 class HostsAllocated(Relayed, frozen=True):
-    """More hosts belong to the run, each with its failure domain. Their agents may now join."""
+    """An extra job has these hosts, each with its failure domain. It may be old news."""
 
+    job_id: str
     domains: dict[str, str]
+
+
+class HostsLeaving(Relayed, frozen=True):
+    """An extra job is about to end, or has ended. It may be old news."""
+
+    job_id: str
+    hosts: list[str]
+    reason: str
+
+
+class HostsExpected(Relayed, frozen=True):
+    queued: int  # the hosts that extra jobs are waiting for
+    refills: bool  # more will be asked for when they are needed
 
 
 class HostGone(Relayed, frozen=True):
@@ -114,7 +128,15 @@ class Located(Struct, frozen=True):
     samples: list[Sample]
 
 
-FromSupervisor = HostsAllocated | HostGone | SlurmStepLost | NetworkChecked | StopRequested
+FromSupervisor = (
+    HostsAllocated
+    | HostsLeaving
+    | HostsExpected
+    | HostGone
+    | SlurmStepLost
+    | NetworkChecked
+    | StopRequested
+)
 Event = (
     Tick
     | Received
@@ -202,12 +224,32 @@ class StartAgents(Relayed, frozen=True):
     hosts: list[str]
 
 
+class Draining(Relayed, frozen=True):
+    """The host has given up its ranks, and is cordoned once another has restored them."""
+
+    host: str
+
+
 class Cordoned(Relayed, frozen=True):
     host: HostRecord
 
 
 class Readmitted(Relayed, frozen=True):
+    """The host is not a bad one. If it `is_member`, it is a spare now."""
+
     host: str
+    is_member: bool = True
+
+
+class GiveBack(Relayed, frozen=True):
+    """The run has no more use for this host, which Slurm may give to others, or have repaired."""
+
+    host: str
+    job_id: str  # empty for the run's own job
+
+
+class FindExtraJobs(Relayed, frozen=True):
+    """A person has submitted a job for more spares."""
 
 
 class CheckNetwork(Relayed, frozen=True):
@@ -224,7 +266,17 @@ class Alive(Relayed, frozen=True):
     url: str
 
 
-ToSupervisor = StartAgents | Cordoned | Readmitted | CheckNetwork | Signalled | Alive
+ToSupervisor = (
+    StartAgents
+    | Draining
+    | Cordoned
+    | Readmitted
+    | GiveBack
+    | FindExtraJobs
+    | CheckNetwork
+    | Signalled
+    | Alive
+)
 Action = (
     Journal
     | Send

@@ -138,10 +138,14 @@ def _place_hosts(context: Context, allocation: Allocation) -> list[HostRecord]:
     usable = [host for host in allocation.domains if host not in allocation.excluded]
     for index, host in enumerate([*usable, *allocation.excluded]):
         old = context.record.hosts.get(host) or HostRecord(id=host, state="spare")
-        new = HostRecord(id=host, state="spare")
+        new = HostRecord(id=host, state="spare", job_id=allocation.extra_jobs.get(host, ""))
+        new.probations = old.probations
         if host in allocation.excluded:
             new.state, new.reason = "cordoned", allocation.excluded[host]
             new.cordoned_at, new.exclusion = old.cordoned_at, old.exclusion
+            # With another reason, a person or another run has listed the host since.
+            if new.reason == old.reason and host in allocation.domains:
+                new.review_at = context.now if old.state != "cordoned" else old.review_at
         elif index < count:
             new.state, new.node_rank = "active", index
         table.append(new)

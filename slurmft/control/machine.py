@@ -21,6 +21,7 @@ from slurmft.control.policies.audits import AuditPolicy
 from slurmft.control.policies.hardware import HardwarePolicy
 from slurmft.control.policies.nans import NanPolicy
 from slurmft.control.policies.operator import OperatorPolicy
+from slurmft.control.policies.pool import PoolPolicy
 from slurmft.control.policies.repeats import RepeatPolicy, Seen
 from slurmft.control.policies.replicas import ReplicaPolicy
 from slurmft.control.policies.self_tests import SelfTestPolicy
@@ -125,8 +126,11 @@ class Machine:
             case ev.NetworkChecked():
                 monitor.on_network_checked(event.interrupted)
             case ev.HostsAllocated():
-                state.hosts.add(event.domains)
-                recovery.assign_spares_and_await_hosts()
+                recovery.on_hosts_allocated(event.job_id, event.domains)
+            case ev.HostsLeaving():
+                recovery.carry_out(*self._pool.on_leaving(event))
+            case ev.HostsExpected():
+                state.hosts.expected = event
             case ev.StopRequested():
                 recovery.carry_out(StopRun(event.state, event.reason))
             case ev.Asked():
@@ -166,6 +170,7 @@ class Machine:
         self._stragglers = StragglerPolicy(state)
         self._hardware = HardwarePolicy(state)
         self._operator = OperatorPolicy(state)
+        self._pool = PoolPolicy(state, self._audits)
 
     def _take_over(self, measured_step: int) -> None:
         """Whether or not the workers go on, the steps that they have done must be measured."""
@@ -193,6 +198,7 @@ class Machine:
     def _on_tick(self) -> None:
         recovery, now = self._recovery, self._context.now
         recovery.carry_out(*self._state.monitor.on_tick())
+        recovery.carry_out(*self._pool.on_tick())
         self._state.uploads.on_tick()
         self._state.reconciler.on_tick()
         if now - self._progress_at > PROGRESS_SECONDS:
@@ -203,6 +209,9 @@ class Machine:
             recovery.phase.generation.snapshots.advance()
             self._audits.on_tick()
             recovery.end_if_finished(self._audits.are_open)
+        if isinstance(recovery.phase, Training) and not recovery.phase.generation.finished_as:
+            recovery.carry_out(*self._pool.admissions())
+            recovery.carry_out(self._pool.growth())
         recovery.on_tick()
 
     def _on_request(self, event: ev.Asked) -> None:
@@ -226,6 +235,9 @@ class Machine:
                 return
             if not isinstance(message, msg.Join):
                 return  # It comes from an old agent, which is being replaced.
+            if self._pool.is_stale(message):
+                self._context.act(ev.Send(host, msg.Dismiss("a new agent is being started")))
+                return
         members.hear(host)
         match message:
             case msg.Heartbeat():
@@ -246,7 +258,7 @@ class Machine:
                     self._ask_holdings(host)
             case msg.Checked():
                 if host not in members.warm:
-                    members.warm.add(host)
+                    members.on_checked(host)
                     self._ask_holdings(host)
             case msg.Found(finding=finding):
                 running = isinstance(phase, Running)

@@ -45,6 +45,7 @@ from slurmft.protocol import unclaimed
 CULPRIT_SECONDS = 2.0  # how long a victim's report waits for the culprit's
 ALIKE_SECONDS = 1.0  # how long one rank's error waits to see if the others meet it too
 EXAMINE_SECONDS = 6.0
+QUEUE_PATIENCE = 2  # With no spare, the run waits this many requeues' time for an extra job.
 # These do not use up the restart budget, since each has a limit of its own.
 FREE_KINDS = ("storage", "operator", "straggler", "nan", "loss_spike", "sdc")
 SUSPECT_KINDS = ("hang", "sdc")  # After these, a rank that is blamed never keeps its process.
@@ -70,6 +71,7 @@ class Halting(Phase):
     awaited: set[str] = set()
     grace_seconds: float = 0.0  # how long the workers have between SIGTERM and SIGKILL
     rewind_step: int | None = None  # the script asked for it, and waits in Worker.restore
+    short_since: float | None = None  # with no spare left, it began to wait for more hosts then
 
 
 class Running(Phase):
@@ -210,6 +212,15 @@ class Recovery(Component):
                     self._hosts.cordon(host, self._hosts[host].reason, decision.lasting)
                 case decisions.ReadmitHosts():
                     self._readmit(decision)
+                case decisions.BeginProbation(host=host):
+                    self._hosts.begin_probation(host)
+                    self._context.act(StartAgents([host]))
+                case decisions.AdmitHost():
+                    self._hosts.admit(decision.host)
+                case decisions.KeepHost():
+                    self._hosts.keep(decision.host)
+                case decisions.GiveBackHost():
+                    self._hosts.give_back(decision.host, decision.blameless)
 
     def _roll_back(self, rollback: decisions.Rollback) -> None:
         step, pending = rollback.step, self._record.rollback_step
@@ -249,7 +260,8 @@ class Recovery(Component):
         phase, (host,) = self.phase, verdict.hosts
         if host in self._hosts.draining:
             return
-        if isinstance(phase, Halting) or (verdict.ranks and not isinstance(phase, Saving)):
+        may_hold_shards = isinstance(phase, Halting) and host not in self._hosts.on_probation
+        if may_hold_shards or (verdict.ranks and not isinstance(phase, Saving)):
             if isinstance(phase, Training) and not self._record.exit_plan:
                 self._journal_state(self._record.state, f"draining a host: {verdict.summary}")
             self._evidence.drains.append(verdict)
@@ -268,6 +280,7 @@ class Recovery(Component):
     ) -> None:
         """Cordons the verdict's host, and halts the workers if it had ranks or for an `outage`."""
         phase, lost, (host,) = self.phase, self._evidence.lost, verdict.hosts
+        is_old_news = self._hosts.is_returning(host) and not lasting  # It has failed a probation.
         self._hosts.cordon(host, reason, lasting)
         self._state.uploads.on_host_lost(host)
         if isinstance(phase, Halting | Running | Saving):
@@ -275,7 +288,7 @@ class Recovery(Component):
         halts = (verdict.ranks or outage) and not isinstance(phase, Saving)
         if halts and (not lost or lost[0].kind == verdict.kind):  # An incident has one kind.
             lost.append(verdict)
-        else:
+        elif not is_old_news:
             self._context.note_incident(verdict)
         if halts:
             self._halt_now(fault_at)
@@ -301,6 +314,11 @@ class Recovery(Component):
         if here and not self._record.exit_plan:
             self._context.act(StartAgents(here))
             self.assign_spares_and_await_hosts()
+
+    def on_hosts_allocated(self, job_id: str, domains: dict[str, str]) -> None:
+        """A launch that is ending leaves them to the next, which is told of them again."""
+        if not self._record.exit_plan and (new := self._hosts.welcome(job_id, domains)):
+            self._context.act(StartAgents(new))
 
     # Ending a generation.
 
@@ -477,12 +495,16 @@ class Recovery(Component):
                 self.carry_out(None if record.exit_plan else self._judge_crash(verdict))
                 self.assign_spares_and_await_hosts()
         if not record.exit_plan and not self._hosts.is_full():
-            if self._context.now < self._state.monitor.returning_until:
+            self._cut_probations_short()
+        if not record.exit_plan and not self._hosts.is_full():
+            if self._context.now < self._state.monitor.returning_until or self._may_refill(phase):
                 return
             self._plan_exit(*self._exit_without_spares(verdict))
             self.assign_spares_and_await_hosts()
         if phase.awaited:
             return
+        if phase.short_since is not None:
+            self._goodput.charge("queue_wait")
         for drain in evidence.drains:
             if drain != verdict:
                 self._context.note_incident(drain)
@@ -493,6 +515,36 @@ class Recovery(Component):
         if record.exit_plan:
             self.phase = Saving(math.inf, phase.inventory)
             self._state.uploads.hurry()
+
+    def _cut_probations_short(self) -> None:
+        """An audit needs training. So with no other spare, a host is audited once it has ranks."""
+        if checked := [host for host in self._hosts.on_probation if host in self._hosts.warm]:
+            self.carry_out(*map(decisions.AdmitHost, checked))
+            self.assign_spares_and_await_hosts()
+
+    def _may_refill(self, phase: Halting) -> bool:
+        """Whether to wait for an extra job, which starts sooner than the whole job would again.
+
+        A run that may shrink waits only for hosts that are already being tested.
+        """
+        hosts, now = self._hosts, self._context.now
+        missing, starting = max(1, hosts.shortfall()), len(hosts.newcomers())
+        may_come = hosts.expected.refills or starting + hosts.expected.queued >= missing
+        seconds = QUEUE_PATIENCE * self._config.slurm.requeue_seconds
+        if starting >= missing:
+            seconds += self._health.start_seconds
+        elif not may_come or not hosts.any_joined or self._may_shrink():
+            return False
+        if phase.short_since is None:
+            phase.short_since = now
+            self._goodput.charge("restart")
+            self._journal_state("recovering", "no spare is left; waiting for another job's hosts")
+        return now < phase.short_since + seconds
+
+    def _may_shrink(self) -> bool:
+        """With enough hosts, but not in the right blocks, only a requeue helps."""
+        hosts = self._hosts
+        return 0 < hosts.allocation.min_hosts <= hosts.usable_count() and hosts.shortfall() > 0
 
     def _judge_crash(self, verdict: Verdict) -> Decision | None:
         failures = list(self._evidence.failures)
@@ -510,7 +562,7 @@ class Recovery(Component):
         reason = f"{reason}: {verdict.summary}" if verdict else "too few of the hosts are usable"
         if verdict and not self._hosts.any_joined:
             return "failed", f"no agent could be started: {verdict.summary}"
-        if allocation.min_hosts and self._hosts.usable_count() >= allocation.min_hosts:
+        if self._may_shrink():
             return "recovering", f"{reason}; going on with fewer replicas"
         return "requeued" if allocation.can_requeue else "failed", reason
 

@@ -43,11 +43,15 @@ class Uncordon(msgspec.Struct, tag=True, frozen=True):
     host: str
 
 
+class AddSpares(msgspec.Struct, tag=True, frozen=True):
+    """An extra job has been submitted, which the supervisor finds by its name."""
+
+
 class Inject(msgspec.Struct, tag=True, frozen=True):
     fault: str
 
 
-Request = Stop | Restart | Save | Cordon | Uncordon | Inject
+Request = Stop | Restart | AddSpares | Save | Cordon | Uncordon | Inject
 
 
 class Inbox:

@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 
 from slurmft.config import Config
 from slurmft.config.ranks import node_count
-from slurmft.control.hosts.placement import Allocation, arrange
+from slurmft.control.hosts.placement import Allocation, arrange, in_segments
 from slurmft.errors import Error, InputError, StoreError
 from slurmft.history import drills
 from slurmft.history.journal import read_record
@@ -26,10 +26,11 @@ from slurmft.launcher.echo import echoing
 from slurmft.launcher.local import LocalAgents, Terminal, local_hosts
 from slurmft.launcher.prepare import Plan, prepare
 from slurmft.launcher.resume import carry_over
-from slurmft.launcher.shrink import smaller_layouts
+from slurmft.launcher.shrink import fit, relaunched, smaller_layouts
 from slurmft.launcher.slurm.job import Job
+from slurmft.launcher.slurm.pool import SlurmPool
 from slurmft.launcher.slurm.site import JobSite
-from slurmft.launcher.slurm.steps import SlurmAgents
+from slurmft.launcher.slurm.steps import SlurmAgents, network_options
 from slurmft.launcher.supervisor import Agents, Site, Supervisor, give_up
 from slurmft.report.console import Console
 from slurmft.system import files
@@ -68,6 +69,7 @@ def _run_here(
     config, (hosts, spread) = plan.config, _hosts(plan.config, job)
     bad_hosts = BadHosts(config, real_hosts=spread)
     site = JobSite(job, config, bad_hosts) if job else Terminal()
+    pool = SlurmPool(config, job, bad_hosts) if job and spread else None
     console, lease = Console(), Lease(plan.run)
     console.say(f"run directory: {plan.run.path}")
     try:
@@ -79,10 +81,9 @@ def _run_here(
             job.register(plan.run, bad_hosts.current())
         allocation = _allocate(plan, hosts, job, spread, bad_hosts.current())
         with echoing(plan.run.rank_log(0), stdout) if plan.script else nullcontext():
-            record = _launch(plan, allocation, lease, job, site, bad_hosts)
-            # The launch asked to be started again, with fewer replicas or with other keys.
+            record = _launch(plan, allocation, lease, job, site, bad_hosts, pool)
+            # The launch asked to be started again, with fewer or more replicas, or other keys.
             while record.state == "recovering":
-                lost = {h.id: h.reason for h in record.hosts.values() if h.state == "cordoned"}
                 with replan.renewing(lease):
                     changed = replan.with_requests(config, script, inbox.restarts(), planner)
                 if changed:
@@ -94,13 +95,17 @@ def _run_here(
                     bad_hosts = BadHosts(config, real_hosts=spread)
                     site = JobSite(job, config, bad_hosts) if job else Terminal()
                     allocation = _allocate(plan, hosts, job, spread, {})
-                allocation.excluded, allocation.requeued = lost, False
+                allocation = relaunched(allocation, record)
+                if not spread:  # On one machine, the keys say how many hosts there are.
+                    allocation.domains = arrange(hosts, config.cluster, {})
                 lease.advance()
-                record = _launch(plan, allocation, lease, job, site, bad_hosts)
+                record = _launch(plan, allocation, lease, job, site, bad_hosts, pool)
         if record.state == "completed":
             warm_start.release(plan.run)
         console.summarise(record, plan.run)
     finally:
+        if pool:
+            pool.close()
         lease.release()
     if isinstance(site, JobSite) and record.state == "requeued":
         try:
@@ -179,6 +184,10 @@ def _allocate(
     if job and spread:
         # The batch host comes last, to be a spare: it has the controller to run.
         allocation.domains = arrange(hosts, config.cluster, job.switches(), last=job.host)
+        if (size := job.segment()) > 1 and (blocks := job.switches(["BlockName"])):
+            allocation.hosts_per_segment = size
+            allocation.blocks = {host: blocks.get(host, "") for host in hosts}
+            allocation.domains = in_segments(allocation.domains, allocation.blocks, job.host)
         allocation.hosts_per_srun = math.ceil(len(hosts) / config.slurm.max_steps)
         allocation.batch_host = job.host
         unwanted = [host for host in hosts if host in bad]
@@ -188,20 +197,29 @@ def _allocate(
 
 
 def _launch(
-    plan: Plan, allocation: Allocation, lease: Lease, job: Job | None, site: Site, bad: BadHosts
+    plan: Plan,
+    allocation: Allocation,
+    lease: Lease,
+    job: Job | None,
+    site: Site,
+    bad: BadHosts,
+    pool: SlurmPool | None,
 ) -> RunRecord:
     run, config = plan.run, plan.config
-    usable = [host for host in allocation.domains if host not in allocation.excluded]
-    layouts = (config, *smaller_layouts(config, not plan.script))
-    fitted = next((layout for layout in layouts if node_count(layout) <= len(usable)), config)
+    fitted, allocation = fit([config, *smaller_layouts(config, not plan.script)], allocation)
+    usable = allocation.usable()
     agents: Agents = LocalAgents(run)
     ip = "127.0.0.1"
-    if job and allocation.hosts_per_srun:
-        agents = SlurmAgents(run, config.slurm, allocation, job)
+    if job and pool:
+        allocation.can_give_back = not pool.confinement
+        allocation.can_return = network_options(pool.settings) is not None
+        agents = SlurmAgents(run, config.slurm, allocation, job, pool)
         ip = own_ip(config.cluster.interface, job.other_address())
     files.when_writable(lambda: plan.write(fitted, allocation, ip))
     worth_starting = not allocation.requeue_reason and node_count(fitted) <= len(usable)
-    supervisor = Supervisor(run, lease, agents, site, bad, ip)
+    if pool:
+        pool.begin_launch(config, allocation, bad)
+    supervisor = Supervisor(run, lease, agents, site, bad, ip, pool)
     asyncio.run(supervisor.run("launch", usable if worth_starting else []))
     return read_record(run)
 

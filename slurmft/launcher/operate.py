@@ -1,6 +1,7 @@
 """An operator's actions, on a run that is live, waiting in the queue, or over."""
 
 import contextlib
+import ipaddress
 import math
 import os
 import time
@@ -24,6 +25,7 @@ from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.here import raise_if_failed, run_here
 from slurmft.launcher.prepare import prepare
 from slurmft.launcher.resume import carry_over
+from slurmft.launcher.slurm import extra_jobs
 from slurmft.launcher.slurm.job import Job
 from slurmft.protocol.overrides import Span
 from slurmft.report.locate import Target, find, find_run
@@ -32,6 +34,7 @@ from slurmft.system import scheduler
 
 POLL_SECONDS = 0.1
 ANSWER_SECONDS = 120.0
+MAX_ADDED_HOSTS = 1024
 
 
 def stop(name: str) -> dict[str, Any]:
@@ -158,6 +161,37 @@ def set_cordoned(name: str, host: str, cordoned: bool) -> str:
     elif run is None:
         raise InputError(f"job {target.job_id} ended without starting a run")
     return f"{host} {'will not' if cordoned else 'may'} be used when the run next starts"
+
+
+def add_spares(name: str, count: int) -> str:
+    """Submits a job whose nodes join the live run as spares, and returns its id."""
+    if not 1 <= count <= MAX_ADDED_HOSTS:
+        raise InputError(f"--add takes a count of nodes from 1 to {MAX_ADDED_HOSTS:,}")
+    target = find(name)
+    status, run = read_status(target), target.run
+    if run is None or not status["controller"] or status["state"] not in LIVE_STATES:
+        raise InputError(f"{name} is not running: its next job gets cluster.spares of its own")
+    allocation = read_json(run.allocation_file, Allocation)
+    if not allocation.hosts_per_srun:
+        raise InputError(f"{name} runs on one machine, and only a Slurm job can be given spares")
+    if not os.access(run.launch_file, os.R_OK):
+        raise InputError(f"{name} is another user's run, which your jobs cannot join")
+    if ipaddress.ip_address(run.launch().controller_ip).is_loopback:
+        raise InputError(f"{name} listens only on its own node: set cluster.interface")
+    if why := extra_jobs.confinement(scheduler.settings()):
+        raise InputError(f"another job's nodes cannot join this run: {why}")
+    config, job = _saved_config(run), Job(allocation.job_id)
+    held = [host for host, known in read_record(run).hosts.items() if known.state != "cordoned"]
+    unwanted = {*held, *BadHosts(config, real_hosts=True).current()}
+    try:
+        job_id = extra_jobs.submit(run, config, job, count, unwanted)
+    except scheduler.SlurmError as error:
+        raise InputError(f"no spares were added: {error}") from None
+    # Between two launches there is no controller, and the supervisor finds the job by itself.
+    if not _ask(target, requests.AddSpares()) and read_status(target)["state"] not in LIVE_STATES:
+        scheduler.call("scancel", job_id)
+        raise InputError(f"{name} has ended meanwhile, so job {job_id} was cancelled")
+    return job_id
 
 
 def inject(name: str, fault: str) -> str:

@@ -55,11 +55,27 @@ class Site(Protocol):
     async def is_reachable(self) -> bool: ...
 
 
+class Pool(Protocol):
+    """The extra jobs from which more hosts join the run."""
+
+    async def watch(self, post: Post) -> None: ...
+    def news(self) -> list[ev.FromSupervisor]: ...
+    def on_message(self, message: ev.ToSupervisor) -> None: ...
+    def on_ending(self) -> None: ...
+
+
 class Supervisor:
     """Owns the controller's process, the lease's renewals, and which hosts have an agent."""
 
     def __init__(
-        self, run: RunDir, lease: Lease, agents: Agents, site: Site, bad_hosts: BadHosts, ip: str
+        self,
+        run: RunDir,
+        lease: Lease,
+        agents: Agents,
+        site: Site,
+        bad_hosts: BadHosts,
+        ip: str,
+        pool: Pool | None = None,
     ) -> None:
         self._run = run
         self._lease = lease
@@ -67,6 +83,7 @@ class Supervisor:
         self._site = site
         self._bad_hosts = bad_hosts
         self._ip = ip
+        self._pool = pool
         self._channel: packets.Packets[ev.ToSupervisor] | None = None
         self._stops: list[ev.StopRequested] = []
         self._started: set[str] = set()  # the hosts that have been given an agent, until cordoned
@@ -83,6 +100,8 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal, number.name, False)
         self._spawn(self._site.watch(self._post))
+        if self._pool:
+            self._spawn(self._pool.watch(self._post))
         try:
             async with exporting(self._run):
                 await _first_of(self._keep_controller(mode, hosts), self._renew())
@@ -123,7 +142,8 @@ class Supervisor:
                 if host.state == "cordoned" and host.id in self._started:
                     self._on_message(ev.Cordoned(host))
                 elif host.state != "cordoned" and host.id not in self._started:
-                    self._on_message(ev.Readmitted(host.id))
+                    if not host.on_probation:
+                        self._on_message(ev.Readmitted(host.id))
                     readmitted.append(host.id)
             if readmitted and not record.exit_plan:
                 self._start_agents(readmitted)
@@ -152,8 +172,8 @@ class Supervisor:
         asyncio.get_running_loop().add_reader(ours, self._drain)
         for stop in self._stops:
             self._channel.send(stop)
-        for gone in self._gone.values():
-            self._post(gone)
+        for event in [*(self._pool.news() if self._pool else ()), *self._gone.values()]:
+            self._post(event)
         return controller
 
     async def _wait_for(self, controller: subprocess.Popen[bytes]) -> int:
@@ -185,6 +205,8 @@ class Supervisor:
     def _post(self, event: ev.FromSupervisor) -> None:
         if isinstance(event, ev.StopRequested) and event not in self._stops:
             self._stops.append(event)
+            if self._pool:
+                self._pool.on_ending()
         elif isinstance(event, ev.HostGone) and event.host in self._started:
             self._gone[event.host] = event
         with suppress(OSError):  # the next controller finds out for itself
@@ -203,6 +225,8 @@ class Supervisor:
 
     def _on_message(self, message: ev.ToSupervisor) -> None:
         self._begun, self._silent_seconds = True, 0.0
+        if self._pool:
+            self._pool.on_message(message)
         match message:
             case ev.Alive() if message.url != self._lease.url:
                 self._lease.url = message.url
@@ -214,7 +238,8 @@ class Supervisor:
                 self._gone.pop(message.host.id, None)
                 self._bad_hosts.note(message.host)
                 self._agents.retire(message.host.id)
-                self._spawn(self._site.on_cordoned(message.host))
+                if not (message.host.on_probation and message.host.probations):  # It has been told.
+                    self._spawn(self._site.on_cordoned(message.host))
             case ev.Readmitted():
                 self._bad_hosts.note_readmitted(message.host)
             case ev.CheckNetwork():

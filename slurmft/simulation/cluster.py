@@ -39,6 +39,10 @@ class Hardware:
     def take_for_repair(self, host: str, until: float) -> None:
         self._repaired_at.setdefault(host, until)
 
+    def call_off_repair(self, host: str) -> None:
+        """The host is back in the run, so nobody will mend what goes wrong with it now."""
+        self._repaired_at.pop(host, None)
+
     def finish_repairs(self, now: float) -> None:
         for host in [host for host, until in self._repaired_at.items() if until <= now]:
             for table in (self.slow, self.broken, self._repaired_at):

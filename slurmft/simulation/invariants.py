@@ -145,6 +145,10 @@ class Invariants:
                     g: ranks for g, ranks in self._ranks.items() if g <= entry.generation
                 }
                 self._started = (0,)
+            case entries.HostChanged(host=host) if host.on_probation and host.state != "cordoned":
+                require(host.node_rank is None, f"{host.id} got ranks while on probation")
+                named = (i for i in self._fold.incidents if host.id in i.hosts and host.probations)
+                require(all(i.kind != "sdc" for i in named), f"{host.id} was wrong, and came back")
             case entries.IncidentChanged(incident=incident) if incident.kind in self.was_ever:
                 innocent = set(incident.hosts) - self.was_ever[incident.kind]
                 require(not innocent, f"a sound host was blamed: {incident.summary}")

@@ -61,6 +61,9 @@ def settings(seed: int) -> Config:
         "assume.restart_seconds": pick([1, 4]),
         "simulate.slowdown": 0.5,
         "simulate.agent_start_seconds": 2,
+        "cluster.refill": pick(["false", "true"]),
+        "health.probation_seconds": pick([300, 1, 5]),
+        "assume.repair_hours": pick([24, 10 / 3600]),
     }
     return Config.load("demo", *(f"{key}={value}" for key, value in values.items()))
 
@@ -108,6 +111,10 @@ class Trial:
             self._clock.at(EPOCH + seconds, self._strike, rng.choice(self.kinds))
             self._calm_at = max(self._calm_at, EPOCH + seconds + 30)
         self._clock.at(self._calm_at, self._calm_down)
+        # The pool matters only after other faults, so its events come on top of any kinds.
+        pool = random.Random(f"pool {seed}")
+        for _ in range(pool.choice([0, 0, 2, 6])):
+            self._clock.at(pool.uniform(EPOCH, self._calm_at - 30), self._stir_pool, pool)
 
     def run(self) -> RunRecord:
         """Raises ViolationError."""
@@ -122,6 +129,19 @@ class Trial:
         if hosts and self._supervisor.in_job:
             self.say(f"FAULT {kind} on {(host := self._rng.choice(hosts))}")
             self._faults[kind](host)
+
+    def _stir_pool(self, rng: random.Random) -> None:
+        """A person adds spares, an extra job ends with or without notice, or sbatch fails."""
+        supervisor, chance = self._supervisor, rng.random()
+        if not supervisor.in_job:
+            return
+        if chance < 0.1:
+            supervisor.refuses_until = self._clock.now + rng.uniform(0, 30)
+        elif chance < 0.6 and supervisor.extra_jobs:
+            self.say(f"FAULT job {(job_id := rng.choice(list(supervisor.extra_jobs)))} ends")
+            supervisor.end_extra_job(job_id, rng.choice([0, 1, 20]))
+        else:
+            supervisor.add_spares(rng.randint(1, 2))
 
     def _calm_down(self) -> None:
         self._cluster.network.duplicate_chance, self._controller.dies_after_actions = 0.0, None

@@ -24,7 +24,11 @@ class SlurmError(Error):
 
 
 def call(
-    *command: str, tries: int = TRIES, timeout_seconds: float = TIMEOUT_SECONDS, accept: str = ""
+    *command: str,
+    tries: int = TRIES,
+    timeout_seconds: float = TIMEOUT_SECONDS,
+    accept: str = "",
+    cwd: str | None = None,
 ) -> str:
     """Returns what the command prints. A failure that matches `accept` counts as an answer."""
     for attempt in range(tries):
@@ -37,6 +41,7 @@ def call(
                 text=True,
                 errors="replace",
                 timeout=timeout_seconds,
+                cwd=cwd,
                 env=os.environ | {"SLURM_TIME_FORMAT": "%s"},
             )
         except OSError as error:

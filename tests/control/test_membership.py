@@ -52,6 +52,12 @@ class Script:
         for host in hosts:
             self.say(host, msg.Join(host, 1, msg.Address(host, 0), warm=True))
 
+    def bring(self, host):
+        """An extra job's host starts its agent, and passes its preflight."""
+        self.say(host, msg.Join(host, 1, msg.Address(host, 0)))
+        self.say(host, msg.Checked())
+        self.post(ev.Tick())
+
     def restart(self, hosts):
         self.say(hosts, msg.Halted(self.record.generation, [], 0))
         self.say(hosts, msg.Spawned(self.record.generation, {}))
@@ -69,8 +75,8 @@ def test_a_host_that_is_added_later_replaces_a_lost_one():
     script = training()
     script.join("c")
     assert script.actions[-1] == ev.Send("c", msg.Dismiss("this host is cordoned or unknown"))
-    script.post(ev.HostsAllocated({"b": "rack0", "c": "rack1"}))
-    script.join("c")
+    script.post(ev.HostsAllocated("7", {"b": "rack0", "c": "rack1"}))
+    script.bring("c")
     script.post(ev.Disconnected("b"))
     script.restart("ac")
     batches = [entry.domains for entry in script.entries() if isinstance(entry, HostsAdded)]
@@ -80,7 +86,8 @@ def test_a_host_that_is_added_later_replaces_a_lost_one():
 
 def test_added_hosts_outlast_the_controller_but_not_the_launch():
     script = training()
-    script.post(ev.HostsAllocated({"c": "rack1"}))
+    script.post(ev.HostsAllocated("7", {"c": "rack1"}))
+    script.bring("c")
     script.actions += script.new_machine().adopt(0)
     assert script.machine._state.hosts.spares() == ["c"]
     script.launch()
@@ -89,8 +96,8 @@ def test_added_hosts_outlast_the_controller_but_not_the_launch():
 
 def test_the_journal_alone_tells_a_new_controller_which_agents_to_expect():
     script = training()
-    script.post(ev.HostsAllocated({"c": "rack1", "d": "rack1"}))
-    script.join("c")  # It then dies with the controller, while d is still starting.
+    script.post(ev.HostsAllocated("7", {"c": "rack1", "d": "rack1"}))
+    script.bring("c")  # It then dies with the controller, while d is still starting.
     script.actions += script.new_machine().adopt(0)
     before = len(script.entries())
     script.join("ab")

@@ -11,13 +11,22 @@ from msgspec.structs import replace
 from slurmft.config.ranks import node_count, ranks_on_node
 from slurmft.control.context import Context
 from slurmft.control.decisions import Verdict
-from slurmft.control.events import Cordoned, Readmitted, Send
-from slurmft.control.hosts.placement import Allocation, Ring
+from slurmft.control.events import Cordoned, Draining, GiveBack, HostsExpected, Readmitted, Send
+from slurmft.control.hosts.placement import Allocation, Ring, fill_segments
 from slurmft.health.blame import without_numbers
 from slurmft.health.liveness import Liveness
-from slurmft.history.entries import AgentJoined, HostChanged, HostForgotten, HostRecord, HostsAdded
+from slurmft.history.entries import (
+    AgentJoined,
+    HostChanged,
+    HostForgotten,
+    HostRecord,
+    HostReleased,
+    HostsAdded,
+)
 from slurmft.protocol.messages import Address, Dismiss, Join
 
+MAX_PROBATIONS = 3  # Each waits twice as long as the one before.
+GIVE_BACK_SECONDS = 300.0  # how long a cordoned host is kept if there is no probation
 CAUSES_PER_HOUR = 4  # that may each reach the cap on cordons
 
 
@@ -38,6 +47,7 @@ class Membership:
         self.by_node_rank = {h.node_rank: h.id for h in hosts if h.node_rank is not None}
         self._cordoned_at = {h.id: h.cordoned_at for h in hosts if h.cordoned_at}
         self._benched: set[str] = set()  # spares that have just given up a node rank
+        self._displaced: set[str] = set()  # sound hosts whose segment has just moved
         self._lost_early: list[str] = []  # lost before any host had joined
         self._tolerated: set[str] = set()  # faulty hosts that had to stay
         self.any_joined = False
@@ -46,16 +56,21 @@ class Membership:
         self.addresses: dict[str, Address] = {}  # of the hosts that have joined
         self.warm: set[str] = set()  # the hosts that have passed their preflight
         self.draining: dict[str, tuple[str, bool]] = {}  # with why, and whether it is for good
+        self.leaving: set[str] = set()  # the hosts whose extra job ends, which is not their fault
+        self.expected = HostsExpected(0, False)
         self.allocation = allocation  # its hosts are replaced by the journal's
-        self.add(allocation.domains)
+        if not context.record.domains:
+            context.journal(HostsAdded(context.now, dict(allocation.domains)))
+        self._read_domains()
+        here = [self[host] for host in self.allocation.domains]
+        spares = [host for host in here if host.state == "spare"]
+        self._spares = {host.id for host in spares if not host.on_probation}
+        self.on_probation = {host.id: context.now for host in spares if host.on_probation}  # since
+        self.reviews = {host.id: host.review_at for host in here if host.review_at}  # when due
 
-    def add(self, domains: dict[str, str]) -> None:
-        """Takes a batch of hosts into the run. Those that it has already stay as they are."""
+    def _read_domains(self) -> None:
         record = self._context.record
-        if new := {host: domains[host] for host in domains if host not in record.domains}:
-            self._context.journal(HostsAdded(self._context.now, new))
         self.allocation = replace(self.allocation, domains=dict(record.domains))
-        self._spares = {host for host in record.domains if self[host].state == "spare"}
         self.size = len(record.domains.keys() - self.allocation.excluded.keys())
         self.cordon_limit = min(self._config.health.max_cordons_per_hour, max(3, self.size // 4))
 
@@ -83,12 +98,24 @@ class Membership:
         return dict(zip(self.by_node_rank.values(), ranks, strict=True))
 
     def spares(self) -> list[str]:
-        """Returns the spares in the order in which they are used: warm first, and benched last."""
-        positions = self.allocation.positions
+        """Returns the spares in the order of use: warm first, once cordoned later, benched last."""
+        positions, hosts = self.allocation.positions, self._hosts
         return sorted(
             self._spares - self.draining.keys(),
-            key=lambda host: (host in self._benched, host not in self.warm, positions[host]),
+            key=lambda h: (
+                h in self._benched,
+                h not in self.warm,
+                hosts[h].probations,
+                positions[h],
+            ),
         )
+
+    def newcomers(self) -> list[str]:
+        """The hosts on probation that have come with an extra job, and were never cordoned."""
+        return [host for host in self.on_probation if not self[host].probations]
+
+    def is_returning(self, host: str) -> bool:
+        return host in self.on_probation and bool(self[host].probations)
 
     def warm_spares(self) -> list[str]:
         return [host for host in self.spares() if host in self.warm]
@@ -102,6 +129,10 @@ class Membership:
     def is_full(self) -> bool:
         return len(self.by_node_rank) == len(self._ranks)
 
+    def shortfall(self) -> int:
+        """How many more hosts it would take to fill every node rank."""
+        return len(self._ranks) - self.usable_count()
+
     def usable_count(self) -> int:
         return len(self.by_node_rank) + len(self._spares) - len(self.draining)
 
@@ -113,7 +144,7 @@ class Membership:
         """The hosts that run ranks, or may hold shards that no other has."""
         needed = {
             *self.by_node_rank.values(),
-            *((self._benched | self.draining.keys()) & self.warm),
+            *((self._benched | self._displaced | self.draining.keys()) & self.warm),
         }
         if len(self.by_node_rank) <= self._config.checkpoint.peer_replicas and self.by_node_rank:
             needed |= self.ring().mirrors()
@@ -124,10 +155,14 @@ class Membership:
 
         Unrelated faults have a wider cap, which alone applies if no reason is given.
         """
+        if host in self.on_probation:  # The run loses nothing by turning it away.
+            return True
         since = self._context.now - 3600
         self._cordoned_at = {host: at for host, at in self._cordoned_at.items() if at > since}
         recent = {other: self[other].reason for other in self._cordoned_at if other in self._hosts}
-        recent |= {other: why for other, (why, _) in self.draining.items()}
+        recent |= {
+            other: why for other, (why, _) in self.draining.items() if other not in self.leaving
+        }
         alike = sum(_cause(*each) == _cause(host, reason) for each in recent.items())
         wider = CAUSES_PER_HOUR * self._config.health.max_cordons_per_hour
         return alike < self.cordon_limit and len(recent) < min(wider, max(3, self.size // 4))
@@ -153,7 +188,8 @@ class Membership:
         for host in self.allocation.domains:
             if self.is_member(host) and self[host].pid:
                 self.any_joined = True
-                self.warm.add(host)
+                if host not in self.on_probation:  # Its preflight may not be over.
+                    self.warm.add(host)
                 self.liveness.hear(host, self._context.now)
 
     def hear(self, host: str) -> None:
@@ -196,17 +232,30 @@ class Membership:
         for host, (reason, _) in self.draining.items():
             if self[host].node_rank is not None:
                 self.bench(host, reason)
+                self._context.act(Draining(host))
         missing = len(self._ranks) - len(self.by_node_rank)
         if not missing or len(spares := self.spares()) < missing:
             return
-        empty = sorted(range(len(self._ranks)) - self.by_node_rank.keys())
-        for node_rank, host in zip(empty, spares, strict=False):
+        for node_rank, host in self._choose(spares).items():
+            if sound := self.by_node_rank.get(node_rank):
+                self.bench(sound, "its segment has moved to another block")
+                self._benched.remove(sound)
+                self._displaced.add(sound)
             self.by_node_rank[node_rank] = host
             self._spares.remove(host)
             self._benched.discard(host)
             self._change(host, state="active", node_rank=node_rank, reason="takes over a node rank")
 
+    def _choose(self, spares: list[str]) -> dict[int, str]:
+        count, allocation = len(self._ranks), self.allocation
+        if not allocation.hosts_per_segment:
+            return dict(zip(sorted(range(count) - self.by_node_rank.keys()), spares, strict=False))
+        trusted = [host for host in spares if host not in self._benched]
+        chosen = fill_segments(self.by_node_rank, count, trusted, allocation)
+        return chosen or fill_segments(self.by_node_rank, count, spares, allocation)
+
     def cordon_drained(self, all_of_them: bool = False) -> None:
+        self._displaced.clear()
         for host, (reason, lasting) in list(self.draining.items()):
             if all_of_them or self[host].node_rank is None:
                 self.cordon(host, reason, lasting)
@@ -217,12 +266,24 @@ class Membership:
         drained = self.draining.pop(host, None)
         lasting |= bool(drained and drained[1])
         to_blame = self.may_cordon(host, reason) and bool(drained or not self.job_is_ending)
+        known, was_tested = self[host], self.on_probation.pop(host, None) is not None
+        if was_tested:  # A newcomer that never joined may have failed for its job's sake.
+            to_blame = known.exclusion != "none" or (to_blame and known.pid is not None)
+        to_blame &= host not in self.leaving
+        if was_tested and known.probations and not lasting:
+            reason = known.reason  # The first fault says more than the failed probation.
         if not self.any_joined:  # The agents' command may be what fails, and not the host.
             to_blame = False
             self._lost_early.append(host)
         exclusion = "lasting" if lasting else "expiring" if to_blame else "none"
-        if exclusion == "expiring":
+        if exclusion == "expiring" and not was_tested:
             self._cordoned_at[host] = now
+        seconds = self._config.health.probation_seconds or GIVE_BACK_SECONDS
+        if host in self.leaving or (was_tested and not known.probations):
+            seconds = 0.0
+        if host in self.allocation.domains:
+            is_over = known.probations >= MAX_PROBATIONS
+            self.reviews[host] = now + seconds * (1 if is_over else 2**known.probations)
         self._vacate(host)
         self.addresses.pop(host, None)
         self.liveness.forget(host)
@@ -236,6 +297,7 @@ class Membership:
             workers={},
             cordoned_at=self._cordoned_at.get(host),
             exclusion=exclusion,
+            review_at=self.reviews.get(host),
         )
         self._context.act(Send(host, Dismiss(reason)))
         self._context.act(Cordoned(self[host]))
@@ -244,12 +306,83 @@ class Membership:
         """Makes a cordoned host a spare, or forgets it if it is not in this allocation."""
         self._cordoned_at.pop(host, None)
         if host in self.allocation.domains:
-            self._spares.add(host)
-            self._change(
-                host, state="spare", reason=reason, pid=None, cordoned_at=None, exclusion="none"
-            )
+            self._make_spare(host, reason=reason, pid=None)
         else:
             self._context.journal(HostForgotten(self._context.now, host))
+            self._context.act(Readmitted(host, is_member=False))
+
+    # The pool. `policies/pool.py` draws the ways in and out.
+
+    def welcome(self, job_id: str, domains: dict[str, str]) -> list[str]:
+        """Puts an extra job's hosts on probation, and returns those that are new."""
+        now, new = self._context.now, {}
+        for host, domain in domains.items():
+            known = self._hosts.get(host)
+            if known and known.job_id == job_id and host in self.allocation.domains:
+                continue
+            if known and (
+                known.job_id == job_id or known.exclusion == "lasting" or self.is_member(host)
+            ):
+                self._context.act(GiveBack(host, job_id))
+            else:
+                new[host] = domain
+        if new:
+            self._context.journal(HostsAdded(now, new))
+            self._read_domains()
+        for host in new:
+            self.reviews.pop(host, None)
+            self.leaving.discard(host)
+            self.on_probation[host] = now
+            reason = f"came with job {job_id}, and is being tested"
+            row = HostRecord(id=host, state="spare", reason=reason, job_id=job_id)
+            self._context.journal(HostChanged(now, replace(row, on_probation=True)))
+        return list(new)
+
+    def on_checked(self, host: str) -> None:
+        self.warm.add(host)
+        if host in self.newcomers():
+            self._change(host, reason="has passed its preflight, and awaits an audit")
+
+    def begin_probation(self, host: str) -> None:
+        """The host stays excluded from later launches until it has passed."""
+        del self.reviews[host]
+        self.on_probation[host] = self._context.now
+        self._change(
+            host,
+            state="spare",
+            pid=None,
+            on_probation=True,
+            probations=self[host].probations + 1,
+            review_at=None,
+        )
+
+    def admit(self, host: str) -> None:
+        """A host comes back only once, so that one that flaps cannot keep stopping the run."""
+        del self.on_probation[host]
+        self._cordoned_at.pop(host, None)
+        probations = MAX_PROBATIONS if self[host].probations else 0
+        self._make_spare(host, reason="passed its probation", probations=probations)
+
+    def keep(self, host: str) -> None:
+        del self.reviews[host]
+        self._change(host, review_at=None)
+
+    def give_back(self, host: str, blameless: bool) -> None:
+        if blameless:
+            self._cordoned_at.pop(host, None)
+            self._change(host, reason="left with its job", cordoned_at=None, exclusion="none")
+            self._context.act(Readmitted(host, is_member=False))
+        self.reviews.pop(host, None)
+        self._change(host, review_at=None)
+        self._context.journal(HostReleased(self._context.now, host))
+        self._read_domains()
+        self._context.act(GiveBack(host, self[host].job_id))
+
+    def _make_spare(self, host: str, **changes: object) -> None:
+        self.reviews.pop(host, None)
+        self._spares.add(host)
+        cleared = {"cordoned_at": None, "exclusion": "none", "review_at": None}
+        self._change(host, state="spare", on_probation=False, **cleared, **changes)
         self._context.act(Readmitted(host))
 
     def _vacate(self, host: str) -> None:

@@ -125,7 +125,10 @@ class HostMonitor:
         for host in hosts:
             recent = [at for at in self._revivals.get(host, []) if at > now - REVIVAL_SECONDS]
             self._revivals[host] = [*recent, now]
-            if len(recent) >= limit:
+            known = self._context.record.hosts.get(host)
+            if not known or known.on_probation or host in self._hosts.leaving:
+                decisions.append(LoseHost(host, "lost its Slurm step", evidence))
+            elif len(recent) >= limit:
                 decisions.append(LoseHost(host, "lost its Slurm step again and again", evidence))
             elif self._disconnected_at.pop(host, since) > since or self._hosts.is_member(host):
                 revived.append(host)

@@ -6,7 +6,7 @@ group is inside a host, a pipeline is on one switch where it fits, and replicas 
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -23,11 +23,21 @@ class Allocation(Struct, kw_only=True, dict=True):
     # This many neighbours share a Slurm step. It is 0 on one machine.
     hosts_per_srun: int = field(default=0, name="hosts_per_step")
     min_hosts: int = 0  # with no spare but this many hosts, the run shrinks; 0 is never
+    grow_at_hosts: int = 0  # a shrunk run has a larger layout for this many hosts; 0 if it is whole
     job_id: str = ""
+    extra_jobs: dict[str, str] = {}  # for each host that came with another job, that job's id
+    can_return: bool = True  # whether a host that is started again could reach the others
+    can_give_back: bool = False  # whether bad hosts can be taken out of the job
+    # With --segment, this many consecutive node ranks share a block, such as an NVLink domain.
+    hosts_per_segment: int = 0
+    blocks: dict[str, str] = {}  # then each host's block
     batch_host: str = ""
     can_requeue: bool = False
     requeued: bool = False
     requeue_reason: str = ""  # why these hosts are not worth starting on, if they are not
+
+    def usable(self) -> list[str]:
+        return [host for host in self.domains if host not in self.excluded]
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -56,6 +66,40 @@ def arrange(
         domains = {host: switches.get(host, host) for host in hosts}
     order = {domain: index for index, domain in enumerate(dict.fromkeys(domains.values()))}
     return dict(sorted(domains.items(), key=lambda item: (item[0] == last, order[item[1]])))
+
+
+def in_segments(domains: dict[str, str], blocks: Mapping[str, str], last: str) -> dict[str, str]:
+    """Puts each block's hosts together and the block of `last` at the end, to split no segment."""
+    order = {block: i for i, block in enumerate(dict.fromkeys(map(blocks.get, domains)))}
+    order[blocks.get(last)] = len(order)
+    return dict(sorted(domains.items(), key=lambda item: order[blocks.get(item[0])]))
+
+
+def fill_segments(
+    by_node_rank: Mapping[int, str], count: int, spares: Sequence[str], allocation: Allocation
+) -> dict[int, str]:
+    """The spare for each node rank that is to get one. Empty if not all of them can be filled.
+
+    A segment stays inside one block. If its own block has too few spares, the whole segment moves
+    to a block that has enough, and its sound hosts become spares where they are.
+    """
+    size, blocks = allocation.hosts_per_segment, allocation.blocks
+    free = defaultdict[str | None, list[str]](list)
+    for host in spares:
+        free[blocks.get(host)].append(host)
+    chosen: dict[int, str] = {}
+    for first in sorted({n - n % size for n in range(count) if n not in by_node_rank}):
+        segment = range(first, min(first + size, count))
+        moving: Sequence[int] = [n for n in segment if n not in by_node_rank]
+        own = [free[blocks.get(by_node_rank[n])] for n in segment if n in by_node_rank]
+        if not (fitting := [hosts for hosts in own if len(hosts) >= len(moving)]):
+            moving = segment
+            fitting = [hosts for hosts in free.values() if len(hosts) >= len(segment)]
+        if not fitting:
+            return {}
+        hosts = min(fitting, key=len)
+        chosen |= {node_rank: hosts.pop(0) for node_rank in moving}
+    return chosen
 
 
 class Ring:

@@ -37,6 +37,8 @@ class HardwarePolicy(Component):
         if finding.action != "drain":
             self._context.note(host, finding.summary, finding.evidence)
             return None
+        if host in hosts.on_probation:
+            return DrainHost(verdict)
         self._faulty[finding.summary].add(host)
         count = len(self._faulty[finding.summary])
         everywhere = count > 1 and (count == hosts.size or count > hosts.cordon_limit)

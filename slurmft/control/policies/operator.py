@@ -3,11 +3,20 @@
 from slurmft.config.faults import parse_fault
 from slurmft.control import decisions
 from slurmft.control.decisions import Decision, Verdict
-from slurmft.control.events import Send
+from slurmft.control.events import FindExtraJobs, Send
 from slurmft.control.shared_state import Component
 from slurmft.errors import InputError
 from slurmft.history.record import check_rollback
-from slurmft.history.requests import Cordon, Inject, Request, Restart, Save, Stop, Uncordon
+from slurmft.history.requests import (
+    AddSpares,
+    Cordon,
+    Inject,
+    Request,
+    Restart,
+    Save,
+    Stop,
+    Uncordon,
+)
 from slurmft.protocol.messages import Drill
 
 Outcome = tuple[Decision | None, str]  # with the answer for the person, unless that comes later
@@ -31,6 +40,9 @@ class OperatorPolicy(Component):
                 return self._cordon(request.host)
             case Uncordon():
                 return self._uncordon(request.host)
+            case AddSpares():
+                self._context.act(FindExtraJobs())
+                return None, "the run will take the job's nodes when it starts"
             case Inject():
                 return None, self._inject(request.fault, training)
 
@@ -92,6 +104,8 @@ class OperatorPolicy(Component):
         return decisions.DrainHost(verdict, lasting=True), f"{host} is cordoned"
 
     def _uncordon(self, host: str) -> Outcome:
+        if host in self._hosts.on_probation:
+            raise InputError(f"{host} is being tested, and becomes a spare if it passes")
         if host not in self._record.hosts or self._hosts[host].state != "cordoned":
             raise InputError(f"{host} is not cordoned")
         readmit = decisions.ReadmitHosts([host], "was uncordoned by an operator")

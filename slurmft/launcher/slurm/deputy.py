@@ -1,14 +1,15 @@
-"""python -m slurmft.launcher.slurm.deputy RUN_DIR: stands by in case the batch host dies.
+"""python -m slurmft.launcher.slurm.deputy RUN_DIR JOB: stands by in case the batch host dies.
 
 Slurm would leave such a job running for ever, with no script. A deputy that sees the lease expire
 takes it, and runs a controller that has the agents save what they hold. Then it requeues the job.
+
+A deputy also outlives a supervisor that is killed, so it cancels the extra jobs that are queued.
 """
 
 import asyncio
 import logging
 import signal
 import sys
-import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ from slurmft.history.record import LIVE_STATES
 from slurmft.history.rundir import RunDir, read_json
 from slurmft.launcher.bad_hosts import BadHosts
 from slurmft.launcher.local import LocalAgents
+from slurmft.launcher.slurm import extra_jobs
 from slurmft.launcher.slurm.job import Job
 from slurmft.launcher.slurm.site import JobSite, fate
 from slurmft.launcher.supervisor import Supervisor, give_up
@@ -33,13 +35,15 @@ POLL_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 
-def wait_for_lease(run: RunDir, job: Job) -> Lease | None:
-    """Returns None once the launch that this deputy serves is over."""
+def wait_for_lease(run: RunDir, job: Job, extra_name: str) -> Lease | None:
+    """Returns None once the launch that this deputy serves is over. SIGTERM must be blocked."""
     # Silence is counted in looks at the lease, so that this host's own stalls do not add to it.
     secret, last, silent_seconds = run.launch().secret, None, 0.0
     while True:
-        time.sleep(POLL_SECONDS)
+        signalled = signal.sigtimedwait([signal.SIGTERM], POLL_SECONDS)
         try:
+            if signalled and fate(scheduler.show_job(job.id, tries=1), job.restarts) != "running":
+                extra_jobs.cancel(extra_name, only_queued=True)
             with files.no_retry():
                 current, epoch = holder(run), max(run.epochs(), default=0)
                 if run.launch().secret != secret:
@@ -79,7 +83,9 @@ def _is_lost(controller: Holder, silent_seconds: float) -> bool:
     return False
 
 
-def rescue(run: RunDir, job: Job, lease: Lease) -> None:
+def rescue(run: RunDir, job: Job, lease: Lease, extra_name: str) -> None:
+    """The extra jobs that run hold shards, and perhaps this deputy. They end after the run's."""
+    extra_jobs.cancel(extra_name, only_queued=True)
     launch = run.launch()
     config = Config.load(launch.config_file)
     bad_hosts = BadHosts(config, real_hosts=True)
@@ -108,8 +114,11 @@ if __name__ == "__main__":
     logging.basicConfig(format="slurmft: %(message)s")
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    directory, own_job = RunDir(sys.argv[1]), Job.current()
+    directory, own_job = RunDir(sys.argv[1]), Job(sys.argv[2])
     # Read the job now, so that a later requeue shows as a higher restart count.
-    assert own_job and own_job.at_start
-    if taken := wait_for_lease(directory, own_job):
-        rescue(directory, own_job, taken)
+    extras = extra_jobs.name(directory, own_job.id, own_job.restarts)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Now it stays pending.
+    taken = wait_for_lease(directory, own_job, extras)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    if taken:
+        rescue(directory, own_job, taken, extras)

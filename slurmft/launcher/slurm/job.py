@@ -100,9 +100,11 @@ class Job:
         return 0
 
     def other_address(self) -> str:
-        """The address of another node, from which this host learns which network leads there."""
-        other = next((host for host in self.hosts if host != self.host), None)
-        return scheduler.address(other)[0] if other else "127.0.0.1"
+        """The address of another node, from which this host learns which network leads there.
+
+        A job of one node gives its own, at which an extra job's nodes can reach it.
+        """
+        return scheduler.address(next((h for h in self.hosts if h != self.host), self.host))[0]
 
     def switches(self, kinds: Collection[str] = ("SwitchName", "BlockName")) -> dict[str, str]:
         """Each node's leaf switch or block, where the cluster has a topology."""
