@@ -78,3 +78,26 @@ def test_the_trainer_recovers_in_place_from_each_phase_of_a_step(new_run, layout
     assert [i["ranks"] for i in run.status()["incidents"]] == [[int(f[-1])] for f in faults]
     lives = [processes(run, rank) for rank in range(4)]
     assert sum(len(set(pids)) - 1 for pids in lives) <= len(faults) + 4
+
+
+def test_a_replicated_trainer_goes_through_every_fire_drill_in_place(new_run):
+    faults = ["forward:1:hang", "backward:2", "restoring:0:host", "reducing:3:hang"]
+    faults += ["building:1", "updating:0:hang"]
+    drills = ["slow:rank=0,step=12,factor=4", "nan:rank=0,step=52", "spike:rank=1,step=58"]
+    drills += ["flip:rank=1,step=71", "sdc:rank=3,step=77"]
+    keys = ("parallel.pp=1", "parallel.dp=4", "parallel.dp_replicas=2", "model.dropout=0.1")
+    keys += ("train.steps=80", "train.global_batch=8", "data.seq_len=32", *PATIENT)
+    keys += ("numerics.compare_every_steps=4", "checkpoint.keep_last=9")
+    hosts = ("cluster.ranks_per_host=2", "cluster.spares=3", "health.hang_seconds=5")
+    script = [SCRIPTS / "dying_trainer.py", *faults]
+    run = new_run(*keys, *hosts, f"faults={json.dumps(drills)}", script=script).start().finish()
+    status = run.status()
+    kinds = {"hang", "host_lost", "straggler", "nan", "loss_spike", "sdc"}
+    assert kinds <= {incident["kind"] for incident in status["incidents"]}
+    logs = "".join(log.read_text() for log in run.path.glob("logs/rank-*.log"))
+    in_place = set(re.findall(r"generation (\d+), pid \d+, in place", logs))
+    assert len(in_place) >= len(faults) + len(drills) - 3 and "cannot be kept" not in logs
+
+    skips = f"data.skip_batches={json.dumps(status['skipped_batches'])}"
+    unbroken = new_run(*keys, "cluster.ranks_per_host=4", skips).start().finish()
+    assert (run.history(), run.digest()) == (unbroken.history(), unbroken.digest())
