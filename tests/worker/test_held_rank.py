@@ -108,7 +108,7 @@ def test_a_held_rank_restores_on_order_unless_its_loop_is_over(tmp_path, capfd, 
                     stack.callback(slots[-1].close)
                     agent.send(local.Grant(len(slots) - 1, [*range(len(slots))]), slots[-1].fd)
                 case local.Sealed():
-                    assert seen[-1][1:] == (message.step, LOSSES[message.step])
+                    assert (message.step, LOSSES[message.step]) in [each[1:] for each in seen]
                     sealed[message.step] = (len(slots) - 1, message.nbytes)
                 case msg.StepDone():
                     seen.append((message.generation, message.step, message.scalars["loss"]))

@@ -15,6 +15,7 @@ import pytest
 
 from slurmft.agent import stacks
 from slurmft.health.hangs import Progress, RankState, blame
+from slurmft.worker import session
 from slurmft.worker.guards import introspection
 from tests.support import REPO, wait_for
 
@@ -144,3 +145,6 @@ def test_nccl_waits_are_read_from_the_flight_record():
     assert introspection._is_waiting(in_item, stuck)
     assert not introspection._is_waiting(in_item, [])
     assert not introspection._is_waiting(in_queue, stuck)
+    for_a_verdict = StackSummary.from_list([*in_queue, (session.__file__, 1, "end_step", "")])
+    assert introspection._is_waiting(for_a_verdict, stuck)
+    assert not introspection._is_waiting(for_a_verdict, [])

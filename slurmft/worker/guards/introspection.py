@@ -27,6 +27,7 @@ FLIGHT_RECORD_VERSION = 1
 
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _TORCH = os.path.dirname(torch.__file__) + "/"
+_WORKER = tuple(str(Path(__file__).parents[1] / name) for name in ("session.py", "slots.py"))
 
 Entry = dict[str, Any]  # one operation in a flight record
 
@@ -157,8 +158,10 @@ def _is_waiting(
     path = stack[0].filename
     if hangs.is_communication(frame.filename for frame in stack):
         return True
-    in_stdlib = path.startswith(_STDLIB) and "-packages/" not in path
-    if in_stdlib or path.startswith(_TORCH + "utils/data/"):
+    # The Worker waits for the GPU's last step by way of its own threads, and so on a lock.
+    callers = (frame.filename for frame in stack if not _is_stdlib(frame.filename))
+    is_locked = _is_stdlib(path) and not next(callers, "").startswith(_WORKER)
+    if is_locked or path.startswith(_TORCH + "utils/data/"):
         return False  # It waits for a lock, a queue or a socket, whatever else is in flight.
     if on_gpu or any(entry["profiling_name"].startswith("nccl") for entry in unfinished):
         return True
@@ -166,3 +169,7 @@ def _is_waiting(
         return True  # DDP waits like this at the end of the backward pass.
     # A `wait` with no frame of its own is native: the handle of an asynchronous operation.
     return ".wait(" in (stack[0].line or "")
+
+
+def _is_stdlib(path: str) -> bool:
+    return path.startswith(_STDLIB) and "-packages/" not in path
