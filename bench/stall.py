@@ -209,12 +209,13 @@ def deep_model(rounds: int, folder: Path) -> None:
     rows = json.loads(result.read_text())
     print_table(
         "32 FSDP2 layers and AdamW, 1,536 tensors, saved after every step, in ms",
-        ["between steps", "of it, CPU", "fence", "step"],
+        ["between steps", "of it, CPU", "fence", "update", "step"],
         rows,
     )
-    between, _, _, step = rows["slurmft Worker, lazy"]
+    between, _, _, update, step = rows["slurmft Worker, lazy"]
     at_most("the Worker between steps, ms", between, 2)
     at_most("the same, in percent of the step", 100 * between / step, 1)
+    print(f"Its hooks add {update - min(row[3] for row in rows.values()):.2f} ms to the update")
 
 
 def main() -> None:

@@ -66,14 +66,14 @@ class Training:
         after: Callable[[], object],
         settle: Callable[[], object] = lambda: None,
     ) -> list[float]:
-        """Medians: between steps (wall, CPU), the fence, and the step's own wall time."""
+        """Medians: between steps (wall, CPU), the fence, the update with its hooks, the step."""
         rows = []
         for _ in range(WARM_UPS + rounds):
             between, step, fenced = clocks(before), clocks(self.passes), clocks(fence)
             settle()
-            step += clocks(self.update)
+            step += (update := clocks(self.update))
             between += clocks(after)
-            rows.append([*between.tolist(), fenced[0].item(), step[0].item()])
+            rows.append([*between.tolist(), *(took[0].item() for took in (fenced, update, step))])
         return [statistics.median(column) for column in zip(*rows[WARM_UPS:], strict=True)]
 
     def with_worker(self, rounds: int) -> list[float]:

@@ -49,6 +49,7 @@ PYBIND11_MODULE(_copy, module) {
   module.def("populate", populate_buffer, "buffer"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "kind"_a);
   module.def("maybe_not_finite", maybe_not_finite, "tensors"_a, "kind"_a);
+  module.def("lane_sums", lane_sums, "tensors"_a, "kind"_a, "most_lanes"_a);
   module.def("descendants", descendants, "root"_a, "attribute"_a, "once"_a = false);
   module.def("entries", entries, "owners"_a, "attribute"_a);
   module.def("unwrap", unwrap, "items"_a, "kind"_a, "attribute"_a, "keep_others"_a = true);

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -127,6 +128,46 @@ inline py::list maybe_not_finite(const py::list& tensors, const py::type& kind) 
     if (!is_finite(item)) rest.append(item);
   }
   return rest;
+}
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+__attribute__((target_clones("avx2", "default")))
+#endif
+static void add_rows(const uint32_t* words, size_t count, uint32_t* __restrict sums, size_t lanes) {
+  for (const uint32_t* row = words; row < words + count; row += lanes) {
+    for (size_t lane = 0; lane < lanes; ++lane) sums[lane] += row[lane];
+  }
+}
+
+inline py::object lane_sums(const py::list& tensors, const py::type& kind, size_t most_lanes) {
+  constexpr int32_t kCpu = 1;
+  if (!most_lanes) throw py::value_error("most_lanes must be positive");
+  const Viewer viewer(kind);
+  std::vector<uint32_t> sums;
+  for (const py::handle item : tensors) {
+    DlTensor tensor{};
+    if (!viewer.view(item, tensor) || tensor.device_type != kCpu || !tensor.data) return py::none();
+    int64_t count = 1, span = 1;
+    for (int32_t dim = 0; dim < tensor.ndim; ++dim) {
+      count *= tensor.shape[dim];
+      span += (tensor.shape[dim] - 1) * tensor.strides[dim];
+    }
+    const auto* data = static_cast<const uint8_t*>(tensor.data) + tensor.byte_offset;
+    const size_t size = count * tensor.bits * tensor.lanes / 8;
+    if (span != count || !size) return py::none();
+    const bool is_whole = size % 4 == 0 && reinterpret_cast<uintptr_t>(data) % 4 == 0;
+    const size_t words = is_whole ? size / 4 : size, lanes = std::gcd(words, most_lanes);
+    sums.resize(sums.size() + lanes);
+    uint32_t* const own = sums.data() + sums.size() - lanes;
+    std::optional<WithoutGil> released;
+    if (size >= (4 << 20)) released.emplace();
+    if (is_whole) {
+      add_rows(reinterpret_cast<const uint32_t*>(data), words, own, lanes);
+    } else {
+      for (size_t at = 0; at < words; ++at) own[at % lanes] += data[at];
+    }
+  }
+  return py::bytearray(reinterpret_cast<const char*>(sums.data()), 4 * sums.size());
 }
 
 }  // namespace slurmft

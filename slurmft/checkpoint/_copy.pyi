@@ -36,6 +36,14 @@ def maybe_not_finite(tensors: list[Any], kind: type) -> list[Any]:
     `kind` is as for `fingerprint`. No tensor's storage may have been freed.
     """
 
+def lane_sums(tensors: list[Any], kind: type, most_lanes: int) -> bytearray | None:
+    """Each tensor's memory as rows of integers, and the u32 sum of each column, one after another.
+
+    The integers have four bytes if the size and address allow, or else one. A row has the greatest
+    common divisor of their number and `most_lanes`. None unless all are dense and on the CPU.
+    `kind` and the storages are as for `maybe_not_finite`.
+    """
+
 def entries(owners: list[Any], attribute: str) -> tuple[list[Any], tuple[tuple[Any, ...], bytes]]:
     """The values, other than None, in the mapping that each owner has as `attribute`.
 

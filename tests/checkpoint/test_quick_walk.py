@@ -12,6 +12,7 @@ from slurmft.checkpoint import _copy
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.layout import MANY_TINY, Layout, Sources
 from slurmft.errors import InputError
+from slurmft.worker.guards.state_check import LANES, _lanes
 from tests.worker.test_nans import not_finite
 
 
@@ -124,3 +125,18 @@ def test_the_finite_check_reads_just_the_elements_of_trained_parameters():
     del model["strided"], model["sparse"]
     model["frozen"].requires_grad_()
     assert not_finite(state, {}) == "a parameter"
+
+
+def test_lane_sums_are_those_that_torch_takes_on_a_gpu():
+    memory = torch.randint(256, [1 << 16], generator=torch.manual_seed(0), dtype=torch.uint8)
+    tensors = [
+        memory.view(dtype)[start : start + size]
+        for dtype in (torch.uint8, torch.bfloat16, torch.float32, torch.complex64)
+        for start in (0, 1, 2)
+        for size in (2, 3, 96, 128, 4096)
+    ]
+    tensors.append(torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
+    found = torch.frombuffer(_copy.lane_sums(tensors, torch.Tensor, LANES), dtype=torch.int32)
+    assert found.equal(torch.cat([_lanes(t).sum(0, dtype=torch.int32) for t in tensors]))
+    for odd in (memory[::2], memory[:1].expand(1 << 30), memory[:0], torch.eye(2).to_sparse()):
+        assert _copy.lane_sums([odd], torch.Tensor, LANES) is None

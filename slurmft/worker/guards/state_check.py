@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, chain
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from slurmft.checkpoint._copy import unwrap
+from slurmft.checkpoint._copy import lane_sums, unwrap
 from slurmft.torch_private import required
 from slurmft.worker.blocks import models_in, values_in
 from slurmft.worker.guards.readback import start_copy
@@ -145,16 +146,22 @@ class StateCheck:
             places = [n for n, part in enumerate(parts) if _is_readable(part, parts[0].device)]
             views = [_lanes(parts[n]) for n in places]
             ends = list(accumulate(view.shape[1] for view in views))
-            is_small = sum(view.nbytes for view in views) <= KEPT_BYTES
+            is_small = (
+                any(v.is_cuda for v in views) and sum(view.nbytes for view in views) <= KEPT_BYTES
+            )
             watch.layout = layout = _Layout(
                 addresses, sizes, places, ends, views if is_small else None
             )
         if not layout.places:
             return None
-        views = layout.views or [_lanes(parts[n]) for n in layout.places]
+        whole, summed = (list(map(each.__getitem__, layout.places)) for each in (held, parts))
         # A DTensor and its local tensor each count their own changes.
-        versions = [required.version(held[n]) + required.version(parts[n]) for n in layout.places]
-        values = torch.cat([view.sum(0, dtype=torch.int32) for view in views])
+        versions = list(map(add, map(required.version, whole), map(required.version, summed)))
+        if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES)):
+            values = torch.frombuffer(sums, dtype=torch.int32)
+        else:
+            views = layout.views or list(map(_lanes, summed))
+            values = torch.cat([view.sum(0, dtype=torch.int32) for view in views])
         return _Sums(self._step, layout, versions, values)
 
     def _judge(
@@ -210,6 +217,6 @@ def _is_readable(tensor: Tensor, device: torch.device) -> bool:
 def _lanes(tensor: Tensor) -> Tensor:
     """Its bits, as rows of integers."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    is_whole = not (tensor.nbytes % 4 or tensor.storage_offset() * tensor.itemsize % 4)
+    is_whole = not (tensor.nbytes % 4 or tensor.data_ptr() % 4)
     words = flat.view(torch.int32 if is_whole else torch.uint8)
     return words.view(-1, math.gcd(len(words), LANES))
