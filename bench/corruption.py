@@ -48,7 +48,7 @@ LAYOUTS = {
     "dp3, replicas, bf16": ("pp=1 dp=3 dp_replicas=3", "bf16", False),
     "tp2 pp2 dp2, FSDP, fp32": ("tp=2 pp=2 dp=2", "fp32", False),
 }
-CUT_PRODUCT_BYTES, CUT_FLOOR = 2048, 1e5
+CUT_PRODUCT_BYTES, CUT_FLOOR = 2048, 1.5e5
 FLIP, SMALL = "a flipped bit in the state", "products of small values only"
 PRODUCTS = ("all products", "one form of product", "1 product in 20")
 # Each kind of fault, and for how many steps it lasts. 0 is a single product.
@@ -477,7 +477,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--only", choices=["detection", "cost"], help="run one half")
-    parser.add_argument("--trials", type=positive, default=126, help="corruptions")
+    parser.add_argument("--trials", type=positive, default=84, help="corruptions")
     parser.add_argument("--seed", type=int, default=0, help="of the corruptions")
     for name, default, meaning in (
         ("step-seconds", 6, "assumed"),

@@ -23,9 +23,9 @@ class Hardware:
     def __init__(self) -> None:
         self.slow: dict[str, float] = {}  # the share by which each host's steps are longer
         self.wrong: set[str] = set()
-        # Where a wrong host errs: also in a product whose answer is known, or only in training's
-        # at their full size, or only on values that the kernel test does not have.
-        self.shows_in: Literal["any product", "training's products", "audits"]
+        # Where a wrong host errs: in any product; only in training's, at their full size; only in
+        # those and not on whole numbers; or only on values that no self-test has.
+        self.shows_in: Literal["any product", "training's products", "some values", "audits"]
         self.shows_in = "training's products"
         self.making_nans: set[str] = set()
         self.broken: dict[str, Finding] = {}  # what each host's probes and preflight find

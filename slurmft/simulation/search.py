@@ -100,6 +100,8 @@ class Trial:
         }
         self.kinds = rng.sample(sorted(self._faults), rng.randint(1, 6))
         world.cluster.hardware.shows_in = "training's products" if seed % 2 else "any product"
+        if seed % 4 == 3 and not world.config.cluster.min_dp:  # Only a second host can see this.
+            world.cluster.hardware.shows_in = "some values"
         world.cluster.is_reentrant = seed % 3 != 0
         world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
         self.say: Callable[[str], None] = lambda line: None

@@ -273,8 +273,10 @@ class Worker:
         wrong, period = self._wrong_hosts(), self.job.timings.test_period_steps
         if not wrong or not self._is_tested():
             return None
-        if self._cluster.hardware.shows_in == "any product":
+        if (shows_in := self._cluster.hardware.shows_in) == "any product":
             return wrong[0], step - 1
+        if shows_in == "training's products" and step == self._first_test():
+            return wrong[0], max(0, step - period)
         changed = [host for host in wrong if host not in self._first_answers]
         is_repeated = step > self._first_test() and step % period == 0
         return (changed[0], step - period) if changed and is_repeated else None

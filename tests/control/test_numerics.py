@@ -230,7 +230,7 @@ def test_a_stop_saves_at_once_and_does_not_wait_for_ever_for_its_audits():
 
 @pytest.mark.parametrize("moves", range(0, 120, 12))
 @pytest.mark.parametrize("how", ["closed", "silent", "job killed"])
-@pytest.mark.parametrize("shows_in", ["any product", "training's products"])
+@pytest.mark.parametrize("shows_in", ["any product", "some values"])
 def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(shows_in, how, moves):
     world = Scenario("train.steps=25", seed=moves)
     world.hardware.shows_in = shows_in

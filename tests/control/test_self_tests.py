@@ -11,7 +11,7 @@ from tests.control.scenario import Scenario
 
 def scenario(*settings, **options):
     world = Scenario(*settings, **options)
-    world.hardware.shows_in = "training's products"
+    world.hardware.shows_in = "some values"
     return world
 
 

@@ -11,6 +11,7 @@ from slurmft.agent.snapshot_cache import SnapshotCache
 from slurmft.control import launch_journal
 from slurmft.control.events import Reconcile
 from slurmft.control.machine import Machine
+from slurmft.control.policies.self_tests import SelfTestPolicy
 from slurmft.control.snapshots.inventory import Inventory
 from slurmft.control.snapshots.reconciler import Reconciler
 from slurmft.control.snapshots.saves import Saves
@@ -105,11 +106,13 @@ def test_a_planted_bug_is_found(monkeypatch, owner, name, bug, found):
             Trial(seed).run()
 
 
-@pytest.mark.parametrize("part", ["_self_test", "_answer"])
-def test_without_the_self_test_a_wrong_host_is_found_to_leave_its_work_behind(monkeypatch, part):
-    monkeypatch.setattr(Worker, part, lambda self, step: None)
+@pytest.mark.parametrize(("owner", "name"), [(Worker, "_self_test"), (SelfTestPolicy, "judge")])
+def test_without_the_self_test_or_its_vote_a_wrong_host_leaves_work_behind(
+    monkeypatch, owner, name
+):
+    monkeypatch.setattr(owner, name, lambda self, step: ())
     with pytest.raises(ViolationError, match="a wrong host's work"):
-        for trial in map(Trial, range(10 * SEEDS)):
+        for trial in map(Trial, range(3, 40 * SEEDS, 4)):
             if "wrong" in trial.kinds:
                 trial.run()
 

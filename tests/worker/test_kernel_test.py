@@ -52,14 +52,17 @@ def test_a_fault_in_any_one_form_fails_the_next_test_though_known_products_pass(
     with faulty(when=lambda *operands: form_of(operands) == struck):
         assert SelfTest(torch.device("cpu")).count_wrong() == 0
         assert test.run(1, 3)().failure.clean_step == 2
+    new = learn(train)
+    with faulty(when=lambda *operands: [o.shape for o in operands] == [s for s, _ in struck]):
+        assert new.run(2, 8)().failure.clean_step == 7, "a new process has no answer to go by"
 
 
-def test_processes_agree_unless_one_is_wrong_from_its_start():
+def test_processes_agree_unless_one_errs_on_some_values_from_its_start():
     sound = learn(train).run(1, 1)().new
     survivor = learn(train)
     assert survivor.run(7, 31)() == (None, sound, 30)
     assert survivor.run(8, 32)() == (None, sound, None), "a new generation is told again"
-    with faulty():
+    with faulty(when=lambda *operands: operands[-1].frac().any()):  # Known answers are whole.
         wrong = learn(train).run(1, 1)().new
     assert dict(wrong).keys() == dict(sound).keys() and not set(wrong) & set(sound)
 
@@ -103,11 +106,22 @@ def test_odd_products_repeat_and_leave_the_generators_alone(device, is_cut, requ
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_known_answers_are_exact_at_any_precision(device, precision):
+    left, right = torch.randn(2, 300, 300, device=device)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert not learn(lambda: left @ right, device).run(1, 1)().failure
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_kernel_that_never_repeats_is_left_out():
     test, bits = learn(train), iter(range(10**6))
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
-        library.impl("addmm", lambda bias, a, b, **_: a @ b + next(bits), "CPU")
+        library.impl("addmm", lambda bias, a, b, **_: a @ b + (a @ b).frac() * next(bits), "CPU")
     try:
         results = [test.run(1, step)() for step in (1, 2, 3)]
     finally:

@@ -2,8 +2,9 @@
 
 A fault may show in only one kernel, or only on values with full mantissas, and so pass the known
 products. Here each form of product that training uses gets the same random operands at every step
-and on every host. Its answer must be what it was the first time, and the controller holds that
-first answer against other hosts'.
+and on every host. Its answer must be what it was the first time. That first answer is vouched for
+twice: the form must then also get a known answer right, and the controller compares it with other
+hosts'.
 
 Forms that cost too much are cut down, which keeps their operator, types, transposes and settings.
 The library may choose another kernel for those, so they also run whole, every so many steps.
@@ -26,7 +27,7 @@ from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import checksum, digest
 from slurmft.worker.guards.product import is_plain, span
 from slurmft.worker.guards.readback import start_copy
-from slurmft.worker.guards.self_test import steps_unseen
+from slurmft.worker.guards.self_test import MAX_STEPS_UNSEEN, steps_unseen
 
 MAX_FORMS = 32  # those that take the most of a step
 FLOPS_PER_BYTE = {"cpu": 8, "cuda": 250}  # what moving a byte costs, in FLOPs
@@ -107,6 +108,7 @@ class _Test(NamedTuple):
     key: int
     form: Form
     operands: list[Tensor] | None  # None for a large form, whose operands are made each time
+    is_known: bool = False  # It counts the wrong elements of a product whose answer is known.
 
 
 class KernelTest:
@@ -152,7 +154,8 @@ class KernelTest:
         self._runs += 1
         tests = self._each_step + self._whole if step % self.period == 0 else self._each_step
         # A first answer counts only if it comes twice: some kernel may not repeat on any chip.
-        tests = tests + [test for test in tests if test.key not in self._answers]
+        new = [test for test in tests if test.key not in self._answers]
+        tests = [*tests, *new, *(test._replace(is_known=True) for test in new)]
         return functools.partial(self._judge, generation, step, self._compute(tests))
 
     def _learn(self) -> None:
@@ -196,6 +199,8 @@ class KernelTest:
 
     def _answer(self, test: _Test) -> Any:
         form = test.form
+        if test.is_known:
+            return _count_wrong(form, self._device)
         operands = test.operands or _operands(form, _values(form.dtype, self._device, form.length))
         output = getattr(torch, form.operator)(*operands, **form.scalars)
         if output.is_cuda:
@@ -207,7 +212,7 @@ class KernelTest:
     ) -> Result:
         once: dict[int, int] = {}
         for test, answer in wait():
-            if (expected := self._answers.get(test.key)) is None:
+            if (expected := self._expected(test)) is None:
                 if once.get(test.key) == answer:
                     self._answers[test.key] = answer
                 once[test.key] = answer
@@ -222,14 +227,21 @@ class KernelTest:
             return Result(None, new, None)
         return Result(None, new, max(0, step - max(periods.values())))
 
+    def _expected(self, test: _Test) -> int | None:
+        return 0 if test.is_known else self._answers.get(test.key)
+
     def _diagnose(self, failed: _Test, step: int) -> Failure:
-        tests, period = (self._each_step, 1) if failed.operands else ([failed], self.period)
+        tests = self._each_step if failed.operands and not failed.is_known else [failed]
+        period = 1 if failed.operands else self.period
+        if failed.is_known and failed.key not in self._untried:  # It may have been in use for long.
+            period = max(period, MAX_STEPS_UNSEEN)
 
         def fails() -> bool:
             answers = self._compute(tests)()
-            return any(self._answers.get(test.key, answer) != answer for test, answer in answers)
+            return any(self._expected(test) not in (None, answer) for test, answer in answers)
 
-        what = f"got another answer than before for one of training's products ({failed.form})"
+        got = "a wrong answer" if failed.is_known else "another answer than before"
+        what = f"got {got} for one of training's forms of product ({failed.form})"
         return Failure(what, max(0, step - steps_unseen(fails, period)))
 
 
@@ -244,6 +256,22 @@ def _tile(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _values(dtype: torch.dtype, device: torch.device, length: int) -> Tensor:
     return _tile(dtype, device).repeat(math.ceil(length / TILE))
+
+
+def _count_wrong(form: Form, device: torch.device) -> Tensor:
+    """Each row on the left picks one row of small integers, which is exact at any precision."""
+    *biases, left, right = form.operands
+    like: dict[str, Any] = {"dtype": form.dtype, "device": device}
+    integers = (_tile(form.dtype, device).abs() * 25).round().clamp(1, 127)
+    rows = integers.repeat(math.ceil(span(*right) / TILE)).as_strided(*right)
+    picker = torch.zeros(span(*left), **like).as_strided(*left)
+    if 0 in left.strides:  # Broadcast rows could not differ.
+        picker = torch.zeros(left.shape, **like)
+    picks = torch.arange(left.shape[-2], device=device) * TILE % left.shape[-1]
+    picker.scatter_(-1, picks.unsqueeze(1).expand(*left.shape[:-1], 1), 1)
+    zeros = [torch.zeros(span(*bias), **like).as_strided(*bias) for bias in biases]
+    output = getattr(torch, form.operator)(*zeros, picker, rows)
+    return torch.count_nonzero(output != rows.index_select(-2, picks))
 
 
 def _operands(form: Form, values: Tensor) -> list[Tensor]:

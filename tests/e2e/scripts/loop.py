@@ -3,7 +3,7 @@
 hold-N    step N waits, before any work, until the file is gone (and says so with at-N)
 crash-N   rank 1 raises in step N
 nan-N     rank 1's batch is NaN in step N, once
-wrong-H-N from step N on, host H errs in one form of product of the backward pass
+wrong-H-N from step N on, host H errs in one form of product, and not on whole numbers
 """
 
 import os
@@ -41,7 +41,7 @@ try:
                 raise ZeroDivisionError("a bug of \x1b[31mthe user's")
             host = os.environ.get("SLURMFT_HOST")
             if any((folder / f"wrong-{host}-{first}").exists() for first in (1, step)):
-                corrupt_products(when=lambda *operands: operands[0].shape == (512, 4))
+                corrupt_products(when=lambda a, b, *_: a.shape == (512, 4) and b.frac().any())
             batch = torch.randn(4, 8) + random.random() + worker.batch_index / 30
             if rank == 1 and (folder / f"nan-{step}").exists():
                 (folder / f"nan-{step}").unlink()
