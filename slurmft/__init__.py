@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from slurmft.adapters.protection import protect
     from slurmft.checkpoint.checkpointer import Checkpointer
     from slurmft.config import Config
     from slurmft.data.loader import DataLoader
@@ -27,6 +28,7 @@ __all__ = [
     "Worker",
     "in_place",
     "launch",
+    "protect",
     "restart",
 ]
 
@@ -39,6 +41,7 @@ _MODULES = {
     "Worker": "slurmft.worker.worker",
     "in_place": "slurmft.worker.reentry",
     "launch": "slurmft.launcher.api",
+    "protect": "slurmft.adapters.protection",
     "restart": "slurmft.launcher.api",
 }
 

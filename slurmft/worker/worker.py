@@ -42,6 +42,7 @@ class Worker:
     _session: Session | StandaloneSession  # from the first entry on
 
     def __init__(self, state: dict[str, Any], *, lazy: bool = False) -> None:
+        loaders.adopt(state)  # A framework may begin to iterate its loader before the entry.
         self._state = state
         self._lazy = lazy
         self._entered = False

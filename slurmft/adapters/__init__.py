@@ -1,0 +1,1 @@
+"""One file for each framework. None is imported until a script uses its framework."""
