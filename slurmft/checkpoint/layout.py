@@ -124,9 +124,8 @@ class Layout:
                 tensor, box = walk.tensors[i], boxes[i]
                 assert box is not None
                 kind = dtype_name(held[i].dtype), held[i].itemsize, tuple(tensor.shape)
-                entries.append(
-                    Entry(walk.keys[i], *kind, tensors.is_distributed(tensor), *box, end)
-                )
+                is_part = tensors.is_distributed(tensor) or type(tensor) is tensors.Piece
+                entries.append(Entry(walk.keys[i], *kind, is_part, *box, end))
                 offsets.append(end - start)
                 end = _round_up(end + held[i].nbytes, ALIGN_BYTES)
             sizes = [held[i].nbytes for i in indices]

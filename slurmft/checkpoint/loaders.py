@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
+from slurmft.checkpoint import foreign
 from slurmft.checkpoint.replay.cursor import END, Record, Start, has_own_state, parts_of
 from slurmft.checkpoint.replay.frozen import Frozen, freeze, thaw
 from slurmft.checkpoint.replay.saving import SavedCursor
@@ -56,13 +57,13 @@ def places() -> list[tuple[int, int]]:
 
 def state_dict(owner: Any) -> Any:
     """`owner.state_dict()`, for any object."""
-    return (_cursor(owner) if is_loader(owner) else owner).state_dict()
+    return _cursor(owner).state_dict() if is_loader(owner) else foreign.state_dict(owner)
 
 
 def load_state_dict(owner: Any, state: Any) -> None:
     """`owner.load_state_dict(state)`, for any object."""
     if not is_loader(owner):
-        owner.load_state_dict(state)
+        foreign.load_state_dict(owner, state)
         return
     cursor = _cursor(owner)
     _unguard_set_epoch(cursor)

@@ -218,9 +218,9 @@ class Match:
         held = dict(walk.leaves(key, current))
         self._sharded += filter(tensors.is_distributed, held.values())
         # Pipeline stages have different outlines, and each knows its own.
-        if (self.warm_start and owner is None) or (
-            key + "/" in self.saved.differing and not walk.is_plain(current)
-        ):
+        is_recut = self.saved.boxes is None and tensors.Piece in map(type, held.values())
+        is_own = is_recut or (key + "/" in self.saved.differing and not walk.is_plain(current))
+        if is_own or (self.warm_start and owner is None):
             shape = outline(current)
         elif (shape := self.value(key + "/")) is ABSENT:
             return current

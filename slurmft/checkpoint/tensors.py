@@ -14,6 +14,20 @@ from slurmft.torch_private import required
 ORDINARY = frozenset({Tensor, nn.Parameter})
 
 
+class Piece(Tensor):
+    """Stands for a whole tensor, of which this rank has one box. It has no memory of its own."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # That is, none.
+    local: Tensor
+    box: Box
+
+    @staticmethod
+    def of(local: Tensor, shape: Sequence[int], box: Box) -> "Piece":
+        piece = torch.empty(shape, dtype=local.dtype, device="meta").as_subclass(Piece)
+        piece.local, piece.box = local, box
+        return piece
+
+
 def dtensor_type() -> type | None:
     # The import takes most of a second, and no DTensor exists until the script has made it.
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
@@ -27,6 +41,8 @@ def local(tensor: Any, key: str) -> Tensor:
     """The ordinary tensor that holds this rank's elements."""
     if is_distributed(tensor):
         return local(required.local_tensor(tensor), key)
+    if type(tensor) is Piece:
+        return local(tensor.local, key)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         if hasattr(tensor, "trigger_wait"):  # The result of a collective.
             return local(tensor.trigger_wait(), key)
@@ -93,7 +109,7 @@ def stream(device: int) -> int:
 def box(tensor: Any, key: str) -> Box | None:
     """The part of the global tensor that is on this rank. None outside a DTensor's mesh."""
     if not is_distributed(tensor):
-        return Box.whole(tensor.shape)
+        return tensor.box if type(tensor) is Piece else Box.whole(tensor.shape)
     found = cut(tensor.shape, tensor.device_mesh, tensor.placements, key)
     held = required.local_tensor(tensor)
     if found and found.shape != held.shape and (found.volume or held.numel()):

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import loaders, values
+from slurmft.checkpoint import foreign, loaders, values
 from slurmft.checkpoint._copy import descendants, entries
 from slurmft.checkpoint.rng import GENERATORS
 from slurmft.checkpoint.tensors import ORDINARY, is_distributed
@@ -80,7 +80,7 @@ def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
 
 def is_stateful(value: Any) -> bool:
     has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_state or loaders.is_loader(value)
+    return has_state or loaders.is_loader(value) or foreign.is_sharded(value)
 
 
 def is_plain(value: Any) -> bool:
@@ -294,7 +294,7 @@ class Walk(ABC):
     def item(self, key: str, container: Any, name: Any, item: Any) -> None:
         if isinstance(item, Tensor):
             self.own([key], [item], BY_SIZE)
-        elif isinstance(item, nn.Module):
+        elif isinstance(item, nn.Module) and not foreign.adapter_of(type(item)):
             self.modules[key] = module = _unwrapped(item)
             self.kinds[key] = nn.Module  # Sharding changes a module's class.
             self.module(key, module, *self._members(key, module))

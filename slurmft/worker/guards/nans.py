@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
+from slurmft.checkpoint import foreign
 from slurmft.checkpoint._copy import descendants, entries, maybe_not_finite, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.torch_private import optional, required
@@ -39,7 +40,7 @@ def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[st
 
     Under a GradScaler an overflow is ordinary, and only the parameters count.
     """
-    scaled = any(isinstance(v, torch.amp.GradScaler) and v.is_enabled() for v in values_in(state))
+    scaled = any(map(_scales_loss, values_in(state)))
     named = () if scaled else (("loss", "the loss"), ("grad_norm", "the gradient norm"))
     found = {words: scalars[name] for name, words in named if name in scalars}
     if trained := _local(_unproven(list(models_in(state)))):
@@ -48,6 +49,12 @@ def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[st
         parts = ([w for w in trained if w.is_cpu == on_cpu] for on_cpu in (True, False))
         found["a parameter"] = sum(0 * get_total_norm(part, math.inf) for part in parts if part)
     return found
+
+
+def _scales_loss(value: Any) -> bool:
+    if adapter := foreign.adapter_of(type(value)):
+        return bool(adapter.scales_loss(value))
+    return isinstance(value, torch.amp.GradScaler) and value.is_enabled()
 
 
 def first_not_finite(suspects: Mapping[str, float]) -> str:
@@ -129,6 +136,8 @@ def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:
             group["lr"] = rate
 
     for value in values_in(state):
+        if adapter := foreign.adapter_of(type(value)):
+            value = adapter.optimizer(value)
         if isinstance(value, torch.optim.Optimizer):
             hooks.enter_context(value.register_step_pre_hook(before))
             hooks.enter_context(value.register_step_post_hook(after))
