@@ -21,6 +21,9 @@ class Run(Section, frozen=True, kw_only=True):
     seed: Annotated[
         int, Meta(ge=0, le=2**63 - 1, description="Seeds the weights, sample order and dropout.")
     ] = 0
+    attach: Annotated[
+        bool, Meta(description="Protect an unchanged script's transformers or Lightning Trainer.")
+    ] = False
     allow_inject: Annotated[bool, Meta(description="Accept `slurmft inject`.")] = False
     log_megabytes: Annotated[
         int, Meta(ge=1, description="A rank's or agent's log of this size moves to NAME.log.1.")

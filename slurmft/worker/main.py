@@ -1,6 +1,7 @@
 """The entry points of the processes that the zygote forks: workers, audits and preflights."""
 
 import builtins
+import importlib
 import os
 import runpy
 import socket
@@ -43,6 +44,8 @@ def connect(end: socket.socket, generation: int) -> None:
     introspection.check()
     agent.start()
     _worker_pid = os.getpid()
+    if Config.load(os.environ["SLURMFT_CONFIG"]).run.attach:
+        importlib.import_module("slurmft.adapters.protection").attach()  # It is a layer above.
 
 
 def run_script(script: list[str]) -> None:

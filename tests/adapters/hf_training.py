@@ -1,6 +1,7 @@
 """A Trainer with accumulation, dropout, evaluation, a best model and callbacks that have state."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -132,7 +133,8 @@ def _untimed(logs):
 
 if __name__ == "__main__":
     _, folder, kind, *options = sys.argv
-    trainer = make(folder, kind=kind, count=44, load_best_model_at_end=kind == "full")
+    count = 22 * int(os.environ["WORLD_SIZE"])
+    trainer = make(folder, kind=kind, count=count, load_best_model_at_end=kind == "full")
     if "protect" in options:
         import slurmft
 

@@ -1,6 +1,7 @@
 """A Lightning fit with accumulation, dropout, validation, epoch metrics and checkpoints."""
 
 import csv
+import os
 import sys
 from pathlib import Path
 
@@ -134,7 +135,8 @@ def outcome(trainer):
 
 if __name__ == "__main__":
     _, folder, *options = sys.argv
-    trainer, arguments = make(folder, count=44, strategy="ddp", num_nodes=2)
+    ranks = int(os.environ["WORLD_SIZE"])
+    trainer, arguments = make(folder, count=22 * ranks, strategy="ddp", devices=ranks)
     if "protect" in options:
         import slurmft
 

@@ -6,19 +6,17 @@ Each returns all that a fault must not change.
 import hashlib
 import json
 import os
-import sys
 from pathlib import Path
 
 import torch
 from torch.utils.data import IterableDataset
 
 VOCABULARY, LENGTH = 64, 8
-POISON = VOCABULARY - 1  # With `poisoned`, a batch that has this token makes NaNs.
 
 
 def samples(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    rows = torch.randint(POISON, (count, LENGTH), generator=generator)
+    rows = torch.randint(VOCABULARY - 1, (count, LENGTH), generator=generator)
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
@@ -58,4 +56,3 @@ def files_in(folder):
 def write_result(folder, result):
     """Each rank's own, as the last line of a script."""
     Path(folder, f"result-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
-    sys.stdout.flush()
