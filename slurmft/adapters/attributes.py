@@ -210,6 +210,10 @@ def by_name(objects: Iterable[Any]) -> dict[str, Any]:
     return named
 
 
+def numbered(name: str, objects: Iterable[Any]) -> dict[str, Any]:
+    return {f"{name}{number or ''}": item for number, item in enumerate(objects)}
+
+
 def _has_state(value: Any) -> bool:
     """Data is left out, since its state is the loader's."""
     kind = type(value)

@@ -74,11 +74,18 @@ def _check(engine: Any) -> None:
             "which holds its optimizer and its scheduler"
         )
     wrapper = engine.optimizer
-    kind, offloads = type(wrapper).__name__, (engine.zero_offload_param(), engine.zero_offload_optimizer())
-    scalers = (engine.torch_autocast_z0_gradscaler, getattr(wrapper, "torch_autocast_gradscaler", 0))
+    kind, offloads = (
+        type(wrapper).__name__,
+        (engine.zero_offload_param(), engine.zero_offload_optimizer()),
+    )
+    scalers = (
+        engine.torch_autocast_z0_gradscaler,
+        getattr(wrapper, "torch_autocast_gradscaler", 0),
+    )
     modes = {
         "pipeline parallelism": isinstance(engine, PipelineEngine),
-        f"the optimizer {kind}": kind not in _WRAPPERS and not isinstance(wrapper, torch.optim.Optimizer),
+        f"the optimizer {kind}": kind not in _WRAPPERS
+        and not isinstance(wrapper, torch.optim.Optimizer),
         "offloading to NVMe": any(part and part.device == "nvme" for part in offloads),
         "offloading a part of the optimizer": getattr(wrapper, "backup_optimizer", None),
         "ZenFlow": engine.zenflow,

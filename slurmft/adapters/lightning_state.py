@@ -14,6 +14,7 @@ from slurmft.adapters.attributes import (
     ModuleSettings,
     Unsaveable,
     by_name,
+    numbered,
     pack,
     stateful_parts,
     unpack,
@@ -66,8 +67,8 @@ class LightningState:
         self.entries: dict[str, Any] = {
             "model": trainer.strategy.model,
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
-            **_numbered("optimizer", trainer.optimizers),
-            **_numbered("scheduler", [c.scheduler for c in trainer.lr_scheduler_configs]),
+            **numbered("optimizer", trainer.optimizers),
+            **numbered("scheduler", [c.scheduler for c in trainer.lr_scheduler_configs]),
         }
         # A callback that has a `state_dict` speaks for all that it holds, except for modules.
         held = stateful_parts(owners | {"module": module}, list(self.entries.values()))
@@ -142,10 +143,6 @@ def _first_stock_class(owner: Any, lightning: Any) -> str:
     """Lightning's own callbacks that have no `state_dict` only show progress or log."""
     kinds = (kind for kind in type(owner).__mro__ if kind.__module__.startswith(lightning.__name__))
     return next(kinds, object).__name__
-
-
-def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
-    return {f"{name}{number or ''}": item for number, item in enumerate(objects)}
 
 
 def _fields(owner: Any, names: Any) -> dict[str, Any]:

@@ -21,20 +21,23 @@ from megatron.core.dist_checkpointing.mapping import (
 
 from slurmft.adapters.support import check_version
 from slurmft.checkpoint.boxes import Box
-from slurmft.checkpoint.foreign import is_sharded
+from slurmft.checkpoint.foreign import SHARDED_FORMAT, is_sharded
 from slurmft.checkpoint.tensors import Piece
 
+FORMAT = 1
 Path = tuple[Any, ...]
 
 
 def pieces(tree: Any) -> dict[str, Any]:
     """The flat form that is saved. Its tensors share their memory with the tree's."""
     check_version("megatron-core")
-    return dict(_entries(_built(tree)).values())
+    return dict(_entries(_built(tree)).values()) | {SHARDED_FORMAT: FORMAT}
 
 
 def loaded(tree: Any, saved: dict[str, Any]) -> Any:
     """What `dist_checkpointing.load` would return for the tree."""
+    if saved[SHARDED_FORMAT] != FORMAT:
+        raise ValueError(f"it has format {saved[SHARDED_FORMAT]}: upgrade slurmft")
     built = _built(tree)
     entries = _entries(built)
 
@@ -103,7 +106,9 @@ def _piece(leaf: Any, offsets: list[tuple[int, ...]]) -> tuple[str, Any]:
             shape[axis] = part
             return f"#{offsets.index(box.offset)}", Piece.of(leaf.data, shape, first)
     # Such boxes, as in the distributed optimizer's buckets, restore only in the same layout.
-    return "+" + ",".join(map(str, box.offset)), leaf.data
+    return "+" + ",".join(map(str, box.offset)), Piece.of(
+        leaf.data, box.shape, Box.whole(box.shape)
+    )
 
 
 def _box(leaf: Any) -> Box:

@@ -142,7 +142,7 @@ class Steps:
         for name, amount in amounts.items():
             self._sums[name] = self._sums[name] + amount if name in self._sums else amount
 
-    def set(self, **values: float) -> None:
+    def set(self, **values: Any) -> None:
         self._sums.update(values)
 
     @contextmanager

@@ -1,8 +1,8 @@
 """Knows the frameworks' objects whose own `state_dict` is not what a restore needs.
 
-Each has an adapter with `state_dict(owner)`, `load_state_dict(owner, state)`, `optimizer(owner)` and
-`scales_loss(owner)`. Classes go by name, so no framework is imported here, and an adapter only when
-its object is first seen.
+Each has an adapter with `state_dict(owner)`, `load_state_dict(owner, state)`, `optimizer(owner)`
+and `scales_loss(owner)`. Classes go by name, so no framework is imported here, and an adapter only
+when its object is first seen.
 """
 
 import functools
@@ -17,6 +17,7 @@ _ADAPTERS = {
     "deepspeed.runtime.base_optimizer.DeepSpeedOptimizer": "deepspeed",
 }
 _MEGATRON = "megatron.core.dist_checkpointing.mapping"
+SHARDED_FORMAT = "slurmft.sharded"  # In a saved sharded state dict, the version of its keys.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,8 +47,8 @@ def load_state_dict(owner: Any, state: Any) -> None:
         adapter.load_state_dict(owner, state)
     elif not hasattr(owner, "state_dict"):
         _adapter("megatron").fill(owner, state)
-    elif _MEGATRON in sys.modules and is_sharded(tree := owner.state_dict()):
-        owner.load_state_dict(_adapter("megatron").loaded(tree, state))
+    elif isinstance(state, dict) and SHARDED_FORMAT in state:
+        owner.load_state_dict(_adapter("megatron").loaded(owner.state_dict(), state))
     else:
         owner.load_state_dict(state)
 

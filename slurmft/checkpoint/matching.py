@@ -226,7 +226,8 @@ class Match:
             return current
         for leaf_key, leaf in held.items():
             # The object may drop entries of its own when it loads, but not a module's weights.
-            if tensors.address(leaf) in self._weights and not self.has_tensor(leaf_key):
+            is_weight = tensors.address(leaf) in self._weights or type(leaf) is tensors.Piece
+            if is_weight and not self.has_tensor(leaf_key):
                 self.usable(leaf_key, ())
 
         def build(key: str, shape: Any, current: Any) -> Any:
@@ -248,7 +249,7 @@ class Match:
         self, key: str, held: Any, owner: Tensor | None, numbered: Sequence[Sequence[Tensor]]
     ) -> Any:
         if self.has_tensor(key):
-            if self.fits(key, held):
+            if self.fits(key, held) or type(held) is tensors.Piece:
                 tensor = held if self.warm_start else self.unshared(held)
             else:
                 like = held if isinstance(held, Tensor) else self._parameter(key, numbered, owner)
