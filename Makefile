@@ -18,6 +18,7 @@ test: .venv-test/installed
 
 test-slow: .venv-test/installed
 	$(PYTEST) --numprocesses=4 -m 'slow and not gpu'
+	$(PYTEST) --numprocesses=2 tests/adapters
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

@@ -22,6 +22,17 @@ PACKAGES = """
     rich safetensors submitit tomli_w torch torch_checkpointing torchdata transformers zstandard
 """
 GPU_TESTS = ["tests/agent", "tests/native", "tests/train", "tests/worker"]
+# These parts run if their package is installed, and in a rehearsal only if they are named.
+FRAMEWORKS = {
+    "trainer": "accelerate",
+    "trainer-fsdp": "accelerate",
+    "lightning": "lightning",
+    "accelerate": "accelerate",
+    "torchtitan": "torchtitan",
+    "zero1": "deepspeed",
+    "zero2": "deepspeed",
+    "zero3": "deepspeed",
+}
 DESCRIBE = """
 import torch
 card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
@@ -37,6 +48,11 @@ def parts(rehearse: bool) -> dict[str, Command]:
     doctor = ["-m", "slurmft", "doctor", "demo", f"train.device={'cpu' if rehearse else 'cuda'}"]
     tests = ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS]
     in_place = ["--steps=6", "--drills", "kill-worker", "kill-host"] if rehearse else []
+    kills = ["--steps=52", "--drills", "kill-worker", "kill-host"]
+    frameworks = {  # The NaN drill spoils a module's weights, of which ZeRO 3 leaves none.
+        name: ["bench/gpu_drills.py", *device, name, *kills, *["nan"] * (name != "zero3")]
+        for name in FRAMEWORKS
+    }
     return {
         "build": ["setup.py", "--version"] if rehearse else ["setup.py", "-q", "build_ext", "-i"],
         "tests": [*tests, "--collect-only"] if rehearse else tests,
@@ -51,6 +67,7 @@ def parts(rehearse: bool) -> dict[str, Command]:
         "checkpoint-6gb": ["bench/gpu_checkpoint.py", *device, "--megabytes=6000", "--rounds=3"],
         "llama-eager": ["bench/gpu_llama.py", *device, "eager"],
         "llama-compiled": ["bench/gpu_llama.py", *device, "compiled"],
+        **frameworks,
     }
 
 
@@ -118,7 +135,12 @@ def main() -> int:
     limit_seconds = REHEARSAL_LIMIT_SECONDS if options.rehearse else LIMIT_SECONDS
     out = options.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
-    for name in dict.fromkeys(options.parts or commands):
+    left_out = [
+        n for n, p in FRAMEWORKS.items() if options.rehearse or not importlib.util.find_spec(p)
+    ]
+    if left_out and not options.parts:
+        title += f"\nNot run: {', '.join(left_out)}.\n"
+    for name in dict.fromkeys(options.parts or [n for n in commands if n not in left_out]):
         began_at = time.monotonic()
         shutil.rmtree(out / f"part-{name}", ignore_errors=True)
         result, output = run_part(commands[name], out / f"part-{name}", limit_seconds)

@@ -48,7 +48,17 @@ LAYOUTS = {
     "tp": ["parallel.tp=2", "parallel.pp=1", "train.micro_batch=8"],
     "pp": ["parallel.pp=2", "train.micro_batch=4"],
 }
-SCRIPTS = {"ddp": "ddp.py", "fsdp": "hf_fsdp2.py", "plain": "plain.py"}
+SCRIPTS = {
+    "ddp": "ddp.py",
+    "fsdp": "hf_fsdp2.py",
+    "plain": "plain.py",
+    "trainer": "hf_trainer.py",
+    "trainer-fsdp": "hf_trainer.py --fsdp",
+    "lightning": "lightning_fit.py",
+    "accelerate": "accelerate_loop.py",
+    "torchtitan": "titan_llama.py",
+    **{f"zero{stage}": f"deepspeed_zero.py --stage={stage}" for stage in (1, 2, 3)},
+}
 WATCHFUL = ["numerics.compare_every_steps=4", "checkpoint.keep_last=9", "health.max_host_crashes=9"]
 
 
@@ -86,7 +96,8 @@ def through_drills(subject: str, options: argparse.Namespace, drills: list[Drill
     device, steps = options.device, options.steps
     config, keys, script = "demo", [*TRAINER, f"train.steps={steps}", *LAYOUTS.get(subject, ())], []
     if subject in SCRIPTS:
-        config, keys, script = SMALL, [], [str(EXAMPLES / SCRIPTS[subject]), f"--steps={steps}"]
+        example, *arguments = SCRIPTS[subject].split()
+        config, keys, script = SMALL, [], [str(EXAMPLES / example), *arguments, f"--steps={steps}"]
     keys += [f"train.device={device}", *WATCHFUL]
     if options.in_place:
         keys += ["health.in_place=always", "health.leave_seconds=10"]

@@ -24,6 +24,8 @@ os.environ.update(
 )
 
 pytest_plugins = ["tests.runs"]
+# These import whole frameworks, which is slow and changes the process. Name the folder to run them.
+collect_ignore = ["adapters"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -87,7 +87,6 @@ def through_layouts(rank, folder):
     restore(rank, folder / "one", 2, 2)
 
 
-@pytest.mark.slow
 def test_it_restores_into_other_layouts(tmp_path):
     save(0, tmp_path / "one", 1, 1)
     run_ranks(4, through_layouts, tmp_path)
