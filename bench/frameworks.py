@@ -7,6 +7,7 @@ whole process, so other load on the machine does not count, and slurmft's own th
 
 import argparse
 import functools
+import itertools
 import json
 import statistics
 import subprocess
@@ -188,7 +189,7 @@ def measure(name, options):
         if done.returncode:
             raise SystemExit(done.stdout[-3000:] + done.stderr[-3000:])
         rows = json.loads(Path(folder, "rows.json").read_text())
-    pairs = list(zip(rows[2:], rows[3:], strict=False))  # The first two steps are still cold.
+    pairs = list(itertools.pairwise(rows[2:]))  # The first two steps are still cold.
     step = statistics.median(b["at"] - a["at"] - b["all"] for a, b in pairs)
     added = [row["all"] - row.get("snapshot", 0) for _, row in pairs]
     snapshots = [row["snapshot"] for _, row in pairs if "snapshot" in row]

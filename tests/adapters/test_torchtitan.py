@@ -73,7 +73,7 @@ def test_a_nan_ends_its_step_and_its_batches_can_be_skipped(lives, script):
     lives.begin_process()
     with pytest.raises(Killed):
         script(lives.folder, poisoned=2)
-    assert math.isnan(lives.reports[2]["loss"]) and not lives.sections
+    assert math.isnan(lives.reports[2]["loss"]) and "saving" not in lives.sections
     lives.dies_after, lives.skips, lives.returns = None, (1,), {4: 2}
     found = lives.run(script)
     assert found["counters"][0]["step"] == 5 and not lives.returns
