@@ -101,6 +101,8 @@ class ReadmitHosts(Decision, frozen=True):
     hosts: list[str]
     reason: str
     blameless_since: float | None = None  # their losses since then were Slurm's doing
+    left_out: list[str] = []  # the other hosts of that Slurm step, which do not come back
+    evidence: str = ""
 
 
 class BeginProbation(Decision, frozen=True):

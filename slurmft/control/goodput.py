@@ -58,6 +58,10 @@ class GoodputTracker:
         self.charge("lost_work" if uses_worker else "useful", fault_at)
         self.charge("detection")
 
+    def on_second_fault(self, number: int) -> None:
+        """The same recovery ends this incident too. The first one bears the lost time."""
+        self._outage.insert(0, number)
+
     def on_milestone(self, name: str) -> None:
         if self._timed is not None:
             seconds = self._context.now - self._milestone_at

@@ -31,6 +31,7 @@ from slurmft.control.decisions import Decision, LoseHost, Verdict
 from slurmft.control.events import Broadcast, Exit, StartAgents
 from slurmft.control.generation import Generation
 from slurmft.control.goodput import GoodputTracker
+from slurmft.control.policies import attribution
 from slurmft.control.policies.crash_loops import CrashLoopPolicy
 from slurmft.control.policies.hangs import HangPolicy
 from slurmft.control.shared_state import Component, ControllerState
@@ -110,19 +111,14 @@ class FailureEvidence(Struct):
     planned: Verdict | None = None  # why it chose to end a generation that was working
     drains: list[Verdict] = []  # each gets an incident, even if the generation ends for another
     incident: int | None = None
+    journaled: list[Verdict] = []  # each has an incident; the last has `incident`
     late_failures: bool = False  # they came while an overdue step was being examined
     judged: bool = False  # the crash loop policy has seen it
 
     def verdict(self, crash_loops: CrashLoopPolicy) -> Verdict | None:
         """A lost or broken host, or Slurm's signals, explain any worker's failure."""
         if self.lost:
-            others = f", and {len(self.lost) - 1} more" if len(self.lost) > 1 else ""
-            return replace(
-                self.lost[0],
-                ranks=sorted(rank for lost in self.lost for rank in lost.ranks),
-                hosts=[host for lost in self.lost for host in lost.hosts],
-                summary=self.lost[0].summary + others,
-            )
+            return attribution.merge(self.lost)
         if self.planned and self.planned.kind in ("hardware", "preemption"):
             return self.planned
         if self.detected or not self.failures:
@@ -289,7 +285,7 @@ class Recovery(Component):
         if halts and (not lost or lost[0].kind == verdict.kind):  # An incident has one kind.
             lost.append(verdict)
         elif not is_old_news:
-            self._context.note_incident(verdict)
+            self._note_loss(verdict)
         if halts:
             self._halt_now(fault_at)
         elif isinstance(phase, Running):
@@ -297,15 +293,27 @@ class Recovery(Component):
         else:
             self.assign_spares_and_await_hosts()
 
+    def _note_loss(self, verdict: Verdict) -> None:
+        incidents = self._record.incidents
+        if shared := attribution.spare_lost_with(verdict, incidents, self._context.now):
+            self._context.amend_incident(shared.number, hosts=shared.hosts, summary=shared.summary)
+        else:
+            self._context.note_incident(verdict)
+
     def _readmit(self, decision: decisions.ReadmitHosts) -> None:
         hosts, evidence = set(decision.hosts), self._evidence
         if decision.blameless_since is not None:
-            acquittal = Verdict("host_lost", "Slurm ended a step of agents")
-            evidence.lost = [acquittal if hosts & {*v.hosts} else v for v in evidence.lost]
-            for incident in reversed(self._record.incidents):
+            incidents = self._record.incidents
+            cause = attribution.slurm_step_ended(decision, incidents, self._context.now)
+            evidence.lost = [
+                replace(cause, ranks=v.ranks) if v.kind == "host_lost" and hosts & {*v.hosts} else v
+                for v in evidence.lost
+            ]
+            for incident in reversed(incidents):
                 if incident.detected_at < decision.blameless_since:
                     break
                 if incident.kind == "host_lost" and incident.hosts and hosts >= {*incident.hosts}:
+                    acquittal = replace(cause, ranks=incident.ranks)
                     self._context.amend_incident(incident.number, **asdict(acquittal))
         here = [host for host in decision.hosts if host in self._hosts.allocation.domains]
         for host in decision.hosts:
@@ -343,7 +351,10 @@ class Recovery(Component):
         if isinstance(phase, Saving):
             return
         if evidence.incident is None and (verdict := evidence.verdict(self._crash_loops)):
+            if evidence.detected and attribution.stands_alone(evidence.detected):
+                verdict = evidence.detected  # Its policy may amend the next incident later.
             evidence.incident = self._context.open_incident(verdict, outage=True)
+            evidence.journaled.append(verdict)
             was_training = isinstance(phase, Training | Adopting)
             self._goodput.on_outage(evidence.incident, fault_at, was_training, state.uses_worker)
             if state.generation:
@@ -489,7 +500,7 @@ class Recovery(Component):
             return
         verdict = None
         if evidence.incident is not None and (verdict := evidence.verdict(self._crash_loops)):
-            self._context.amend_incident(evidence.incident, **asdict(verdict))
+            self._revise_incident(evidence.incident, verdict)
             if not evidence.judged:
                 evidence.judged = True
                 self.carry_out(None if record.exit_plan else self._judge_crash(verdict))
@@ -506,7 +517,7 @@ class Recovery(Component):
         if phase.short_since is not None:
             self._goodput.charge("queue_wait")
         for drain in evidence.drains:
-            if drain != verdict:
+            if drain not in evidence.journaled:
                 self._context.note_incident(drain)
         self._evidence = FailureEvidence()
         self._goodput.on_milestone("stop")
@@ -545,6 +556,17 @@ class Recovery(Component):
         """With enough hosts, but not in the right blocks, only a requeue helps."""
         hosts = self._hosts
         return 0 < hosts.allocation.min_hosts <= hosts.usable_count() and hosts.shortfall() > 0
+
+    def _revise_incident(self, number: int, verdict: Verdict) -> None:
+        """The evidence is complete. If it shows another fault, that gets an incident of its own."""
+        evidence = self._evidence
+        if attribution.supersedes(verdict, evidence.journaled[-1], evidence.failures):
+            self._context.amend_incident(number, **asdict(verdict))
+            evidence.journaled[-1] = verdict
+        else:
+            evidence.incident = self._context.open_incident(verdict, outage=True)
+            evidence.journaled.append(verdict)
+            self._goodput.on_second_fault(evidence.incident)
 
     def _judge_crash(self, verdict: Verdict) -> Decision | None:
         failures = list(self._evidence.failures)

@@ -289,7 +289,8 @@ def test_a_silent_host_is_lost_as_soon_as_the_evidence_allows(fault, seconds):
     world.run(world.cordoned)
     assert (world.cordoned(), world.now - silent_at) == (["h1"], pytest.approx(seconds, abs=0.8))
     world.run()
-    assert (world.record.state, world.kinds()) == ("completed", ["host_lost"])
+    crashes = ["worker_exit"] * (fault == "another's crash")
+    assert (world.record.state, world.kinds()) == ("completed", [*crashes, "host_lost"])
 
 
 @pytest.mark.parametrize("seconds", [2, 4, 6.5])

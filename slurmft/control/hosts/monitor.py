@@ -133,4 +133,5 @@ class HostMonitor:
             elif self._disconnected_at.pop(host, since) > since or self._hosts.is_member(host):
                 revived.append(host)
         reason = "lost its Slurm step, and was started again"
-        return [*decisions, ReadmitHosts(revived, reason, blameless_since=since)]
+        left_out = [host for host in hosts if host not in revived]
+        return [*decisions, ReadmitHosts(revived, reason, since, left_out, evidence)]
