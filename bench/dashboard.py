@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from playwright.sync_api import Browser, sync_playwright
 
 from slurmft.checkpoint.ids import SnapshotId
@@ -74,7 +75,7 @@ class Generated:
             progress=0.0,
             requeues_without_progress=0,
         )
-        self._journal(began)
+        self.journal(began)
         self._progress()
         self._spend("startup", 200)
         self._resume(0)
@@ -112,8 +113,8 @@ class Generated:
             if step % CHECKPOINT_STEPS == 0:
                 id = SnapshotId(record.generation, step)
                 made = entries.CheckpointRecord(id=id, uri=f"s3://ckpt/{step}", created_at=self.now)
-                self._journal(entries.CheckpointAdded(self.now, made))
-                self._journal(
+                self.journal(entries.CheckpointAdded(self.now, made))
+                self.journal(
                     entries.CheckpointsDeleted(self.now, [c.id for c in record.checkpoints[:-3]])
                 )
             if self.now - record.accounted_until >= 60:
@@ -133,6 +134,8 @@ class Generated:
         detect = {"hang": 30.0, "host_lost": 12.0}.get(kind, 0.1)
         phases = {"detect": detect, "stop": 2.0, "rendezvous": 14.0, "build": 9.0, "restore": 6.0}
         step, began = record.step - undone_steps, self.now
+        spare = next((other for other in hosts if other.state == "spare"), None)
+        leaves = blamed and spare and host.state == "active" and self._random.random() < 0.06
         self._spend("detection", detect)
         self._spend("restart", sum(phases.values()) - detect)
         self._spend("queue_wait", self._random.uniform(600, 5000) if kind == "preemption" else 0)
@@ -148,19 +151,19 @@ class Generated:
             detected_at=began + detect,
             summary=f"{host.id}: {text}" if blamed else text,
             evidence='  File "train.py", line 1, in step\n' * 60 + text,
+            outage=True,
             phases=phases,
             recovered_at=self.now,
             lost_seconds=self.now - began + undone_steps * STEP_SECONDS,
             resumed_step=step,
             restored_from=["store"] if undone_steps > 1 else ["memory", "peer"],
         )
+        if leaves:
+            gone = replace(host, state="cordoned", reason=incident.summary)
+            for changed in (gone, replace(spare, state="active")):
+                self.journal(entries.HostChanged(incident.detected_at, changed))
         for _ in range(5):  # as often as a controller amends one
-            self._journal(entries.IncidentChanged(self.now, incident))
-        if blamed:
-            if host.state == "active" and self._random.random() < 0.06:
-                host.state, host.reason = "cordoned", incident.summary
-                next((h for h in hosts if h.state == "spare"), host).state = "active"
-            self._journal(entries.HostChanged(self.now, host))
+            self.journal(entries.IncidentChanged(self.now, incident))
         self._resume(step)
 
     def fill(self, steps: int, incidents: int) -> None:
@@ -183,9 +186,9 @@ class Generated:
 
     def _resume(self, step: int) -> None:
         generation = self.record.generation + 1
-        self._journal(entries.GenerationStarted(self.now, generation, step, 0, "made up"))
-        self._journal(entries.Resumed(self.now, step, []))
-        self._journal(entries.StateChanged(self.now, "running", f"resumed at step {step:,}"))
+        self.journal(entries.GenerationStarted(self.now, generation, step, 0, "made up"))
+        self.journal(entries.Resumed(self.now, step, []))
+        self.journal(entries.StateChanged(self.now, "running", f"resumed at step {step:,}"))
         self._metrics.begin(generation, step)
         self._progress()
 
@@ -194,17 +197,17 @@ class Generated:
         self.now += seconds
 
     def _progress(self) -> None:
-        self._journal(entries.Progress(self.now, self.record.step, dict(self.record.seconds)))
+        self.journal(entries.Progress(self.now, self.record.step, dict(self.record.seconds)))
 
-    def _journal(self, entry: entries.AnyEntry) -> None:
+    def journal(self, entry: entries.AnyEntry) -> None:
         self.record.apply(entry)
         self._lines.append(msgspec.json.encode(entry) + b"\n")
 
 
 @contextlib.contextmanager
-def serve(run: Path) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
+def serve(*arguments: object) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
     """`slurmft dashboard`, and the two lines that it prints. The address ends the second."""
-    command = [sys.executable, "-m", "slurmft", "dashboard", str(run)]
+    command = [sys.executable, "-m", "slurmft", "dashboard", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server, [server.stdout.readline(), server.stdout.readline()]
@@ -213,9 +216,9 @@ def serve(run: Path) -> Iterator[tuple[subprocess.Popen[str], list[str]]]:
 
 
 @contextlib.contextmanager
-def chromium() -> Iterator[Browser]:
+def chromium(program: Path | None = None) -> Iterator[Browser]:
     with sync_playwright() as playwright:
-        path = shutil.which("chromium")
+        path = program or shutil.which("chromium")
         yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
 
 

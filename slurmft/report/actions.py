@@ -10,7 +10,7 @@ from slurmft.history.record import RunRecord
 from slurmft.report.text import batches, counted, resumed, some
 
 NEARBY_INCIDENTS = 16  # how far from an action its incident is looked for
-TOGETHER_SECONDS = 5.0  # Spares that are lost within this time share an incident.
+TOGETHER_SECONDS = 5.0  # Spares that are lost a moment apart share an incident.
 
 
 def actions_by_incident(record: RunRecord) -> list[list[str]]:
@@ -39,6 +39,8 @@ def _owners(record: RunRecord) -> Iterator[tuple[Action, Incident]]:
             set_aside.pop(action.host, None)
         elif action.kind == "readmitted":
             owner = set_aside.pop(action.host, None)
+        elif action.kind == "tested":
+            owner = set_aside.get(action.host)
         elif action.host:
             owner = _naming(action, nearby, owner) or set_aside.get(action.host) or owner
             set_aside[action.host] = vacated[action.node_rank] = owner
@@ -62,7 +64,7 @@ def _tell(incident: Incident, actions: list[Action], record: RunRecord) -> list[
     if incident.resumed_step is not None and incident.recovered_at is not None:
         told.append(resumed(incident, record))
     elif incident.kind == "storage" and not incident.outage and ended_at > incident.detected_at:
-        told.append("went on training, and kept trying the store")
+        told.append("kept trying the store, and went on training")
     return told + _together([action for action in actions if action.at > ended_at])
 
 
@@ -90,6 +92,8 @@ def _words(group: list[Action]) -> str:
             return f"moved the ranks off {names}"
         case "promoted":
             return f"the {'spare' if is_one else 'spares'} {names} took over"
+        case "tested":
+            return f"tested {names} again"
         case "readmitted":
             return f"took {names} back as {'a spare' if is_one else 'spares'}"
         case "launched":

@@ -4,7 +4,6 @@
 """
 
 import re
-from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -49,10 +48,10 @@ def attention(
         store = _failing_store(record, now)
         found = [
             store or lack_of_checkpoint(record, subject, now, record.launched_at),
-            lack_of_spares(record, subject),
+            _shrunk(record, subject) or lack_of_spares(record, subject),
             _recent_spikes(record, subject, now),
+            _tolerated_hosts(record, subject),
             _recovery(record),
-            *_tolerated_hosts(record, subject),
         ]
     else:
         found = [_without_job(record, subject)]
@@ -75,19 +74,20 @@ def failure(record: RunRecord, subject: Subject) -> Problem:
 
 def lack_of_spares(record: RunRecord, subject: Subject) -> Problem | None:
     """A run that was given no spare and has lost no host has no problem."""
-    cordoned = [host.id for host in record.hosts.values() if host.state == "cordoned"]
-    if not cordoned or any(map(is_spare, record.hosts.values())):
+    out = [h.id for h in record.hosts.values() if h.state == "cordoned" or h.on_probation]
+    if not out or any(map(is_spare, record.hosts.values())):
         return None
     after = "Losing another host stops training"
     if record.exit_plan:
         after = f"The launch is ending: {quote(record.exit_plan[1])}"
-    uncordon = subject.command("uncordon", cordoned[0] if len(cordoned) == 1 else "HOST")
+    elif "waiting for another job" in record.reason:
+        after = "Training waits for another job's hosts"
     return Problem(
         "spares",
         "warning",
         "No spare is left",
-        f"No spare is left, with {len(cordoned):,} cordoned ({some(cordoned)}). {after}.",
-        f"Give back a host that is sound with {uncordon}.",
+        f"No spare is left, with {counted(len(out), 'host')} out ({some(out)}). {after}.",
+        remedies.for_lack_of_hosts(record, subject),
     )
 
 
@@ -118,6 +118,15 @@ def repeated_spike(second: Incident, subject: Subject) -> Problem:
         f"Look at the curves and the skipped data. To skip more, run {command}.",
         second.number,
     )
+
+
+def _shrunk(record: RunRecord, subject: Subject) -> Problem | None:
+    if "going on with fewer replicas" not in record.last_exit_reason:
+        return None
+    active = counted(sum(host.state == "active" for host in record.hosts.values()), "host")
+    summary = f"The run has shrunk to {active}, and is slower until it has enough to grow back."
+    advice = remedies.for_lack_of_hosts(record, subject)
+    return Problem("shrunk", "warning", "The run has shrunk", summary, advice)
 
 
 def _recent_spikes(record: RunRecord, subject: Subject, now: float) -> Problem | None:
@@ -158,19 +167,21 @@ def _recovery(record: RunRecord) -> Problem | None:
     )
 
 
-def _tolerated_hosts(record: RunRecord, subject: Subject) -> Iterator[Problem]:
+def _tolerated_hosts(record: RunRecord, subject: Subject) -> Problem | None:
     """One problem stands for all, as a shared fault may be found on every host."""
-    if found := [i for i in record.incidents if remedies.is_tolerated(i, record)]:
-        hosts, newest = list(dict.fromkeys(h for i in found for h in i.hosts)), found[-1]
-        others = f". So do {some(hosts[:-1])}" * (len(hosts) > 1)
-        yield Problem(
-            "hosts",
-            "warning",
-            "A faulty host still trains",
-            f"A faulty host still trains: {quote(newest.summary)}{others}",
-            remedies.for_incident(newest, record, subject) or "",
-            newest.number,
-        )
+    if not (found := [i for i in record.incidents if remedies.is_tolerated(i, record)]):
+        return None
+    newest = found[-1]
+    others = sorted({host for incident in found for host in incident.hosts} - {*newest.hosts})
+    also = f". The same holds for {some(others)}" * bool(others)
+    return Problem(
+        "hosts",
+        "warning",
+        "A faulty host still trains",
+        f"A faulty host still trains: {quote(newest.summary)}{also}",
+        remedies.for_incident(newest, record, subject) or "",
+        newest.number,
+    )
 
 
 def _silence(record: RunRecord, subject: Subject) -> Problem:

@@ -5,6 +5,7 @@ from slurmft.history.record import RunRecord
 from slurmft.report.subject import Subject
 from slurmft.report.text import some
 
+BUG = "Read the traceback, and mend the script, the data or the config."
 FAILING_STORE = (
     "Check the store's space, quota and credentials. Do not stop the run: its newest steps are "
     "only in memory."
@@ -12,14 +13,13 @@ FAILING_STORE = (
 # The first of these with a phrase that is in the run's reason applies. Stored runs have nothing
 # but their reason to go by.
 FAILURES = {
-    ("the cause is in the job", "a restart cannot mend that"): (
-        "Read the traceback, and mend the script, the data or the config."
-    ),
+    ("the cause is in the job", "a restart cannot mend that"): BUG,
     ("no agent could be started", "hosts fail the same check"): (
         "It is the install, the config or the allocation: run `slurmft doctor` on one of the hosts."
     ),
     ("no spare is left", "too few of the hosts are usable", "cannot requeue"): (
-        "Uncordon hosts that have been repaired, ask for more nodes, or set cluster.min_dp."
+        "Uncordon hosts that have been repaired, ask for more nodes, or set cluster.refill or "
+        "cluster.min_dp."
     ),
     ("passing faults keep coming", "also after a rollback", "no more may be cordoned"): (
         "Numbers go wrong, and no one host explains it. Look for a kernel that does not repeat or "
@@ -42,6 +42,7 @@ FAILURES = {
     ("requeues in a row made no progress",): (
         "Treat the last fault. A time limit may be too short to start and save in."
     ),
+    ("raised ", "exited with status"): BUG,
     ("restarts in a row made no progress",): "Treat the last fault, which keeps coming back.",
     ("the checkpoint of step", "could not be saved", "last checkpoint was not found"): (
         "Check the store's space, quota and credentials, and run {verify}."
@@ -78,6 +79,24 @@ def cause_of_failure(record: RunRecord) -> Incident | None:
     return None
 
 
+def for_lack_of_hosts(record: RunRecord, subject: Subject) -> str:
+    held = [
+        id for id, host in record.hosts.items() if host.state == "cordoned" and id in record.domains
+    ]
+    uncordon = subject.command("uncordon", held[0] if len(held) == 1 else "HOST")
+    if not record.job_id:
+        return (
+            f"Give back a host that is sound with {uncordon}."
+            if held
+            else "Wait for the probation to end."
+        )
+    if subject.refills:
+        more = "The run asks Slurm for more by itself: see `squeue --me`, and the job's output"
+    else:
+        more = f"Get more with {subject.command('spares', '--add', max(1, len(held)))}"
+    return f"{more}." + f" Give back a host that is sound with {uncordon}." * bool(held)
+
+
 def is_failing_store(incident: Incident) -> bool:
     return incident.kind == "storage" and not incident.outage and incident.recovered_at is None
 
@@ -100,7 +119,9 @@ def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str
             f"Have {hosts} replaced, since it may pass `slurmft doctor`. Discard anything that was "
             "exported from the steps that were undone."
         )
-    if kind != "operator" and (cordoned := _hosts_in("cordoned", incident, record)):
+    if kind not in ("operator", "preemption") and (
+        cordoned := _hosts_in("cordoned", incident, record)
+    ):
         return _for_cordoned(kind, cordoned, record, subject)
     if is_tolerated(incident, record):
         command = subject.command("cordon", incident.hosts[0])
@@ -142,7 +163,12 @@ def _for_cordoned(kind: str, hosts: list[str], record: RunRecord, subject: Subje
         "hardware": f"Have {names} repaired, and run `slurmft doctor` there",
         "straggler": f"Have the cooling and the clocks of {names} checked",
     }.get(kind, f"Have {names} tested")
-    return f"{treat}. Once it is sound, {subject.command('uncordon', first)} gives it back."
+    uncordon = subject.command("uncordon", first)
+    if record.domains and first not in record.domains:
+        return (
+            f"{treat}. It has left the job. Once it is sound, {uncordon} lets a later job use it."
+        )
+    return f"{treat}. Once it is sound, {uncordon} makes it a spare."
 
 
 def _hosts_in(state: str, incident: Incident, record: RunRecord) -> list[str]:

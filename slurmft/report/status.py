@@ -15,7 +15,7 @@ from slurmft.report.actions import actions_by_incident
 from slurmft.report.attention import attention
 from slurmft.report.locate import ASK_SECONDS, Target
 from slurmft.report.subject import Subject
-from slurmft.report.text import is_progress_known, resumed
+from slurmft.report.text import duration, is_progress_known, resumed
 from slurmft.system import scheduler
 from slurmft.system.scheduler import SlurmError
 
@@ -187,5 +187,7 @@ def _outcome(incident: Incident, record: RunRecord) -> str:
         ongoing = "recovering" if incident.outage else "still failing"
         return ongoing if record.state in UNFINISHED_STATES else "not recovered from"
     if incident.resumed_step is None:
+        if (seconds := incident.recovered_at - incident.detected_at) and not incident.outage:
+            return f"over after {duration(seconds)}"
         return "training went on"
     return resumed(incident, record)

@@ -17,6 +17,7 @@ class Subject(NamedTuple):
     is_script: bool = False  # otherwise it is the built-in trainer
     simulated: bool = False
     max_checkpoint_age_seconds: float = DEFAULT_CHECKPOINT_AGE_HOURS * 3600
+    refills: bool = False  # cluster.refill
 
     @classmethod
     def of(cls, run: RunDir, names_path: bool = True) -> Self:
@@ -28,6 +29,7 @@ class Subject(NamedTuple):
             info.identity.get("trainer") == "a script",
             info.simulated,
             3600 * (hours if isinstance(hours, int | float) else DEFAULT_CHECKPOINT_AGE_HOURS),
+            bool(settings.get("cluster.refill")),
         )
 
     def command(self, name: str, *arguments: object) -> str:

@@ -1,60 +1,64 @@
 """The real command, in a real browser."""
 
 import http.client
+import math
 import os
 import re
 import shutil
+import signal
 import socket
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from bench.dashboard import Generated, chromium, serve
+from bench.dashboard import Generated, serve
+from slurmft.history import entries
+from slurmft.history.jobs import state_folder
 from slurmft.history.metrics import MetricsWriter
-from tests.e2e.harness import cli
+from slurmft.protocol.overrides import ScheduleOverrides
+from tests.e2e.harness import RunView, cli
+from tests.report.browser import a_browser, look, new_page, pixels, until, visit
 from tests.report.conftest import MARKUP
-from tests.support import require
-
-expect.set_options(timeout=60_000)
-COUNT_PIXELS = """([canvas, name]) => {
-  const colour = getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-  const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-  copy.drawImage(canvas, 0, 0);
-  const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
-  const wanted = colour.match(/\\w\\w/g).map((hex) => parseInt(hex, 16));
-  const matches = (i) => wanted.every((value, j) => Math.abs(data[i + j] - value) < 4);
-  return data.filter((_, i) => i % 4 === 0 && matches(i)).length;
-}"""
 
 
 @pytest.fixture(scope="module")
 def browser():
-    require(shutil.which("chromium"), "chromium")
-    with chromium() as browser:
+    with a_browser() as browser:
         yield browser
 
 
 @pytest.fixture
 def page(browser):
-    page = browser.new_page(viewport={"width": 1300, "height": 900})
-    page.errors, page.requested = [], []
-    page.on("console", lambda message: page.errors.append(message.text))
-    page.on("pageerror", page.errors.append)
-    page.on("request", lambda request: page.requested.append(request.url))
-    yield page
-    page.close()
+    with new_page(browser) as page:
+        yield page
 
 
-def pixels(page, scalar, colour):
-    canvas = page.locator(f"[data-scalar={scalar}] canvas").element_handle()
-    return page.evaluate(COUNT_PIXELS, [canvas, colour])
+def save(page, folder, *runs):
+    file = folder / "for a colleague.html"
+    assert cli("dashboard", *runs, "--html", file)[0] == 0
+    visit(page, file.as_uri())
+    return file
+
+
+def shown_steps(page):
+    return [int(page.input_value(f"#{end}")) for end in ("first", "last")]
+
+
+def hover(page, step):
+    """Returns the tip of the loss at that step."""
+    first, last = shown_steps(page)
+    plot = page.locator("[data-scalar=loss] .u-over")
+    plot.hover(
+        position={"x": plot.bounding_box()["width"] * (step - first) / (last - first), "y": 60}
+    )
+    return page.inner_text("#tip")
 
 
 def explore(page, run):
     """What the live page and the saved one both do."""
-    page.wait_for_selector("body[data-drawn]")
     expect(page.locator("h1")).to_have_text(run.path.name)
     expect(page.locator("#hosts i")).to_have_count(60)
     expect(page.locator("#advice li").first).to_contain_text("rollbacks")
@@ -66,24 +70,41 @@ def explore(page, run):
     page.mouse.down()
     page.mouse.move(box["x"] + 0.4 * box["width"], box["y"] + 60, steps=3)
     page.mouse.up()
-    expect(page.locator("#range")).to_have_text(re.compile(r"Steps (19|20)\d to (39|40)\d"))
+    expect(page.locator("#first")).to_have_value(re.compile(r"^(19|20)\d$"))
+    expect(page.locator("#last")).to_have_value(re.compile(r"^(39|40)\d$"))
     assert pixels(page, "loss", "--line") and not pixels(page, "loss", "--bad")
 
-    plot.click(position={"x": box["width"] / 2, "y": 4})  # the mark of the hang at step 300
-    dialog = page.locator("dialog")
-    expect(dialog).to_contain_text("rendezvous")
-    expect(dialog.locator("pre").first).to_contain_text(MARKUP)
-    expect(dialog.locator("pre").last).to_have_text(f"slurmft: generation 1, pid 1\n{MARKUP}")
-    page.click("#close")
-    page.click("#by-kind >> text=NaN")
-    page.click("#incidents tr[tabindex]")
-    expect(dialog).to_contain_text("resumed at step 800 from store")
-    page.click("#close")
-    page.click("#unfilter")
-    page.click("#unzoom")
     page.click("[data-scalar=grad_norm] button")
+    plot.click(position={"x": box["width"] / 2, "y": 4})  # the mark of the hang at step 300
+    dialog, zoomed = page.locator("dialog"), shown_steps(page)
+    for _ in ("as it was opened", "after a reload"):
+        expect(dialog).to_contain_text("rendezvous")
+        expect(dialog.locator("pre").first).to_contain_text(MARKUP)
+        log = f"slurmft: generation 1, pid 1\n{MARKUP.replace(f'{chr(27)}[31m', '')}"
+        expect(dialog.locator("pre").last).to_have_text(log)
+        expect(page.locator("[data-scalar=grad_norm] [aria-pressed=true]")).to_have_count(1)
+        assert shown_steps(page) == zoomed
+        page.reload()
+    page.go_back()
+    expect(dialog).to_be_hidden()
+
+    page.click("#by-kind >> text=NaN")
+    expect(page.locator("#incidents tr[data-view]")).to_have_count(1)
+    page.click("#incidents tr[data-view]")
+    expect(dialog).to_contain_text("Resumed at step 800 from store")
+    expect(dialog.locator("pre")).to_have_count(1)  # It has no rank, and so no rank's log.
+    page.keyboard.press("Escape")
+    page.click("#filters button")
+    expect(page.locator("#incidents tr[data-view]")).to_have_count(3)
+
+    page.fill("#first", "690")
+    page.fill("#last", "710")
+    page.keyboard.press("Enter")
+    until(page, "!location.hash.includes('incident') && location.hash.includes('690')")
+    assert re.search(r"Rolled back, step 700: 5\d\.\d+\nStep 700: \d\.", hover(page, 700))
+    page.click("#unzoom")
     page.click("#theme")
-    expect(page.locator("#range")).to_be_empty()
+    expect(page.locator("#last")).to_have_value("1000")
     assert pixels(page, "grad_norm", "--line")
     assert not page.locator("img").count() and page.evaluate("window.pwned") is None
     assert not page.errors
@@ -91,30 +112,168 @@ def explore(page, run):
 
 def test_the_live_page_zooms_opens_incidents_and_follows_the_run(page, made_up):
     with serve(made_up.run.path) as (_, lines):
-        url = lines[1].split()[-1]
-        page.goto(url)
+        visit(page, url := lines[1].split()[-1])
         explore(page, made_up.run)
+
+        # An update leaves the focus, the selection and the scrolling alone.
+        row = page.locator("#incidents tr[data-key='0']")
+        row.locator("button").focus()
+        row.locator("td.text").evaluate("cell => getSelection().selectAllChildren(cell)")
+        what = "[document.activeElement.dataset.view, String(getSelection()), scrollY > 0]"
+        before = page.evaluate(what)
         made_up.train(234)
         made_up.fail("host_lost")
         made_up.publish()
         expect(page.locator("#tiles")).to_contain_text("1,234")
-        expect(page.locator("#incidents tr[tabindex]")).to_have_count(4)
+        expect(page.locator("#incidents tr[data-view]")).to_have_count(4)
+        assert page.evaluate(what) == before and all(before)
+
         expect(page.locator("#state")).to_have_text("running")
         for path in (made_up.run.summary_file, made_up.run.journal_file(1)):
             os.utime(path, (time.time() - 600,) * 2)
         expect(page.locator("#state")).to_have_text("quiet")
+        expect(page).to_have_title(re.compile("The controller is silent"))
         assert not page.errors
         assert {urlsplit(each).netloc for each in page.requested} == {urlsplit(url).netloc}
     expect(page.locator("#state")).to_have_text("unknown")
 
 
 def test_a_saved_page_needs_nothing_else(page, made_up, tmp_path):
-    file = tmp_path / "for a colleague.html"
-    assert cli("dashboard", made_up.run.path, "--html", file)[0] == 0
+    file = save(page, tmp_path, made_up.run.path)
     assert str(tmp_path) not in file.read_text()
-    page.goto(file.as_uri())
     explore(page, made_up.run)
-    assert page.requested == [file.as_uri()]
+    assert {url.partition("#")[0] for url in page.requested} == {file.as_uri()}
+
+
+@pytest.mark.slow
+def test_the_page_outlasts_its_server_and_its_run(page, made_up):
+    state = page.locator("#state")
+    with serve(made_up.run.path) as (server, lines):
+        visit(page, (url := lines[1].split()[-1]) + "#incident=2&zoom=700-900")
+        server.send_signal(signal.SIGSTOP)
+        try:
+            expect(page.locator("#attention")).to_contain_text("has not answered for 8 s")
+            expect(state).to_have_text("unknown")
+        finally:
+            server.send_signal(signal.SIGCONT)
+        expect(state).to_have_text("running")
+    expect(state).to_have_text("unknown")
+    address, token = urlsplit(url), url.rpartition("=")[2]
+    old_poll = page.requested[-1]
+    with serve(made_up.run.path, "--port", address.port) as (_, lines):
+        assert lines[1].split()[-1] == url
+        expect(state).to_have_text("running")
+        # Whoever had the port meanwhile has seen nothing that opens the page now.
+        assert not any(token in each for each in page.requested[1:])
+        assert page.request.get(old_poll).status == 403
+
+        shutil.rmtree(made_up.run.path)
+        successor = Generated(made_up.run.path, 100, 2)
+        successor.train(40)
+        successor.publish()
+        expect(page.locator("#notice")).to_contain_text("A new run took this directory's place")
+        expect(page.locator("#last")).to_have_value("40")
+        expect(page.locator("#incidents")).to_have_text("There has been none.")
+        expect(page.locator("#curves-problem")).to_be_hidden()
+        assert state.inner_text() == "running" and not pixels(page, "loss", "--undone")
+
+
+def test_runs_are_overlaid_and_their_marks_are_told(page, made_up, tmp_path):
+    fork = Generated(tmp_path / "fork", 2000, 2)
+    fork.train(600)
+    parent = entries.Parent(run_dir=str(made_up.run.path), run_id="", step=100)
+    phase = entries.PhaseRecord(start_step=200, values={"data.seq_len": 4096})
+    change = entries.Change(key="train.lr", old=0.1, new=MARKUP, at=0.0, step=299)
+    fork.record.parent, fork.record.phases, fork.record.changes = parent, [phase], [change]
+    fork.record.overrides = ScheduleOverrides(skips=((349, 10), (409, 1)))
+    fork.fail("nan", text="the loss was not finite in step 601")
+    fork.fail("a_kind_of_the_future")
+    fork.publish()
+    save(page, tmp_path, fork.run.path, made_up.run.path)
+    assert shown_steps(page) == [0, 1000] and pixels(page, "loss", "#e8790c")
+    assert pixels(page, "loss", "--bad"), "a NaN has a mark, though it has no row of metrics"
+    for step, words in {
+        100: f"forked from step 100 of {made_up.run.path.name}",
+        200: "a phase begins: data.seq_len = 4096",
+        300: 'train.lr was 0.1 and is now "<img',
+        350: "skipped batches 349 to 358",
+        400: "skipped batch 409",
+        601: "the loss was not finite in step 601",
+    }.items():
+        tip = hover(page, step)
+        assert f"Step {step}: {words}" in tip and tip.count(", step ") == 2
+    look(page, "overlay")
+    page.click("#runs button >> nth=1")
+    expect(page.locator("h1")).to_have_text(made_up.run.path.name)
+    expect(page.locator("#incidents tr[data-view]")).to_have_count(3)
+    assert not page.locator("img").count() and not page.errors
+
+
+def test_a_run_of_format_1_says_what_was_done(page, tmp_path):
+    save(page, tmp_path, Path(__file__).parents[1] / "e2e" / "run-v1")
+    page.click("#incidents >> text=host0 closed its connection")
+    done = ["Cordoned host0", "The spare host1 took over, which left no spare", "Resumed at step 0"]
+    expect(page.locator("dialog li")).to_have_text(done)
+    expect(page.locator("dialog code").last).to_have_text("slurmft uncordon RUN host0")
+    assert pixels(page, "loss", "--bad") and not page.errors
+
+
+@pytest.mark.slow
+def test_one_host_is_found_among_thousands_by_keyboard_and_by_touch(browser, tmp_path):
+    faults = ("train.steps=1500", "assume.chip_mtbf_hours=1500", "simulate.reboot_fraction=1")
+    assert cli("simulate", "llama3-405b", f"run.dir={tmp_path / 'run'}", *faults)[0] == 0
+    status = RunView(tmp_path / "run").status()
+    incidents, hosts = status["incidents"], status["hosts"]
+    assert len(hosts) >= 2100 and all(i["hosts"] for i in incidents if i["kind"] == "host_lost")
+    host = max(hosts, key=lambda host: (sum(host["error_counts"].values()), host["id"]))
+    history = [incident for incident in incidents if host["id"] in incident["hosts"]]
+    assert len(history) == sum(host["error_counts"].values()) > 0
+
+    with serve(tmp_path / "run") as (_, lines), new_page(browser, has_touch=True) as page:
+        visit(page, lines[1].split()[-1])
+        look(page, "simulated")
+        count = len(status["lost_time"]["by_host"])
+        expect(page.locator("#by-host .more")).to_contain_text(f"Showing 8 of {count}.")
+        page.click("#by-host >> text=Show all")
+        expect(page.locator("#by-host tr[data-view]")).to_have_count(count)
+        expect(page.locator("#suspects tr[data-view]").first).to_contain_text("cordoned")
+
+        keys, focused = page.keyboard, page.locator(":focus")
+        page.focus("#find")
+        keys.type(host["id"].upper())
+        expect(page.locator("#suspects tr[data-view]")).to_have_count(1)
+        while focused.inner_text() != host["id"]:
+            keys.press("Tab")
+        keys.press("Enter")
+        expect(page.locator("#incidents tr[data-view]")).to_have_count(len(history))
+        while not page.locator("#incidents :focus").count():
+            keys.press("Tab")
+        page.evaluate("addEventListener('keydown', (e) => (window.taken ||= e.defaultPrevented))")
+        for key in ("Control+f", "x", "Space"):
+            keys.press(key)
+        expect(page.locator("dialog")).to_contain_text(history[-1]["summary"])
+        look(page, "simulated-incident")
+        keys.press("Escape")
+        expect(page.locator("#incidents :focus")).to_have_count(1)
+        keys.press("Tab")
+        assert page.evaluate("window.taken") is False and history[-1]["summary"] not in (
+            focused.evaluate("each => each.closest('tr')?.innerText ?? ''")
+        )
+        page.get_by_label("Zoom in").press("Enter")
+        expect(page.locator("#first")).to_have_value("375")
+        page.get_by_label("Later").press("Enter")
+        expect(page.locator("#last")).to_have_value("1500")
+
+        page.set_viewport_size({"width": 390, "height": 800})
+        (plot := page.locator("[data-scalar=loss] .u-over")).scroll_into_view_if_needed()
+        until(page, "document.querySelector('[data-scalar=loss] .u-over').clientWidth < 390")
+        box, touch = plot.bounding_box(), page.context.new_cdp_session(page)
+        for name, shares in (("Start", [0.2]), ("Move", [0.4]), ("Move", [0.6]), ("End", [])):
+            points = [{"x": box["x"] + s * box["width"], "y": box["y"] + 60} for s in shares]
+            touch.send("Input.dispatchTouchEvent", {"type": f"touch{name}", "touchPoints": points})
+        expect(page.locator("#last")).not_to_have_value("1500")
+        assert all(map(lambda a, b: math.isclose(a, b, abs_tol=9), shown_steps(page), (900, 1200)))
+        assert not page.errors
 
 
 def test_a_loop_may_report_anything_or_nothing(page, tmp_path):
@@ -127,9 +286,7 @@ def test_a_loop_may_report_anything_or_nothing(page, tmp_path):
         for step in range(1, steps + 1):
             metrics.append({"step": step, "step_time_ms": 0.0, **odd})
         metrics.close()
-        assert cli("dashboard", made.run.path, "--html", tmp_path / "odd.html")[0] == 0
-        page.goto((tmp_path / "odd.html").as_uri())
-        page.wait_for_selector("body[data-drawn]")
+        save(page, tmp_path, made.run.path)
         for button in page.locator("#curves button").all():
             button.dispatch_event("click")
         shown = page.locator("#curves h3").all_text_contents()
@@ -157,6 +314,14 @@ def test_only_the_token_opens_it(made_up):
         assert status(f"/curves?{url.query}&first=x") == 400
         assert status(f"/curves?{url.query}&first=9999&last=5") == 200
         assert status(f"/evidence?{url.query}&incident=99") == 404
+        assert status(f"/overview?{url.query}&run=1") == 404
+
+    # A key that others could have read is not used again.
+    key = state_folder() / "dashboard.key"
+    assert key.stat().st_mode & 0o777 == 0o600
+    key.chmod(0o644)
+    with serve(made_up.run.path, "--port", url.port):
+        assert status(f"/?{url.query}") == 403
 
 
 def test_bad_input_gets_one_clear_message(made_up, tmp_path):
@@ -165,7 +330,8 @@ def test_bad_input_gets_one_clear_message(made_up, tmp_path):
             ((made_up.run.path, "--port", taken.getsockname()[1]), "cannot listen"),
             ((made_up.run.path, "--port", 70000), "from 0 to 65535"),
             ((made_up.run.path, "--html", tmp_path / "no" / "page.html"), "cannot write"),
-            ((tmp_path,), "not a run directory"),
+            ((made_up.run.path, tmp_path), "not a run directory"),
+            ((made_up.run.path,) * 9, "at most 8 runs"),
         ):
             status, _, message = cli("dashboard", *arguments)
             assert status == 2 and words in message

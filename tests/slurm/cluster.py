@@ -121,6 +121,10 @@ class Cluster:
         become = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
         return self._enter("head", [*become, *command], check=check)
 
+    def on_login_network(self):
+        """The words before a command that is to reach the login node's loopback."""
+        return f"nsenter -n -t {self._inits['head'][1]}"
+
     def power_off(self, node):
         """The link goes first, so that others hear nothing at all."""
         self.set_link(node, "down")

@@ -60,7 +60,8 @@ def slurm_step_ended(decision: ReadmitHosts, incidents: list[Incident], now: flo
     for incident in reversed(incidents):
         if now - incident.detected_at > REBOOT_SECONDS:
             break
-        if culprits := [host for host in incident.hosts if host in decision.left_out]:
+        culprits = [host for host in incident.hosts if host in decision.left_out]
+        if culprits and incident.kind not in ("preemption", "operator"):
             summary = f"{culprits[0]} had failed, and has probably rebooted, which ended {agents}"
             return Verdict("host_lost", summary, culprits[:1], evidence=decision.evidence)
     suspects = (*decision.left_out, *decision.hosts)

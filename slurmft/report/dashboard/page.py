@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -11,23 +12,31 @@ import msgspec
 
 from slurmft.report.dashboard.source import Source
 
-SCRIPTS = ("common.js", "curves.js", "bars.js", "hosts.js", "incidents.js", "main.js")
+SCRIPTS = (
+    *("dom.js", "format.js", "server.js", "view.js", "plots.js", "headline.js", "curves.js"),
+    *("zoom.js", "bars.js", "incidents.js", "hosts.js", "main.js"),
+)
 SAVED_POINTS = 4000  # a saved page zooms into these, as it has no server to ask for more
 
 
-def live_page(title: str) -> str:
-    return _page(title, None)
+def live_page(sources: Sequence[Source], challenge: str) -> str:
+    return _page(sources, challenge, None)
 
 
-def saved_page(source: Source) -> str:
+def saved_page(sources: Sequence[Source]) -> str:
+    return _page(sources, "", [_everything(source) for source in sources])
+
+
+def _everything(source: Source) -> dict[str, Any]:
     overview = source.overview()
-    overview["controller"] = None
     evidence = [source.evidence(number) for number in range(len(overview["incidents"]))]
     curves = source.curves(0, None, SAVED_POINTS)
-    return _page(source.title, {"overview": overview, "curves": curves, "evidence": evidence})
+    return {"overview": overview, "curves": curves, "evidence": evidence}
 
 
-def _page(title: str, saved: dict[str, Any] | None) -> str:
+def _page(sources: Sequence[Source], challenge: str, saved: list[dict[str, Any]] | None) -> str:
+    titles = [source.title for source in sources]
+    names = [t if titles.count(t) == 1 else f"{t} ({n})" for n, t in enumerate(titles, 1)]
     ours = "\n".join(map(_static, SCRIPTS))
     script = (
         f"/*\n{_static('vendor/uPlot.LICENSE')}\n*/\n{_static('vendor/uPlot.iife.min.js')}\n"
@@ -39,9 +48,10 @@ def _page(title: str, saved: dict[str, Any] | None) -> str:
         f"img-src data:; connect-src '{'none' if saved else 'self'}'; base-uri 'none'"
     )
     # With no "<" in it, no log line can close the element that holds the data.
-    data = msgspec.json.encode(saved).decode().replace("<", "\\u003c")
+    given = {"names": names, "challenge": challenge, "saved": saved}
+    data = msgspec.json.encode(given).decode().replace("<", "\\u003c")
     return Template(_static("page.html")).substitute(
-        title=html.escape(title), policy=policy, style=style, data=data, script=script
+        title=html.escape(names[0]), policy=policy, style=style, data=data, script=script
     )
 
 

@@ -1,13 +1,12 @@
 """Serves the page to whoever has the token.
 
-The token travels in each request and never in a cookie, which a browser would also send to every
-other user's port on the same login node.
+Each request carries its own proof, and there is no cookie, which a browser would also send to
+every other user's port on the same login node.
 """
 
 import asyncio
-import hmac
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from slurmft.errors import Error
+from slurmft.report.dashboard.access import Access
 from slurmft.report.dashboard.page import live_page
 from slurmft.report.dashboard.source import Source
 
@@ -27,47 +27,58 @@ _HEADERS = {
 }
 
 
-def application(source: Source, token: str) -> web.Application:
-    reader = ThreadPoolExecutor(1)
-    html = live_page(source.title)
+def application(sources: Sequence[Source], access: Access, port: int) -> web.Application:
+    # Curves may take seconds to read, and must not hold up the news of the run's state.
+    reader, curve_reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    html = live_page(sources, access.challenge)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.query.get("token", "").encode(errors="replace")
-        if not hmac.compare_digest(given, token.encode()):
-            raise web.HTTPForbidden(text="Open the address that `slurmft dashboard` printed.")
+        if not access.admits(port, request.query.get("token", "")):
+            raise web.HTTPForbidden(
+                text="Open the address that `slurmft dashboard` printed.",
+                headers={"X-Challenge": access.challenge},
+            )
         response = await handler(request)
         response.headers.update(_HEADERS)
         return response
 
-    async def answer(read: Callable[..., Any], *arguments: Any) -> web.Response:
-        try:
-            found = await asyncio.wrap_future(reader.submit(read, *arguments))
-        except (Error, OSError) as error:
-            raise web.HTTPServiceUnavailable(text=ascii(str(error))[1:-1]) from None
-        if found is None:
+    def source(request: web.Request) -> Source:
+        if (index := _number(request, "run") or 0) >= len(sources):
             raise web.HTTPNotFound()
-        return web.Response(body=msgspec.json.encode(found), content_type="application/json")
+        return sources[index]
 
     async def page(request: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
     async def overview(request: web.Request) -> web.Response:
-        return await answer(source.overview)
+        return await _answer(reader, source(request).overview)
 
     async def curves(request: web.Request) -> web.Response:
         points = min(_number(request, "points") or MAX_POINTS, MAX_POINTS)
         first, last = _number(request, "first") or 0, _number(request, "last")
-        return await answer(source.curves, first, last, points)
+        return await _answer(curve_reader, source(request).curves, first, last, points)
 
     async def evidence(request: web.Request) -> web.Response:
-        return await answer(source.evidence, _number(request, "incident") or 0)
+        return await _answer(reader, source(request).evidence, _number(request, "incident") or 0)
 
     app = web.Application(middlewares=[guard])
     for path, handler in (("", page), *((h.__name__, h) for h in (overview, curves, evidence))):
         app.router.add_get(f"/{path}", handler)
-    reader.submit(source.overview)  # the journal is read while the user finds a browser
+    # The journal and the metrics are read while the user finds a browser.
+    reader.submit(sources[0].overview)
+    curve_reader.submit(sources[0].curves, 0, None, 1)
     return app
+
+
+async def _answer(reader: Executor, read: Callable[..., Any], *arguments: Any) -> web.Response:
+    try:
+        found = await asyncio.wrap_future(reader.submit(read, *arguments))
+    except (Error, OSError) as error:
+        raise web.HTTPServiceUnavailable(text=ascii(str(error))[1:-1]) from None
+    if found is None:
+        raise web.HTTPNotFound()
+    return web.Response(body=msgspec.json.encode(found), content_type="application/json")
 
 
 def _number(request: web.Request, name: str) -> int | None:

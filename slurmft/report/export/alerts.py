@@ -93,7 +93,12 @@ def serve(watch: Watch) -> None:
     settings, channels = watch.config.alerts, _channels(watch)
     launch = watch.run.launch()
     limit_seconds = settings.max_checkpoint_age_hours * 3600
-    subject = Subject(typed(watch.run), bool(launch.script), False, limit_seconds)
+    subject = Subject(
+        typed(watch.run),
+        is_script=bool(launch.script),
+        max_checkpoint_age_seconds=limit_seconds,
+        refills=watch.config.cluster.refill,
+    )
     outbox = Outbox(watch.run, list(channels))
     couriers = [
         threading.Thread(target=_deliver, args=(watch, outbox, name, send), daemon=True)

@@ -1,4 +1,4 @@
-// Stacked bars over wall time: goodput by cause, incidents by kind, and checkpoint age.
+// Where the time went: stacked bars over wall time, each cause's total, and the best changes.
 
 const DAY = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" });
 
@@ -14,7 +14,7 @@ class Bars {
   /** `tick` labels the axis. `describe(value, name, period)` words one layer in the tooltip. */
   constructor(card, { tick, describe, open, increments, legend = true }) {
     Object.assign(this, { edges: [], layers: [], top: 1 });
-    const plot = (this.plot = newPlot(card, {
+    const plot = (this.plot = newPlot(card, this.paint.bind(this), {
       height: 190,
       padding: [8, 26, 0, 0],
       scales: {
@@ -25,9 +25,6 @@ class Bars {
         axis({ size: 22, space: 70, values: timeLabels, grid: { show: false } }),
         axis({ size: 52, values: (_, ticks) => ticks.map(tick), ...(increments && { incrs: increments }) }),
       ],
-      series: [{}, { paths: () => null, points: { show: false } }],
-      cursor: { y: false, points: { show: false }, drag: { x: false } },
-      hooks: { draw: [(self) => paintInside(self, this.paint.bind(this))] },
     }));
     if (legend) this.legend = card.appendChild(element("div", { className: "legend" }));
     const periodAt = (event) => {
@@ -52,7 +49,7 @@ class Bars {
   /** `layers` are [name, a value for each period], from the bottom up. */
   show(edges, layers, top) {
     Object.assign(this, { edges, layers, top });
-    this.legend?.replaceChildren(...layers.map(([name]) => labelled(name)));
+    if (this.legend) patch(this.legend, ...layers.map(([name]) => labelled(name)));
     this.plot.setData([edges, edges.map(() => 0)]);
   }
 
@@ -85,7 +82,7 @@ const ageBars = new Bars(byId("ages"), {
 });
 
 const showPeriods = onChange((periods) => {
-  if (!periods) return;
+  if (!periods) return [goodputBars, ageBars].forEach((bars) => bars.show([], [], 1));
   const { edges, seconds } = periods;
   const totals = edges.slice(1).map((_, i) => sum(Object.values(seconds).map((values) => values[i])));
   const shares = (cause) => [cause, seconds[cause].map((value, i) => value / (totals[i] || 1))];
@@ -95,3 +92,12 @@ const showPeriods = onChange((periods) => {
   const ages = [["storage", periods.checkpoint_age]];
   ageBars.show(edges, ages, 1.1 * tallest(ages) || 1);
 });
+
+function showCauses({ goodput: { seconds, wall_seconds: wall }, advice }) {
+  const causes = Object.entries(seconds).filter(([, spent]) => spent >= 0.005).sort((a, b) => b[1] - a[1]);
+  patch(byId("causes"), table([["Cause", "text"], ["Time", "number"], ["Share", "number"]],
+    causes.map(([cause, spent]) => ({ key: cause, cells: [labelled(cause), duration(spent), percent(spent / wall, 2)] }))));
+  const items = advice.slice(0, 3).map(({ change, saved_seconds: saved, goodput_gain: gain }) =>
+    element("li", {}, change, small(`about ${duration(saved)} so far, or ${(100 * gain).toFixed(2)} points of goodput`)));
+  patch(byId("advice"), items.length ? element("ol", {}, ...items) : element("p", { className: "hint" }, "Nothing so far."));
+}

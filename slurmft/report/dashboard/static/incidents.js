@@ -1,42 +1,62 @@
-// Incidents: how many of each kind in each day, the list, and each one's evidence.
+// Incidents: the list and its filters, how many of each kind there were, and each one's details.
 
-const SHOWN_INCIDENTS = 1000;
-let filter = null;
-let opened = null;
+const NO_FILTERS = { kind: null, host: null, period: null, search: null };
+const dialog = byId("incident");
+let evidence = {}; // what has been fetched for the open incident
 
-function setFilter(text, test) {
-  filter = test;
-  Object.assign(byId("unfilter"), { hidden: !test, textContent: `Only ${text}: show all` });
-  listIncidents();
-  if (test) byId("unfilter").scrollIntoView({ block: "nearest" });
+const only = (filter) => ({ ...NO_FILTERS, ...filter, scrollTo: "incident-list" });
+const cost = (seconds, run) => `${duration(seconds)} ${run.progress_known ? "lost" : "down"}`;
+const stepsOf = ({ actions, outcome }) => [...new Set([...actions, outcome])];
+const story = (incident) => stepsOf(incident).join("; ");
+
+function filteredIncidents({ incidents }) {
+  const [kind, host, period] = [view.get("kind"), view.get("host"), viewRange("period")];
+  const search = (view.get("search") ?? "").trim().toLowerCase();
+  const text = (each) => [words(each.kind), each.summary, ...each.hosts, ...each.suspects, story(each)].join("\n").toLowerCase();
+  return incidents.map((incident, number) => ({ ...incident, number })).filter((each) =>
+    (!kind || each.kind === kind)
+    && (!host || each.hosts.includes(host))
+    && (!period || (each.detected_at >= period[0] && each.detected_at < period[1]))
+    && (!search || text(each).includes(search)));
 }
 
-const filterByHost = (host) => setFilter(host, (incident) => incident.hosts.includes(host));
-
-function outcome(incident) {
-  if (incident.resumed_step === null) return incident.recovered_at === null ? "not recovered from" : "no restart";
-  const tiers = incident.restored_from.join(" and ");
-  return `resumed at step ${whole(incident.resumed_step)}${tiers && ` from ${tiers}`}`;
+function showFilters() {
+  const labels = {
+    kind: view.has("kind") && words(view.get("kind")),
+    host: view.get("host"),
+    period: viewRange("period")?.map((edge) => moment(edge, MINUTE)).join(" to "),
+  };
+  patch(byId("filters"), ...Object.entries(labels).filter(([, label]) => label).map(([name, label]) =>
+    Object.assign(link({ [name]: null }, `Only ${label} ✕`), { className: "chip", title: "Remove this filter" })));
 }
 
-function listIncidents() {
-  const columns = [["When"], ["Step", "number"], ["Kind"], ["What happened", "text"], ["Outcome"], ["Lost", "number"]];
-  const shown = marked.filter(filter ?? Boolean).slice(-SHOWN_INCIDENTS).reverse();
-  fillTable(byId("incidents"), columns, shown.map((incident) => ({
-    cells: [moment(incident.detected_at), whole(incident.step), labelled(incident.kind), incident.summary,
-      outcome(incident), duration(incident.lost_seconds)],
-    open: () => openIncident(incident.number),
-  })));
+function showIncidents(run) {
+  const columns = [["When", "when"], ["Step", "number step"], ["Kind", "kind"], ["What happened, and what was done", "text"], ["Lost", "number lost"]];
+  showFilters();
+  showPaged("incidents", 12, filteredIncidents(run).reverse(), columns, (incident) => ({
+    key: incident.number,
+    cells: [moment(incident.detected_at), run.progress_known ? whole(incident.step) : "", labelled(incident.kind),
+      [incident.summary, small(sentence(story(incident)))], duration(incident.lost_seconds)],
+    opens: { incident: incident.number },
+  }), run.incidents.length ? "No incident matches." : "There has been none.");
+  byId("incident-totals").hidden = !run.incidents.length;
+  for (const [name, label] of [["kind", labelled], ["host", String]]) {
+    showPaged(`by-${name}`, 8, run.lost_time[`by_${name}`], [[sentence(name), "text"], ["Incidents", "number"], ["Lost", "number"]],
+      (row) => ({ key: row[name], cells: [label(row[name]), whole(row.incidents), duration(row.seconds)], opens: only({ [name]: row[name] }) }));
+  }
+  showFrequency(run);
 }
 
 const incidentBars = new Bars(byId("frequency"), {
   tick: whole,
   increments: WHOLE_TICKS,
   describe: (count, kind) => `${words(kind)}: ${count}`,
-  open: (from, to) => setFilter(`${moment(from)} to ${moment(to)}`, ({ detected_at: at }) => at >= from && at < to),
+  open: (from, to) => setView({ ...NO_FILTERS, period: `${from}-${to}` }),
 });
 
-function showFrequency(began, ended) {
+function showFrequency({ incidents, periods, now }) {
+  const times = [...incidents.map((incident) => incident.detected_at), ...(periods?.edges ?? [now])];
+  const [began, ended] = [Math.min(...times), Math.max(...times)];
   const units = [["day", "Date", 2 * 86400], ["hour", "Hours", 2 * 3600], ["minute", "Minutes", -1]];
   const [unit, field] = units.find(([, , least]) => ended - began > least);
   const date = new Date(began * 1000);
@@ -46,75 +66,84 @@ function showFrequency(began, ended) {
   const edges = [date / 1000];
   while (edges.at(-1) <= ended) edges.push(date[`set${field}`](date[`get${field}`]() + 1) / 1000);
   const counts = new Map();
-  for (const { kind, detected_at: at } of marked) {
+  for (const { kind, detected_at: at } of incidents) {
     if (!counts.has(kind)) counts.set(kind, edges.slice(1).map(() => 0));
     counts.get(kind)[edges.findLastIndex((edge) => edge <= at)] += 1;
   }
-  byId("frequency").firstChild.textContent = `Incidents per ${unit}, by root cause`;
+  patch(byId("frequency").firstChild, `Incidents per ${unit}, by root cause`);
   incidentBars.show(edges, [...counts], 1.1 * Math.max(1, tallest([...counts])));
-}
-
-const relistIncidents = onChange(listIncidents);
-
-function showIncidents({ incidents, periods, now }) {
-  marked = incidents.map((incident, number) => ({ ...incident, number }));
-  relistIncidents(marked);
-  const times = [...marked.map((incident) => incident.detected_at), ...(periods?.edges ?? [now])];
-  showFrequency(Math.min(...times), Math.max(...times));
 }
 
 function phaseTable(phases) {
   const total = sum(Object.values(phases)) || 1;
   let before = 0;
-  const table = element("table");
-  fillTable(table, [["Phase"], ["Took", "number"], ["", "text"]], Object.entries(phases).map(([name, seconds]) => {
-    const bar = element("div", { className: "phase" });
-    Object.assign(bar.style, { marginLeft: percent(0.99 * before / total), width: percent(0.99 * seconds / total) });
+  return table([["Phase"], ["Took", "number"], ["", "text"]], Object.entries(phases).map(([name, seconds]) => {
+    const style = { marginLeft: percent(0.99 * before / total), width: percent(0.99 * seconds / total) };
     before += seconds;
-    return { cells: [words(name), duration(seconds), bar] };
-  }), "None was timed.");
-  return table;
+    return { key: name, cells: [words(name), duration(seconds), element("div", { className: "phase", style })] };
+  }));
 }
 
-async function openIncident(number) {
-  const incident = (opened = marked[number]);
-  const some = (names) => names.slice(0, 16).join(", ") + (names.length > 16 ? ` and ${whole(names.length - 16)} more` : "");
-  const skipped = incident.skipped.map(([first, count]) => `${whole(count)} from batch ${whole(first)}`);
-  const facts = [
-    ["Detected", `${moment(incident.detected_at)}, after step ${whole(incident.step)}`],
-    ["Hosts", some(incident.hosts)],
-    ["Ranks", some(incident.ranks)],
-    ["Suspects", some(incident.suspects)],
-    ["Outcome", `${outcome(incident)}, ${duration(incident.lost_seconds)} lost`],
-    ["Batches skipped", skipped.join("; ")],
-    ["Their first samples", some(incident.skipped_samples.map(({ path, token_offset: at }) => `${path} at token ${whole(at)}`))],
-  ].filter(([, text]) => text);
-  const zoomIn = element("button", {}, "Show on the curves");
-  zoomIn.onclick = () => {
-    byId("incident").close();
-    const first = Math.min(incident.step, incident.resumed_step ?? Infinity);
-    const room = Math.max(50, incident.step - first);
-    zoomTo([Math.max(0, first - room), incident.step + room]);
-    scrollTo(0, 0);
+function factTable(incident, run) {
+  const hostLinks = (hosts) => hosts.length && [
+    ...hosts.slice(0, 16).flatMap((host) => [link({ ...only({ host }), incident: null }, host), " "]),
+    hosts.length > 16 && `and ${whole(hosts.length - 16)} more`,
+  ];
+  const facts = {
+    Detected: moment(incident.detected_at) + (run.progress_known ? `, after step ${whole(incident.step)}` : ""),
+    Cost: cost(incident.lost_seconds, run) + (incident.recovered_at === null ? " so far" : ""),
+    Hosts: hostLinks(incident.hosts),
+    Ranks: some(incident.ranks),
+    Suspects: some(incident.suspects),
+    "Skipped samples": some(incident.skipped_samples.map(({ path, token_offset: at }) => `${path} at token ${whole(at)}`)),
   };
-  byId("details").replaceChildren(
-    element("h2", {}, labelled(incident.kind)),
-    element("p", {}, incident.summary),
-    element("table", {}, ...facts.map(([name, text]) =>
-      element("tr", {}, element("th", {}, name), element("td", { className: "text" }, text)))),
-    element("p", {}, zoomIn),
-    element("h3", {}, "Recovery"),
-    phaseTable(incident.phases),
-  );
-  if (!byId("incident").open) byId("incident").showModal();
-  const failed = (error) => ({ evidence: `It could not be fetched: ${error.message}`, logs: [] });
-  const { evidence, logs } = SAVED?.evidence[number] ?? (await ask("evidence", { incident: number }).catch(failed));
-  if (opened !== incident) return;
-  opened = null;
-  for (const { title, text } of [{ title: "Evidence", text: evidence }, ...logs]) {
-    if (text) byId("details").append(element("h3", {}, title), element("pre", {}, text));
-  }
+  return element("table", {}, ...Object.entries(facts).filter(([, value]) => value).map(([name, value]) =>
+    element("tr", { data: { key: name } }, element("th", {}, name), element("td", { className: "text" }, ...[value].flat()))));
 }
 
-byId("unfilter").onclick = () => setFilter("", null);
-byId("close").onclick = () => byId("incident").close();
+/** The style of a tail keeps it scrolled to its end. */
+function logSections({ evidence: text, logs = [] }) {
+  const line = ([at, text]) => element("span", {}, at !== null && element("time", {}, `${timeOfDay(at)} `), `${text}\n`);
+  const section = (title, lines) => element("div", { data: { key: title } },
+    element("h3", {}, title), element("pre", { tabIndex: 0, className: "tail" }, element("span", {}, ...lines)));
+  const zone = (lines) => (lines.at(-1)[0] === null ? "" : `, in ${zoneAt(lines.at(-1)[0])}`);
+  return [text && section("Evidence", [text]), ...logs.map(({ title, lines }) => section(title + zone(lines), lines.map(line)))];
+}
+
+/** Asks again whenever the incident has changed, since its evidence and logs may have too. */
+async function fetchEvidence(number, incident, run) {
+  const about = `${shownRun()} ${run.identity} ${number}`;
+  const version = JSON.stringify([about, incident.summary, incident.outcome, incident.phases, run.state]);
+  if (evidence.version === version) return;
+  const asked = (evidence = { ...(evidence.about === about && evidence), about, version });
+  const failed = (error) => ({ evidence: `It could not be fetched: ${error.message}`, version: null });
+  Object.assign(asked, await ask("evidence", { run: shownRun(), incident: number }).catch(failed));
+  if (evidence === asked && asked.version) dispatchEvent(new Event("viewchange"));
+}
+
+function showOpenIncident(run) {
+  const number = viewNumber("incident");
+  const incident = run.incidents[number];
+  if (!incident) return dialog.close();
+  const shown = evidence.about === `${shownRun()} ${run.identity} ${number}` ? evidence : {};
+  fetchEvidence(number, incident, run);
+  const block = (key, title, ...children) => element("div", { data: { key } }, element("h3", {}, title), ...children);
+  const first = Math.min(incident.step, incident.resumed_step ?? Infinity);
+  patch(byId("details"),
+    element("h2", { id: "incident-title" }, labelled(incident.kind, sentence(words(incident.kind)))),
+    element("p", {}, incident.summary),
+    element("div", { className: "pair" },
+      block("actions", "What the run did", element("ol", {}, ...stepsOf(incident).map((text) => element("li", {}, sentence(text))))),
+      block("advice", "What you should do", element("p", {}, ...withCode(incident.advice ?? "Nothing is needed.")))),
+    factTable(incident, run),
+    run.progress_known && element("p", {}, link({ incident: null, zoom: zoomAround(first, incident.step), scrollTo: "training" }, "Show on the curves")),
+    ...logSections(shown),
+    Object.keys(incident.phases).length > 0 && block("phases", "The recovery's time", phaseTable(incident.phases)));
+  hideTip();
+  if (!dialog.open) dialog.showModal();
+}
+
+bindSearch(byId("search"), "search");
+byId("close").onclick = () => setView({ incident: null });
+dialog.oncancel = () => setView({ incident: null });
+dialog.onclick = ({ target }) => target === dialog && setView({ incident: null }); // on the backdrop
