@@ -74,7 +74,7 @@ def _without_controller(
     ):
         return "failed", entry.error
     if job and job_state in _WAITING:
-        waits = f"job {job_id} waits in the queue ({job['Reason']})"
+        waits = f"job {job_id} waits in the queue ({job['Reason']})".removesuffix(" (None)")
         return ("requeued", f"{reason}; {waits}") if is_its_job else ("starting", waits)
     if job_state in _HAS_NODES and not is_its_job:
         return "starting", f"job {job_id} is starting"

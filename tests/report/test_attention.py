@@ -1,6 +1,5 @@
 """What `status` says was done and is to do, for stories that the real controller has played."""
 
-import ast
 import re
 from functools import partial
 
@@ -130,8 +129,7 @@ def test_a_script_with_no_worker_has_unknown_progress():
 
 def test_every_reason_that_has_a_remedy_is_one_that_the_code_gives():
     sources = (p for p in (REPO / "slurmft").rglob("*.py") if p.name != "remedies.py")
-    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))
-    text = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    text = re.sub(r'"\n\s+f?"', "", "".join(path.read_text() for path in sources))
     assert [phrase for phrases in FAILURES for phrase in phrases if phrase not in text] == []
 
 

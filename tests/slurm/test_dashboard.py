@@ -55,7 +55,7 @@ def watch(page, cluster, job):
     cluster.admin("scontrol", "requeue", job.id)
     expect(attention).to_contain_text("the run resumes when Slurm starts the job again")
     expect(attention).to_contain_text("waits in the queue")
-    expect(page).to_have_title(re.compile("^Requeued"))
+    expect(page).to_have_title(re.compile("^Requeued · my run"))
     expect(page.locator("#tiles")).to_contain_text("none in use")
     expect(page.locator("#causes")).to_contain_text("queue wait")
     expect(page.locator("#incidents")).to_contain_text("Requeued the job")

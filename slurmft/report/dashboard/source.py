@@ -5,7 +5,6 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from slurmft.history.rundir import RunDir
@@ -49,15 +48,18 @@ class Source:
 
     def __init__(self, name: str, names_path: bool = True) -> None:
         self._name, self._names_path = name, names_path
-        self._run, job_id = find(name)
-        title = self._run.path.name if self._run else Path(name).absolute().name
-        self.title = f"job {job_id}" if name == job_id and not self._run else title
-        self.title = self.title.encode(errors="replace").decode()
-        self.title += " (simulated)" * bool(self._run and self._run.info().simulated)
+        self._run, self._job_id = find(name)
         self._curves, self._timeline = PerRun(Curves), PerRun(Timeline)
         self._overview: dict[str, Any] = {}
         self._incidents: list[dict[str, Any]] = []
         self._stale_at = -math.inf
+
+    @property
+    def title(self) -> str:
+        if self._run is None:
+            return f"job {self._job_id}"
+        name = self._run.path.name.encode(errors="replace").decode()
+        return name + " (simulated)" * self._run.info().simulated
 
     def overview(self) -> dict[str, Any]:
         if time.monotonic() >= self._stale_at:
@@ -100,6 +102,7 @@ class Source:
         self._stale_at = time.monotonic() + (QUEUE_SECONDS if asks_slurm else FRESH_SECONDS)
         loss = next((row["loss"] for row in rows[::-1] if row.get("loss") is not None), None)
         return {key: value for key, value in status.items() if key not in _UNSHOWN} | {
+            "title": self.title,
             "identity": _identity(run)[0] if run else 0,
             "loss": None if loss is None else f"{loss:.5g}",
             "no_steps": None if status["progress_known"] else NO_STEPS,

@@ -1,7 +1,6 @@
 // The top of the page, which says whether anyone must act: the state, the open problems, the tiles.
 
 const VERDICTS = { urgent: "Act now", warning: "Act soon", info: "In hand", calm: "No action needed" };
-const CALM_TITLES = { running: "Training", starting: "Starting", completed: "Completed", stopped: "Stopped" };
 const TAB_SIGNS = { urgent: "🔴 ", warning: "🟠 " };
 
 function problemCard({ kind, level, title, summary, advice, evidence, incident }, ...more) {
@@ -20,8 +19,8 @@ function calmCard({ state, reason, incidents, now }) {
   const news = last && element("p", {},
     `The last incident was ${duration(now - last.detected_at)} ago: ${last.summary}. ${sentence(story(last))}. `,
     link({ incident: incidents.length - 1 }, last.advice ? "See what to do later" : "Open it"));
-  const summary = state !== "running" && sentence(reason);
-  return problemCard({ kind: "calm", level: "calm", title: CALM_TITLES[state] ?? sentence(state), summary }, news);
+  const [title, summary] = state === "running" ? ["Training"] : [sentence(state), sentence(reason)];
+  return problemCard({ kind: "calm", level: "calm", title, summary }, news);
 }
 
 function showVerdict(state, problems, calm) {

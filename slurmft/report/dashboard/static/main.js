@@ -14,16 +14,17 @@ function draw() {
   showRuns();
   if (!run) return;
   byId("main").hidden = false;
+  for (const part of document.querySelectorAll(".begun")) part.hidden = !run.hosts.length;
   showTiles(run);
   showCurves(run);
   showIncidents(run);
   showHosts(run);
-  byId("ages").hidden = run.simulated; // A simulation passes over most checkpoints.
+  byId("ages").hidden = run.simulated || !run.progress_known; // A simulation passes over most checkpoints.
   showPeriods(run.periods);
   showCauses(run);
   showNotes(run);
   showOpenIncident(run);
-  for (const label of document.querySelectorAll(".zone")) patch(label, `Times are in ${zoneAt(run.now)}.`);
+  patch(byId("zone"), `Times are in ${zoneAt(run.now)}.`);
 }
 
 function showTheme() {
@@ -46,6 +47,7 @@ async function refresh() {
   const curves = isWatched && !pendingCurves && refreshCurves();
   const [before, run] = [overviews[index], await ask("overview", { run: index })];
   overviews[index] = run;
+  if (RUN_NAMES.length === 1) RUN_NAMES[0] = run.title; // A queued job has only its number.
   if (index !== shownRun()) return;
   if (before?.identity && before.identity !== run.identity) {
     patch(byId("notice"), `A new run took this directory's place at ${moment(run.now)}, and is shown here.`);
