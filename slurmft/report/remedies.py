@@ -5,6 +5,7 @@ from slurmft.history.record import RunRecord
 from slurmft.report.subject import Subject
 from slurmft.report.text import some
 
+IN_USE = ("active", "spare")
 BUG = "Read the traceback, and mend the script, the data or the config."
 FAILING_STORE = (
     "Check the store's space, quota and credentials. Do not stop the run: its newest steps are "
@@ -114,7 +115,7 @@ def is_tolerated(incident: Incident, record: RunRecord) -> bool:
 def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str | None:
     """None if nothing is needed, or no longer."""
     hosts, kind = some(incident.hosts), incident.kind
-    if kind == "sdc" and hosts:
+    if kind == "sdc" and hosts and not any(_hosts_in(s, incident, record) for s in IN_USE):
         return (
             f"Have {hosts} replaced, since it may pass `slurmft doctor`. Discard anything that was "
             "exported from the steps that were undone."
@@ -144,7 +145,8 @@ def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str
             command = subject.command("restart", "--from-step", "STEP")
             return f"Look at the curves. If the loss does not come down, go back with {command}."
         case "sdc":
-            return "If it happens again, have the suspects tested."
+            suspects = hosts or some(incident.suspects) or "the hosts"
+            return f"If it happens again, have {suspects} tested."
         case "storage" if is_failing_store(incident):
             return FAILING_STORE
         case "storage" if incident.outage or incident.recovered_at == incident.detected_at:

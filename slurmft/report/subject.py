@@ -25,7 +25,7 @@ class Subject(NamedTuple):
         settings = info.settings.values if info.settings else {}
         hours = settings.get("alerts.max_checkpoint_age_hours")
         return cls(
-            typed(run) if names_path else "RUN",
+            typed(run) if names_path and not info.simulated else "RUN",
             info.identity.get("trainer") == "a script",
             info.simulated,
             3600 * (hours if isinstance(hours, int | float) else DEFAULT_CHECKPOINT_AGE_HOURS),

@@ -12,7 +12,8 @@ const SHIFT = "expected_shift"; // This scalar is shown as marks.
 const NO_SERIES = { points: [[], [], [], []], abandoned: [], not_finite: [] };
 const POINTS = 700;
 const MARK_PIXELS = 9;
-const FEW_MARKS = 40; // more than this in view, and their lines would hide the curve
+const FEW_MARKS = 40; // With more in view, only the wide chart has room for them.
+const RULE_PIXELS = 25; // With less than this for each mark, their lines would hide the curve.
 const LONG_RUN_STEPS = 10000;
 const charts = new Map();
 let allCurves = []; // the server's last answer for each run
@@ -189,6 +190,7 @@ class Curve {
     const { top, height, left, width } = this.plot.bbox;
     const size = MARK_PIXELS * uPlot.pxRatio;
     const inside = (step) => Math.max(left + 0.6 * size, Math.min(x(step), left + width - 0.6 * size));
+    const isSparse = (some) => some.length * RULE_PIXELS * uPlot.pxRatio <= width;
     const rule = (step, dashes) => {
       ctx.globalAlpha = 0.4;
       ctx.setLineDash(dashes);
@@ -197,15 +199,15 @@ class Curve {
     };
     Object.assign(ctx, { lineWidth: uPlot.pxRatio, textAlign: "center", textBaseline: "middle" });
     for (const { step, kind } of this.incidents) {
-      const half = size / (this.incidents.length <= FEW_MARKS ? 2 : 6);
+      const half = size / (isSparse(this.incidents) ? 2 : 5);
       ctx.fillStyle = ctx.strokeStyle = colourOf(kind);
       outline(ctx, [[inside(step) - half, top], [inside(step) + half, top], [inside(step), top + 0.8 * size]]).fill();
-      if (this.incidents.length <= FEW_MARKS) rule(step, []);
+      if (isSparse(this.incidents)) rule(step, []);
     }
     ctx.font = `bold ${size}px sans-serif`;
     for (const { step, kind } of this.flags) {
       ctx.fillStyle = ctx.strokeStyle = theme("dim");
-      if (this.flags.length <= FEW_MARKS) rule(step, [size / 3, size / 3]);
+      if (isSparse(this.flags)) rule(step, [size / 3, size / 3]);
       ctx.fillRect(inside(step) - 0.6 * size, top + height - 1.3 * size, 1.2 * size, 1.3 * size);
       ctx.fillStyle = theme("card");
       ctx.fillText(FLAGS.get(kind)[0], inside(step), top + height - 0.6 * size);
