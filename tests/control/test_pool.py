@@ -263,3 +263,12 @@ def test_refusals_back_off_to_an_hour_until_a_newcomer_has_passed():
     policy.on_message(ev.Readmitted("a"), now)
     lose(policy, "b", now, on_probation=True)
     assert (policy.due_at(now) - now, policy.avoided(now)) == (60, ["b"])
+
+
+@pytest.mark.parametrize("refill, outages", [("true", 1), ("false", 2)])
+def test_a_silent_host_is_given_back_before_its_reboot_can_end_its_slurm_step(refill, outages):
+    keys = ("cluster.spares=4", "simulate.reboot_fraction=1", "health.probation_seconds=600")
+    run = pool(f"cluster.refill={refill}", *keys, hosts_per_srun=2)
+    run.cause("dead", "h1")
+    run.run()
+    assert (run.record.state, run.record.generation) == ("completed", 1 + outages)

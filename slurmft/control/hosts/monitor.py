@@ -17,6 +17,7 @@ MAX_REVIVALS, REVIVAL_SECONDS = 12, 3600.0
 # lasts would not have been heard in time either.
 PATIENT, HURRIED = (QUIET_SHARE, 0.6), (1 / 6, 0.25)
 WITNESSES = 2
+SILENT = "sent no heartbeat"  # how the reason for the loss of a silent host begins
 MAX_PROBED = 8  # When more hosts go quiet together, the network is the likelier cause.
 
 
@@ -56,7 +57,7 @@ class HostMonitor:
             self.checking_network = True
             self._context.act(CheckNetwork())
             return []
-        reason = f"sent no heartbeat for {self._silence_seconds:g} s"
+        reason = f"{SILENT} for {self._silence_seconds:g} s"
         return [LoseHost(h, reason, fault_at=self._hosts[h].last_heartbeat) for h in silent]
 
     def on_failed(self, failure: Failure) -> None:
@@ -76,7 +77,7 @@ class HostMonitor:
             return None
         evidence = f"{' and '.join(probe.witnesses)} could not connect to it"
         evidence += ", and ranks had lost their connections" * probe.is_hurried
-        return LoseHost(host, "sent no heartbeat, and cannot be reached", evidence, heard_at)
+        return LoseHost(host, f"{SILENT}, and cannot be reached", evidence, heard_at)
 
     def _probe_quiet_hosts(self) -> None:
         """Has other hosts try to reach each. Broken connections with no culprit hurry them."""

@@ -13,6 +13,7 @@ from slurmft.control import decisions
 from slurmft.control.decisions import Decision, Verdict
 from slurmft.control.events import HostsLeaving
 from slurmft.control.hosts.membership import MAX_PROBATIONS
+from slurmft.control.hosts.monitor import SILENT
 from slurmft.control.policies.audits import AuditPolicy
 from slurmft.control.shared_state import Component, ControllerState
 from slurmft.protocol.messages import Join
@@ -35,7 +36,12 @@ class PoolPolicy(Component):
         hosts, now = self._hosts, self._context.now
         if self._record.exit_plan:
             return []
-        made = [self._review(host) for host, at in hosts.reviews.items() if at <= now]
+        made: list[Decision] = []
+        for host, at in hosts.reviews.items():
+            if self._endangers_its_slurm_step(host):
+                made.append(decisions.GiveBackHost(host))
+            elif at <= now:
+                made.append(self._review(host))
         for host, since in hosts.on_probation.items():
             if host not in hosts.warm and now - since > self._config.health.start_seconds:
                 task = "pass its preflight in time" if host in hosts.addresses else "join"
@@ -89,6 +95,17 @@ class PoolPolicy(Component):
         known, since = self._hosts[host], self._context.now - JOB_END_SECONDS
         recent = known.exclusion == "expiring" and (known.cordoned_at or 0) > since
         return recent and known.reason == "closed its connection"
+
+    def _endangers_its_slurm_step(self, host: str) -> bool:
+        """A silent node may be rebooting, which ends all agents of its step if it is in the job.
+
+        It is given back without a probation only where another can be had.
+        """
+        known, allocation = self._hosts[host], self._hosts.allocation
+        is_silent = known.reason.startswith(SILENT) and known.exclusion == "expiring"
+        shares_a_step = allocation.hosts_per_srun > 1 and not known.on_probation
+        may_go = allocation.can_give_back and host != allocation.batch_host
+        return is_silent and shares_a_step and may_go and self._config.cluster.refill
 
     def _review(self, host: str) -> Decision:
         known, allocation = self._hosts[host], self._hosts.allocation
