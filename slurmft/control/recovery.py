@@ -263,8 +263,19 @@ class Recovery(Component):
             self._evidence.drains.append(verdict)
             self._hosts.draining[host] = (verdict.summary, lasting)
             self.halt_after_step(verdict)
+            if verdict.kind == "hardware" and isinstance(phase, Training):
+                self._expect_no_long_step(phase)
         else:
             self._remove_host(verdict, verdict.summary, lasting=lasting)
+
+    def _expect_no_long_step(self, phase: Training) -> None:
+        """The broken part may be what the step waits for, as a link that is down would be."""
+        generation = phase.generation
+        is_looping = self._record.step > generation.loop_ended_at and not generation.finished_as
+        if self._state.uses_worker and is_looping and phase.examined is None:
+            began_at = self._record.accounted_until or self._context.now
+            late_at = min(phase.deadline, began_at + self._hangs.step_deadline.short_seconds())
+            self._move_deadline(phase, late_at - self._context.now)
 
     def _remove_host(
         self,
@@ -481,8 +492,9 @@ class Recovery(Component):
         """Counts the hosts that have not answered the halt by its deadline as lost."""
         hosts = self._hosts
         # Hosts that are still starting get only so long, once warm spares could replace them.
-        if phase.awaited and len(phase.awaited) <= len(hosts.warm_spares()):
-            phase.deadline = min(phase.deadline, self._from_now(self._health.stop_seconds))
+        is_far = phase.deadline > self._from_now(self._health.stop_seconds)
+        if is_far and 0 < len(phase.awaited) <= len(hosts.warm_spares()):
+            phase.deadline = self._from_now(self._health.stop_seconds)
         for host in sorted(phase.awaited) if self._context.now >= phase.deadline else ():
             task = "pass its preflight in time" if host in hosts.addresses else "join"
             reason = "could not end its workers" if host in hosts.warm else f"did not {task}"
@@ -790,6 +802,8 @@ class Recovery(Component):
         failures = {} if self._evidence.late_failures else self._evidence.failures
         if any(not failure.communication or not self._state.uses_worker for failure in failures):
             self._halt_now(self._record.accounted_until)
+        elif (planned := self._evidence.planned) and planned.kind == "hardware":
+            self._halt_now(self._record.accounted_until)  # No examination could say more.
         elif phase.examined is None:
             phase.deadline, phase.examined = self._from_now(EXAMINE_SECONDS), {}
             self._context.act(Broadcast(msg.Examine(self._record.generation)))

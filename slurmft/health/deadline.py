@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-MIN_SECONDS = 30.0
+MIN_SECONDS, MIN_SHORT_SECONDS = 30.0, 10.0
 MEDIANS = 5.0
 LONGEST = 2.0
 COLD_STEPS = 2  # the first compiles, and the second may again, now that the optimizer has state
@@ -45,6 +45,13 @@ class StepDeadline:
         elif not declared:
             self._recent.append(seconds)
         return False
+
+    def short_seconds(self) -> float:
+        """The deadline while a host is known to be broken, which explains a step that is late."""
+        if self._fixed_seconds or self._steps_done < COLD_STEPS:
+            return self.seconds()
+        longest = LONGEST * max(self._recent or [self._cold_seconds])
+        return max(MIN_SHORT_SECONDS, longest, self._learnt_seconds)
 
     def seconds(self) -> float:
         if self._steps_done < (1 if self._fixed_seconds else COLD_STEPS):

@@ -341,3 +341,15 @@ def test_hosts_that_were_lost_do_not_keep_a_broken_one_in_the_run():
         world.find(name, "drain")
     world.run()
     assert world.cordoned() == ["h1", "h2", "h10", "h11", "h12"]
+
+
+def test_a_link_that_is_down_ends_the_wait_for_its_step():
+    world = Scenario("train.steps=8", seconds_of=six_seconds)
+    world.run_to(5)
+    world.freeze(1)
+    world.run_for(5)
+    world.find("h1", "drain", "a port is down")
+    world.run()
+    (incident,) = world.record.incidents
+    assert (incident.kind, incident.resumed_step, world.cordoned()) == ("hardware", 5, ["h1"])
+    assert incident.lost_seconds == pytest.approx(12, abs=1)
