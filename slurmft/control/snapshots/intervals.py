@@ -8,7 +8,7 @@ from slurmft.control.context import Context
 from slurmft.control.events import Broadcast
 from slurmft.protocol.messages import Cadence, StepDone
 
-FAILURE_KINDS = ("worker_exit", "host_lost", "hang", "run_killed")
+FAILURE_KINDS = ("worker_exit", "host_lost", "hang", "hardware", "run_killed")
 SAMPLES = 9  # their median outvotes the first few snapshots, which meet cold slots
 NOTICE_SECONDS = 1.0  # a new interval starts this far ahead, so that every rank hears in time
 # A stall this short is paid every few steps, so that a rollback lands close to where it aims.
@@ -50,7 +50,7 @@ class Intervals:
         record = self._context.record
         if self._counted != (key := (len(record.incidents), record.generation)):
             self._counted = key  # An incident's kind is settled before the next generation.
-            self._failures = sum(incident.kind in FAILURE_KINDS for incident in record.incidents)
+            self._failures = sum(i.outage and i.kind in FAILURE_KINDS for i in record.incidents)
         trained = record.seconds["useful"] + record.seconds["lost_work"]
         return (self._config.mtbf_hours * 3600 + trained) / (1 + self._failures)
 
