@@ -39,6 +39,7 @@ def host_action(
     kind = "cordoned" if new.state == "cordoned" else _MOVES.get((old.state, new.state), kind)
     if kind is None:
         return None
-    spares = sum(map(is_spare, hosts.values())) + is_spare(new) - is_spare(old)
+    idle = [host for host in hosts.values() if host.state == "spare"]  # a few among thousands
+    spares = sum(map(is_spare, idle)) + is_spare(new) - is_spare(old)
     node_rank = old.node_rank if new.node_rank is None else new.node_rank
     return Action(kind, at, incidents, new.id, node_rank, spares)

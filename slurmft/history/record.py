@@ -255,7 +255,9 @@ class RunRecord(Struct, kw_only=True):
                 self.step, self.resumed, self.rollback_step = entry.step, True, None
                 self.before_rollback, self.launch_has_resumed = None, True
                 self._abandon(lambda id: id.step > entry.step, entry.by_choice)
-                self.clean_steps = {s: min(c, entry.step) for s, c in self.clean_steps.items()}
+                self.clean_steps |= {
+                    n: self.step for n, c in self.clean_steps.items() if c > self.step
+                }
                 self.changes = [
                     c if c.keeps_step else replace(c, step=min(c.step, entry.step))
                     for c in self.changes

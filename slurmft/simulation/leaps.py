@@ -47,6 +47,9 @@ class Leaps:
             return False
         if job.state.is_spiking or world.needs_ticks() or _may_have_a_straggler(job):
             return False
+        disruption_at, kind = world.next_disruption()
+        if disruption_at - self._clock.now < LEAD_STEPS.get(kind, 2) * job.timings.step_seconds:
+            return False
         forecast = machine.forecast(job.timings.audit_seconds / job.timings.step_seconds)
         if self._may_find_a_wrong_host(job, forecast):
             return False

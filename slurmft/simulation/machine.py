@@ -14,6 +14,7 @@ from slurmft.control.machine import Machine
 from slurmft.control.policies.audits import CASES_PER_SPARE, ROUNDS
 from slurmft.control.recovery import Halting, Training
 from slurmft.health.liveness import Liveness
+from slurmft.health.spikes import LEVEL_REPORTS
 from slurmft.protocol.messages import AgentMessage, Halted, Heartbeat, Record, StepDone
 from slurmft.simulation.holdings import Holdings, Layout
 
@@ -78,6 +79,8 @@ class MergedMachine(SimulatedMachine):
         super()._assemble()
         hosts, seconds = self._state.hosts, self._context.config.health.host_silence_seconds
         hosts.liveness = self._liveness = MergedLiveness(seconds, hosts.addresses)
+        # The detector is rebuilt from these after each lost step, and a made-up curve needs few.
+        self._spikes._history = deque(self._spikes._history, maxlen=2 * LEVEL_REPORTS)
 
     def fall_silent(self, host: str) -> None:
         self._liveness.fall_silent(host, self._context.now)
@@ -167,8 +170,12 @@ class MergedMachine(SimulatedMachine):
             return
         audits, active, record = self._audits, self._state.hosts.by_node_rank, self.record
         order = list(audits._turns)
-        if len(order) < len(active):
-            order += sorted(sorted(active.keys() - order), key=record.clean_step)
+        if len(order) < len(active):  # Those that have had their turn follow, the earliest first.
+            rest = sorted(active.keys() - order)
+            is_known = len(record.clean_steps) == len(active)
+            order += sorted(
+                rest, key=record.clean_steps.__getitem__ if is_known else record.clean_step
+            )
         twice = order * 2
         for number in range(max(0, len(begun) - math.ceil(len(order) / count)), len(begun)):
             start = number * count % len(order)

@@ -42,6 +42,7 @@ class World:
         self.controller = Controller(self.cluster)
         self.fleet = fleet(self.cluster, self.controller)
         self.supervisor = Supervisor(self.fleet, self.end)
+        self.supervisor.on_hosts_due = lambda at: self._follow_ups.append(at)
         self.faults_made = 0
         self.has_ended = self._ticking = False
         self._faults = iter(faults)

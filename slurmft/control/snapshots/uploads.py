@@ -143,10 +143,9 @@ class Uploads:
 
     def _checked(self, step: int) -> Checked:
         record, config = self._context.record, self._context.config
-        clean = [
-            *map(record.clean_step, range(node_count(config))),
-            *record.unaudited_hosts.values(),
-        ]
+        clean = [*record.clean_steps.values(), *record.unaudited_hosts.values()]
+        if len(record.clean_steps) < node_count(config):
+            clean.append(record.unaudited_from)
         audited = min(step, *clean) if config.numerics.audit else step
         return Checked(audited, min(step, record.compared_step))
 
