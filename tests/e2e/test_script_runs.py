@@ -180,7 +180,13 @@ def test_a_script_saves_and_restores_for_itself(new_run):
     status = run.start().finish().status()
     assert run.metrics("step", "loss") == [(step, step) for step in range(1, 6)]
     assert (status["incidents"], status["checkpoints"][-1]["step"]) == ([], 5)
-    assert listed(run.path / "checkpoints") == [(1,), (2,), (3,), (4, "abandoned", "tip"), (5,)]
+    assert listed(run.path / "checkpoints") == [
+        (1,),
+        (2,),
+        (3,),
+        (4, "abandoned", "tip"),
+        (5, "pinned"),
+    ]
 
 
 def test_a_process_leaves_its_worker_and_enters_one_again(new_run):

@@ -46,7 +46,7 @@ def test_a_live_run_keeps_its_store_its_pins_and_its_saves_through_an_unmount(ne
     (tmp_path / "away").rename(store.parent)
     (incident,) = run.finish().status()["incidents"]
     assert incident["kind"] == "storage" and "unmounted" in incident["summary"]
-    assert listed(store) == [(1, "pinned"), *((step,) for step in range(7, 15))]
+    assert listed(store) == [(1, "pinned"), *((step,) for step in range(7, 14)), (14, "pinned")]
     assert [total_in(store, step) for step in (1, 7, 8, 13)] == [1, 7, 8, 13]
 
 
@@ -95,7 +95,7 @@ def test_a_warm_start_holds_its_origin_and_goes_back_to_it(new_run, tmp_path):
     restart = [sys.executable, "-m", "slurmft", "restart", run.path, "--from-step", "0"]
     subprocess.run(restart, check=True, capture_output=True, timeout=300)
     assert run.metrics("total") == [(101,), (102,), (103,), (104,)]
-    assert (4, "abandoned", "tip") in listed(run.path / "checkpoints")
+    assert (4, "pinned", "abandoned", "tip") in listed(run.path / "checkpoints")
     write_source(3)
     status, _, error = cli("restart", run.path, "--from-step", 0)
     assert status == 2 and "is no longer in" in error
