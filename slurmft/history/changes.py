@@ -17,6 +17,16 @@ _OPTIMIZER = ("weight_decay", "beta1", "beta2", "eps", "clip_norm")
 STEPWISE_KEYS = tuple(f"train.{name}" for name in (*_SCHEDULE, *_OPTIMIZER))
 
 
+def standing(changes: Sequence[Change]) -> list[Change]:
+    """Leaves out those that a newer change, from an earlier step, has replaced."""
+    kept: list[Change] = []
+    for new in changes:
+        if new.keeps_step:
+            kept = [old for old in kept if old.key != new.key or old.step <= new.step]
+        kept.append(new)
+    return kept
+
+
 def values_at(changes: Sequence[Change], step: int) -> dict[str, Any]:
     """What this step is trained with, for each key that has such changes. The newest one wins."""
     values: dict[str, Any] = {}

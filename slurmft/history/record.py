@@ -17,6 +17,7 @@ from slurmft.checkpoint.catalog import lineage
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import InputError
 from slurmft.history.actions import Action, host_action
+from slurmft.history.changes import standing
 from slurmft.history.entries import (
     AgentJoined,
     AnswersAgreed,
@@ -184,7 +185,7 @@ class RunRecord(Struct, kw_only=True):
                 if entry.was_behind:  # A later generation has carried the rollback out.
                     self.rollback_step = self.before_rollback = None
             case Reconfigured():
-                self.changes += entry.changes
+                self.changes = standing([*self.changes, *entry.changes])
             case PhasesSet():
                 self.phases = entry.phases
             case Forked():

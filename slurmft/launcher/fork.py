@@ -23,6 +23,7 @@ from slurmft.control.launch_journal import phase_records
 from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, Error, InputError
 from slurmft.history import entries
+from slurmft.history.changes import standing
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.known_runs import remember
 from slurmft.history.lease import Lease
@@ -145,7 +146,8 @@ def _settings(
     own = {key: value for key, value in earlier.values.items() if key not in _NOT_INHERITED}
     asked = {*named, *anneal}
     changes = resume.changes_after(step, Settings(values=own, changes=inherited), values, asked)
-    return config, Settings(values=values, lines=earlier.lines, changes=inherited + changes)
+    changes = standing(inherited + changes)
+    return config, Settings(values=values, lines=earlier.lines, changes=changes)
 
 
 def _with_phase(

@@ -5,7 +5,7 @@ import ipaddress
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -34,6 +34,16 @@ from slurmft.system import scheduler
 
 POLL_SECONDS = 0.1
 ANSWER_SECONDS = 120.0
+_OPTION_KEYS = [
+    f"slurm.{name}" for name in ("partition", "account", "qos", "time", "constraint", "exclude")
+]
+_SIZE_KEYS = [
+    "parallel.tp",
+    "parallel.pp",
+    "parallel.dp",
+    "cluster.ranks_per_host",
+    "cluster.spares",
+]
 MAX_ADDED_HOSTS = 1024
 
 
@@ -100,7 +110,8 @@ def restart(
     if status["state"] in UNFINISHED_STATES:
         _leave_for_job(run, rollback, status["job_id"])
         where = "its newest checkpoint" if from_step is None else f"step {from_step:,}"
-        return f"job {status['job_id']} will start from {where}"
+        keys = f", with the new {', '.join(request.values)}" if request.values else ""
+        return f"job {status['job_id']} will start from {where}{keys}"
     return _launch_again(run, status["job_id"], rollback)
 
 
@@ -247,6 +258,20 @@ def _saved_config(run: RunDir) -> Config:
     return replace(config, run=replace(config.run, dir=str(run.path)))
 
 
+def next_options(
+    own: Sequence[str], inherited: Sequence[str], changed: Collection[str]
+) -> tuple[str, ...]:
+    """The last job's sbatch options, except those that a changed key is to decide."""
+    stale = {f"--{key.removeprefix('slurm.')}" for key in _OPTION_KEYS if key in changed}
+    if any(key in changed for key in _SIZE_KEYS):
+        stale.add("--nodes")
+    if "cluster.ranks_per_host" in changed:
+        stale.add("--gres")
+    given = own if "slurm.options" in changed else ()
+    kept = [option for option in (*own, *inherited) if option.partition("=")[0] not in stale]
+    return tuple(dict.fromkeys([*(option for option in kept if option not in given), *given]))
+
+
 def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -> str:
     """Launches the run as it was last launched: on this machine, or as a job like the last."""
     launch, config = run.launch(), _saved_config(run)
@@ -254,8 +279,12 @@ def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -
         raise InputError(
             f"the run was launched from {launch.cwd}, which is gone: use `slurmft run`"
         )
-    if not job_id and not run.allocation_file.exists() and (parent := read_record(run).parent):
-        job_id = parent.job_id  # A fork is first launched as its parent last was.
+    record = read_record(run)
+    changed = {change.key for change in record.changes if change.key in _OPTION_KEYS}
+    changed.update(rollback.values if rollback else ())
+    if not job_id and not run.allocation_file.exists() and record.parent:
+        job_id = record.parent.job_id  # A fork is first launched as its parent last was.
+        changed.update(change.key for change in record.changes)
     from_step = rollback.from_step if rollback else None
     with contextlib.chdir(launch.cwd):
         if rollback and rollback.values:
@@ -267,7 +296,7 @@ def _launch_again(run: RunDir, job_id: str, rollback: requests.Restart | None) -
         from slurmft.launcher.slurm.submit import submit
 
         entry = read_entry(job_id)
-        options = tuple(dict.fromkeys([*config.slurm.options, *(entry.options if entry else [])]))
+        options = next_options(config.slurm.options, entry.options if entry else [], changed)
         config = replace(config, slurm=replace(config.slurm, options=options))
         _leave_for_job(run, rollback, job_id := submit(config, launch.script, from_step))
         return f"submitted as job\n{job_id}"

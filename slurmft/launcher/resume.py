@@ -21,7 +21,7 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config import Config, phases
 from slurmft.config.loading import from_values, is_preset, values_of
 from slurmft.errors import CorruptError, Error, InputError
-from slurmft.history.changes import STEPWISE_KEYS, values_at
+from slurmft.history.changes import STEPWISE_KEYS, standing, values_at
 from slurmft.history.entries import Change
 from slurmft.history.journal import read_record
 from slurmft.history.record import RunRecord
@@ -125,7 +125,7 @@ def next_settings(
     journaled = {change.at for change in read_record(run).changes}
     # The last launch may have ended before its controller could journal its changes.
     changes = [c for c in earlier.changes if c.keeps_step or c.at not in journaled]
-    changes += changes_after(step, earlier, values, asked)
+    changes = standing(changes + changes_after(step, earlier, values, asked))
     return Settings(values=values, lines=earlier.lines if lines is None else lines, changes=changes)
 
 

@@ -13,6 +13,7 @@ from slurmft.errors import InputError
 from slurmft.history.changes import train_at
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
+from slurmft.launcher.operate import next_options
 from slurmft.launcher.prepare import prepare
 from slurmft.launcher.resume import carry_over
 from slurmft.train.schedule import learning_rate
@@ -97,6 +98,13 @@ def test_a_fork_needs_an_empty_folder_and_a_sound_checkpoint(parent):
     status, _, error = fork("checkpoint.uri=store")
     assert (status, Path("fork").exists()) == (1, False) and "fails its checksum" in error
     assert not list(Path("store").rglob("*.shard"))
+
+
+def test_a_job_inherits_no_option_that_a_changed_key_decides():
+    last = ["--time=9", "--nodes=2100", "--qos=high"]
+    assert next_options(["--mem=1G"], last, ["train.lr"]) == ("--mem=1G", *last)
+    assert next_options(last[:2], last, ["parallel.dp", "slurm.time"]) == ("--qos=high",)
+    assert next_options(["--nodes=3"], last, ["slurm.options"]) == (*last, "--nodes=3")
 
 
 def test_a_warm_start_names_its_checkpoint_by_step_or_by_manifest():

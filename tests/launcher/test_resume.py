@@ -139,7 +139,7 @@ def test_each_step_of_the_trainer_keeps_its_values_wherever_the_run_goes():
     assert rates("train.lr=2", resumes_at=10) == [1, 1, 1, 1, 1, 2]  # the same command again
     assert rates("train.lr=2", resumes_at=30, asked=["train.lr"]) == [1, 1, 1, 2, 2, 2]
     assert rates("train.lr=3", resumes_at=10) == rates(resumes_at=0) == [1, 3, 3, 3, 3, 3]
-    assert changes() == [(50, "train.lr", 1, 2), (30, "train.lr", 1, 2), (10, "train.lr", 1, 3)]
+    assert changes() == [(10, "train.lr", 1, 3)]
 
 
 def test_a_requeue_does_not_undo_what_was_changed_while_the_job_ran():
