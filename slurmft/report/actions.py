@@ -53,7 +53,9 @@ def _naming(action: Action, nearby: list[Incident], outage: Incident | None) -> 
     since = outage.detected_at if outage else action.at - TOGETHER_SECONDS
     until = (outage.recovered_at or math.inf) if outage else action.at
     named = [i for i in nearby if since <= i.detected_at <= until and action.host in i.hosts]
-    earlier = [incident for incident in named if incident.detected_at <= action.at]
+    if action.kind == "benched":  # A lost host is never drained.
+        named = [incident for incident in named if incident.kind != "host_lost"]
+    earlier = [i for i in named if i.detected_at <= action.at and i.number <= action.incidents]
     return earlier[-1] if earlier else named[0] if named else None
 
 

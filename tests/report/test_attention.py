@@ -14,6 +14,7 @@ from slurmft.report.remedies import FAILURES
 from slurmft.report.status import status
 from slurmft.report.subject import Subject
 from slurmft.report.text import render
+from slurmft.simulation.search import Trial
 from tests.control.scenario import Scenario
 from tests.support import REPO
 
@@ -72,6 +73,25 @@ def test_hosts_that_are_lost_together_and_a_requeue():
     assert [(p["kind"], p["level"], p["incident"]) for p in found["attention"]] == [
         ("queue", "info", 0)
     ]
+
+
+def test_a_host_that_passes_its_probation_needs_nothing_more():
+    world = Scenario(
+        "train.steps=400", "health.probation_seconds=60", seconds_of=lambda step: 1.0, job_id="7"
+    )
+    world.run_to(5)
+    world.kill("h1")
+    world.run_to(10)
+    (problem,) = seen(world)["attention"]
+    assert "`slurmft spares RUN --add 1`" in problem["advice"]
+    assert "by itself" in seen(world, SCRIPT._replace(refills=True))["attention"][0]["advice"]
+    world.run(lambda: not seen(world)["attention"])
+    (incident,) = seen(world)["incidents"]
+    assert incident["actions"][-2:] == [
+        "tested h1 again",
+        "took h1 back as a spare, which left 1 spare",
+    ]
+    assert incident["advice"] is None
 
 
 def test_a_run_that_has_shrunk_says_so():
@@ -136,3 +156,17 @@ def test_every_reason_that_has_a_remedy_is_one_that_the_code_gives():
 def test_a_run_with_no_stored_settings_has_the_default_limit_on_checkpoints():
     hours = msgspec.to_builtins(Config.load("demo"))["alerts"]["max_checkpoint_age_hours"]
     assert Subject().max_checkpoint_age_seconds == hours * 3600
+
+
+def test_under_random_faults_a_lost_hosts_cordon_is_told_in_its_own_incident():
+    told = 0
+    for seed in range(20):
+        found = status(Trial(seed).run(), None, SCRIPT)
+        assert "to do" in render(found)
+        for incident in found["incidents"]:
+            hosts, is_plain = incident["hosts"], "Slurm step" not in incident["summary"]
+            if incident["kind"] == "host_lost" and len(hosts) == 1 and is_plain:
+                cordons = [each for each in incident["actions"] if each.startswith("cordoned")]
+                assert hosts[0] in "".join(cordons), (seed, incident)
+                told += 1
+    assert told > 5
