@@ -7,7 +7,7 @@ each rank takes a slice of those. So the step is the only state, and it suits an
 import functools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
@@ -21,10 +21,13 @@ from slurmft.checkpoint import corpora
 from slurmft.config.schema import Dtype
 from slurmft.data.catalog import USED_SUFFIX, Catalog
 from slurmft.data.samples import Samples, Split
+from slurmft.data.source import Source
+from slurmft.data.stream import TokenStream
 from slurmft.errors import InputError
 from slurmft.system.files import exists
 
 _Path = str | os.PathLike[str]
+_SAMPLED_FILES, _SAMPLED_TOKENS = 64, 1024  # Every rank reads these, where there is no catalog.
 log = logging.getLogger(__name__)
 
 
@@ -111,11 +114,10 @@ class DataLoader:
                 log.warning("slurmft: the list of data files is not kept: %s", error)
         self._stream = self._samples.stream
         if file is None and split == "train":
-            found = [(source.path, source.tokens) for source in self._stream.sources]
-            digest = blake2b(ascii(found).encode(), digest_size=8).hexdigest()
+            found = self._stream.sources
             asked = ascii([os.path.abspath(path) for path in paths])
             name = f"{asked[:200]} ({blake2b(asked.encode(), digest_size=4).hexdigest()})"
-            corpora.follow(self, name, f"{len(found):,} files (digest {digest})")
+            corpora.follow(self, name, f"{len(found):,} files (digest {_digest(found)})")
         self._sample_tokens = seq_len + 1
         self._global_batch = global_batch
         self._rows = range(
@@ -148,6 +150,16 @@ class DataLoader:
 
     def _batch_starts(self) -> list[int]:
         return [self._samples.start(self._step * self._global_batch + row) for row in self._rows]
+
+
+def _digest(sources: Sequence[Source]) -> str:
+    """Shards that are made again often have their old sizes, so a few of their tokens count too."""
+    digest = blake2b(ascii([(each.path, each.tokens) for each in sources]).encode(), digest_size=8)
+    stream = TokenStream(sources[:: -(-len(sources) // _SAMPLED_FILES)])
+    for start, source in zip(stream.starts, stream.sources, strict=False):
+        if count := min(_SAMPLED_TOKENS, source.tokens):
+            digest.update(stream.read(start + (source.tokens - count) // 2, count).tobytes())
+    return digest.hexdigest()
 
 
 def _listed(paths: _Path | Iterable[_Path]) -> list[str]:

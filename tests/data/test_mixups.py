@@ -143,3 +143,18 @@ def test_a_file_that_joins_a_folder_stops_a_resume_with_no_catalog(tmp_path, mad
         resume()
     gc.collect()  # The refused loader is gone, as it would be in a new process.
     resume(catalog=tmp_path / "catalog.json")
+
+
+def test_a_file_of_the_same_size_stops_a_resume_with_no_catalog(tmp_path):
+    def resume(tokens):
+        megatron.write(tmp_path / "a", tokens)
+        loader = DataLoader(tmp_path / "a", seq_len=4, global_batch=2)
+        with Checkpointer(tmp_path / "store", {"step": 0}) as checkpointer:
+            step = checkpointer.restore() or 0
+            next(loader)
+            checkpointer.save(step + 1)
+
+    resume(range(100))
+    resume(range(100))
+    with pytest.raises(MismatchError, match="Put the files back"):
+        resume(range(1, 101))

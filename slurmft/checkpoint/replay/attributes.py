@@ -90,6 +90,8 @@ class Attributes:
         self._wholes = {key: _whole(key, cell) for key, cell in self._cells.items()}
         self.essential: set[str] = set()  # A dataset's containers that are more than a cache.
         self._objects = {key: cell.value for key, cell in self._cells.items()}
+        first = (*self._objects.values(), *(holder for holder, _ in self._holders.values()))
+        self._first_parts = {id(part): part for part in first}
         self.changed: set[str] = set()
         self.driven: set[str] = set()  # The cells that the script or `set_epoch` has changed.
         self.settings = {
@@ -194,7 +196,8 @@ class Attributes:
         driven = (self._freeze([key]) for key in keys & self.driven)
         for key in set(self._freeze(keys - self.driven)).union(*driven):
             first = self._copies.get(key, _ABSENT)
-            if (passive or not self._may_be_cache(key)) and first is not _UNKNOWN:
+            is_wanted = (passive and self._is_old(key)) or not self._may_be_cache(key)
+            if is_wanted and first is not _UNKNOWN:
                 self._set(key, _copy_of(first), in_place=True)
                 keys.discard(key)
         # A generator that the loader has made since goes too, unless a flag may still promise it.
@@ -204,6 +207,17 @@ class Attributes:
                 self._set(key, self._copies.get(key, _ABSENT))
         self.scan()
         self.apply(frozen, passive=passive)
+
+    def can_rewind(self, captured: Frozen) -> bool:
+        """Whether `rewind` can undo every change, given a capture of now."""
+        return all(
+            key in captured and self._copies.get(key) is not _UNKNOWN and self._is_old(key)
+            for key in self.changed
+        )
+
+    def _is_old(self, key: str) -> bool:
+        """A reader that a dataset has made since has no first values, and needs those it has."""
+        return id(self._cells[key].holder) in self._first_parts
 
     def undo(self, keys: Iterable[str]) -> None:
         """Gives their first values to cells that the script has changed."""

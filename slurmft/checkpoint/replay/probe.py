@@ -2,7 +2,8 @@
 
 Most of what a read leaves is a cache, which a resume can do without. But a dataset may rewrite its
 samples, or remember a random draw for later epochs, and the last batch before a save need not show
-that. So a few early batches are read again, from the state that they were first read from.
+that. So a few early batches are read again with the same random draws: first as the dataset then
+stands and, unless that settles it, from the state that they were first read from.
 """
 
 from collections.abc import Callable
@@ -32,6 +33,7 @@ class Probe:
         self._name, self._read = type(dataset).__name__, read
         self._attributes = Attributes(readers(dataset, collate), thorough=True)
         self._generators = self._attributes.generator_states()
+        self._error: Exception | None = None  # What the last read raised.
 
     def finish(self, batch: Any, owner: Attributes) -> Frozen:
         """Has `owner` save the containers that later batches depend on, or refuses the dataset.
@@ -41,24 +43,39 @@ class Probe:
         attributes, essential = self._attributes, {}
         attributes.scan()
         after, expected = attributes.capture(), self._outcome(batch)
-        if self._again({}) != expected:
+        kept = {key: after[key] for key in after if attributes.kind_of(key) == "containers"}
+        # An open file cannot be taken back, and a dataset that is only partly taken back may break.
+        is_rewindable = attributes.can_rewind(after)
+        attributes.apply(self._generators)
+        repeats = self._gives(expected)
+        if repeats and not (kept and is_rewindable):
+            now = attributes.capture()
+            attributes.apply({key: after[key] for key in after if now.get(key) != after[key]})
+            return {}
+        attributes.rewind(self._generators)
+        if not self._gives(expected):
             raise InputError(
                 f"the dataset {self._name} cannot be resumed exactly: read again from the same "
                 "state, a batch had other contents or made other random draws. It draws from a "
-                "generator that is not seeded, rewrites its samples, or caches random results "
-                f"where they cannot be saved. {WAY_OUT}"
-            )
-        kept = {key: after[key] for key in after if attributes.kind_of(key) == "containers"}
-        if kept:
-            if self._again(kept) != expected:
+                "generator that is not seeded or that it makes as it opens a file, rewrites its "
+                f"samples, or caches random results where they cannot be saved. {WAY_OUT}"
+            ) from self._error
+        if kept and not repeats:  # If it is only a counter that matters, the containers are caches.
+            attributes.rewind(self._generators | kept)
+            if not self._gives(expected):
                 attributes.rewind(self._generators)
                 essential = owner.make_essential(attributes, kept)
             attributes.rewind(after)
         return essential
 
-    def _again(self, kept: Frozen) -> tuple[int, Frozen]:
-        self._attributes.rewind(self._generators | kept)
-        return self._outcome(self._read())
+    def _gives(self, expected: tuple[int, Frozen]) -> bool:
+        self._error = None
+        try:
+            batch = self._read()
+        except Exception as error:  # The first read has used something up.
+            self._error = error
+            return False
+        return self._outcome(batch) == expected
 
     def _outcome(self, batch: Any) -> tuple[int, Frozen]:
         self._attributes.scan()
