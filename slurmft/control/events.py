@@ -225,7 +225,7 @@ class StartAgents(Relayed, frozen=True):
 
 
 class Draining(Relayed, frozen=True):
-    """The host has given up its ranks, and is cordoned once another has restored them."""
+    """The host will train no more, and is cordoned once others have restored its shards."""
 
     host: str
 

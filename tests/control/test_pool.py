@@ -175,6 +175,17 @@ def test_the_hosts_of_an_extra_job_that_ends_are_not_to_blame(notice_seconds):
         assert incident.kind == "preemption" and incident.resumed_step >= incident.step
 
 
+def test_an_extra_job_that_takes_the_last_spare_with_it_is_replaced_by_another():
+    run = pool("cluster.refill=true", "cluster.spares=0", "health.probation_seconds=0")
+    run.supervisor.add_spares(2)
+    run.run(lambda: is_spare(run, FIRST) and is_spare(run, SECOND))
+    run.kill("h3")
+    run.run(lambda: run.record.generation == 2)  # It restores, so both hosts drain in one halt.
+    run.supervisor.end_extra_job("1", 100)
+    train_on(run, 10)
+    assert (run.record.hosts[run.host_of(3)].job_id, run.supervisor.launches) == ("2", 1)
+
+
 @pytest.mark.parametrize("way", ["refill", "probation"])
 def test_a_shrunk_run_grows_back_at_a_step_boundary(way):
     keys = ["cluster.refill=true", "health.probation_seconds=0"] if way == "refill" else []

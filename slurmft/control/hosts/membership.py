@@ -48,6 +48,7 @@ class Membership:
         self._cordoned_at = {h.id: h.cordoned_at for h in hosts if h.cordoned_at}
         self._benched: set[str] = set()  # spares that have just given up a node rank
         self._displaced: set[str] = set()  # sound hosts whose segment has just moved
+        self._written_off: set[str] = set()  # draining hosts that the supervisor has been told of
         self._lost_early: list[str] = []  # lost before any host had joined
         self._tolerated: set[str] = set()  # faulty hosts that had to stay
         self.any_joined = False
@@ -232,6 +233,8 @@ class Membership:
         for host, (reason, _) in self.draining.items():
             if self[host].node_rank is not None:
                 self.bench(host, reason)
+            if host not in self._written_off:
+                self._written_off.add(host)
                 self._context.act(Draining(host))
         missing = len(self._ranks) - len(self.by_node_rank)
         if not missing or len(spares := self.spares()) < missing:
@@ -287,7 +290,7 @@ class Membership:
         self._vacate(host)
         self.addresses.pop(host, None)
         self.liveness.forget(host)
-        for group in (self.warm, self._spares, self._benched):
+        for group in (self.warm, self._spares, self._benched, self._written_off):
             group.discard(host)
         self._change(
             host,

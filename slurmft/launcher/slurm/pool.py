@@ -29,6 +29,7 @@ from slurmft.system.threads import in_thread
 
 # A job that has just been queued is looked for often, and then less and less.
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 1.0, 60.0
+RUNNING_POLL_SECONDS = 15.0  # An administrator may move a running job's time limit.
 log = logging.getLogger(__name__)
 
 
@@ -123,7 +124,8 @@ class SlurmPool:
 
     def _pause_seconds(self) -> float:
         now = time.monotonic()
-        waits = [MAX_POLL_SECONDS, self._drain_at - time.time()]
+        longest = RUNNING_POLL_SECONDS if self._running else MAX_POLL_SECONDS
+        waits = [longest, self._drain_at - time.time()]
         if self._refill.queued_jobs:
             waits.append(max(MIN_POLL_SECONDS, (now - self._news_at) / 10))
         if not self._is_ending and (due_at := self._refill.due_at(now)) is not None:
