@@ -73,7 +73,8 @@ def survey(config: Config, resuming: bool = False) -> Survey:
             "set data.validation_fraction, to 0.01 for example, or data.validation_paths"
         )
     catalog = _recorded(config) if resuming else Catalog(dtype=data.dtype)
-    names, hashes = [], dict[tuple[str, ...], str]()
+    names: list[str] = []
+    hashes: dict[tuple[str, ...], str] = {}
     for period in periods(config):
         try:
             samples = samples_of(period.config, catalog, "train")

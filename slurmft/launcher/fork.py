@@ -126,7 +126,7 @@ def _settings(
     given = values_of(load(parent.config_file, overrides))
     old = resume.with_fixed_values(values_of(load(parent.config_file)))
     new = {key: given[key] for key in named}
-    values = old | _NOT_INHERITED | {"run.dir": str(run.path)}
+    values: dict[str, Any] = old | _NOT_INHERITED | {"run.dir": str(run.path)}
     if "phases" in new:
         new["phases"] = resume.with_begun_phases(old, new["phases"], step)
     anneal = {}

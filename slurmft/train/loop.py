@@ -9,8 +9,6 @@ import torch.distributed as dist
 from slurmft import Config, Worker, in_place
 from slurmft.config import phases
 from slurmft.data.phases import Mix
-from slurmft.history.changes import train_at
-from slurmft.history.rundir import RunDir
 from slurmft.torch_private import compiler, optional, required
 from slurmft.train import layout
 from slurmft.train.batches import Loader, batch_at
@@ -61,7 +59,6 @@ def _train(config: Config, kept: list[Built]) -> None:
     seed, tied = config.run.seed, config.model.tie_embeddings
     mesh = connect(config)
     loader, periods = Loader(config, mesh), phases.periods(config)
-    changes = RunDir(config.run.dir).changes()
     if not kept:
         kept.append(_build(config, mesh))
     model, stages, optimizer = kept[0]
@@ -81,7 +78,7 @@ def _train(config: Config, kept: list[Built]) -> None:
                         passes, work = _enter(periods[period].config, mesh, stages)
                 if period and step == periods[period].start_step:
                     worker.expect_shift()
-            train = train_at(config.train, changes, step)
+            train = worker.config_at(config, step).train
             seed_dropout(seed, step, mesh.device)
             asked_at = time.perf_counter()
             batch = worker.fetch(lambda index: batch_at(loader, index))

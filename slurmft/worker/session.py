@@ -1,12 +1,15 @@
 """One `with Worker(...)` block under `slurmft run`: each step's checks, report and snapshot."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.errors import Error
+from slurmft.history.entries import Change
+from slurmft.history.rundir import RunDir
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards.checks import Checks, Measured
@@ -29,6 +32,10 @@ class Session:
         self._checks = Checks(self._link, self._config.numerics, state)
         self._total: int | None = None
         self._unresumable_step: int | None = None  # The run stopped there, amid an accumulation.
+
+    @cached_property
+    def changes(self) -> Sequence[Change]:
+        return RunDir(self._config.run.dir).changes()
 
     def batch_of(self, step: int) -> int:
         return self._runtime.generation.overrides.batch_of(step)

@@ -34,6 +34,8 @@ _trained: dict[str, list[weakref.ref[Any]]] = {}
 class StandaloneSession:
     """Owns a Checkpointer, and the step at which the ranks next agree whether one is due."""
 
+    changes = ()  # Only a run has a history of its keys.
+
     def __init__(self, state: dict[str, Any]) -> None:
         Capture(state)  # This refuses a state that cannot be saved now, and not minutes later.
         with ExitStack() as self._resources:

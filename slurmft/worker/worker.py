@@ -7,12 +7,15 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 import torch
+from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slurmft.checkpoint import loaders
+from slurmft.config import Config
 from slurmft.errors import Error, InputError
 from slurmft.health.spikes import SHIFT
+from slurmft.history.changes import train_at
 from slurmft.worker import link
 from slurmft.worker.accumulation import Accumulation
 from slurmft.worker.guards.readback import Number, number
@@ -101,6 +104,11 @@ class Worker:
         """What `batch_index` was in an earlier step, or will be unless more batches are skipped."""
         self._check_entered()
         return self._session.batch_of(step)
+
+    def config_at(self, config: Config, step: int) -> Config:
+        """The run's `config`, with the schedule and optimizer that the trainer has in `step`."""
+        self._check_entered()
+        return replace(config, train=train_at(config.train, self._session.changes, step))
 
     def fetch(self, read: Callable[[int], Batch]) -> Batch:
         """Returns `read(batch_index)`, for data that is a function of the index and has no state.

@@ -60,6 +60,9 @@ class Recorder:
     def batch_index_of(self, step):
         return step - 1 + self.job.get("skip", 0)
 
+    def config_at(self, config, step):
+        return config
+
     def expect_shift(self):
         self.report(expected_shift=1)
 
