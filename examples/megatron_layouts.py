@@ -49,6 +49,7 @@ def main():
     parser.add_argument("--pp", type=int, default=1)
     args = parser.parse_args()
     device = common.join()
+    torch.manual_seed(args.pp)  # Replicas must be equal, and another layout begins otherwise.
     model = build(args.tp, args.pp).to(device)
 
     with slurmft.Checkpointer(args.store, {"model": model.sharded_state_dict()}) as checkpointer:

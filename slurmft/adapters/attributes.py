@@ -244,6 +244,8 @@ def _merged(old: Any, new: Any) -> Any:
             old[name] = item
     elif type(old) is type(new) is list:
         old[:] = new
+    elif isinstance(old, Tensor) and old.requires_grad and old.is_leaf and torch.is_tensor(new):
+        old.data = new.to(old.device)  # An optimizer may know it.
     else:
         return new
     return old

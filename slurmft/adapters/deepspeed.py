@@ -12,6 +12,7 @@ from torch import Tensor
 from slurmft.adapters.support import check_version, refuse
 from slurmft.errors import InputError
 
+FORMAT = 1
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _WRAPPERS = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -23,6 +24,7 @@ def state_dict(engine: Any) -> dict[str, Any]:
     own = set(map(id, weights.values()))
     masters = dict(enumerate(_masters(engine)))
     return {
+        "format": FORMAT,
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
         "module": weights,
         "masters": {number: master for number, master in masters.items() if id(master) not in own},
@@ -35,6 +37,8 @@ def state_dict(engine: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def load_state_dict(engine: Any, state: dict[str, Any]) -> None:
+    if state["format"] != FORMAT:
+        raise ValueError(f"it has format {state['format']}: upgrade slurmft")
     base, masters = optimizer(engine), _masters(engine)
     if engine.zero_optimization_partition_weights():
         engine.optimizer.checkpoint_event_prologue()  # This drops any gathered copies.

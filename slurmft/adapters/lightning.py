@@ -187,7 +187,7 @@ class _Fit:
         self._state = LightningState(trainer, self._lightning)
         steps.state.update(self._state.entries, trainer=Part(self._save, self._load))
         steps.enter(trainer.strategy.root_device, autocasts="16" in str(trainer.precision))
-        if self._restored:
+        if steps.worker.step:  # A warm start takes only tensors, and begins at the beginning.
             self._take_up()
 
     def _take_up(self) -> None:

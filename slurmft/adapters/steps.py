@@ -10,7 +10,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -21,8 +21,10 @@ from slurmft.config import Config
 from slurmft.errors import InputError
 from slurmft.history.rundir import RunDir
 from slurmft.train.flops import peak_flops
+from slurmft.worker import link
 from slurmft.worker.worker import Worker
 
+FORMAT = 1  # of what the adapters put in the state
 _has_trained = False
 
 
@@ -50,6 +52,11 @@ class Steps:
 
     def __init__(self, lazy: bool) -> None:
         self.config = config = run_config()
+        if link.current and link.current.in_place:
+            raise InputError(
+                "a framework's Trainer cannot recover in place: remove slurmft.in_place from the "
+                "function that trains it"
+            )
         if _has_trained:
             raise InputError(
                 "a run protects one training, and this script begins a second: start another run "
@@ -65,7 +72,7 @@ class Steps:
         self.state: dict[str, Any] = {}
         self.skipped = 0  # the steps' worth of batches that have been dropped
         self.is_entered = self.is_open = False
-        self._lazy = lazy
+        self._lazy, self._section = lazy, ""
         self._logged = LoggedSteps(logs, is_first)
         self._exits = ExitStack()
         self._fixed: dict[str, float] = {}
@@ -105,18 +112,25 @@ class Steps:
 
         self.wrap(owner, name, call)
 
-    def section(self, name: str) -> AbstractContextManager[None]:
-        return self.worker.section(name) if self.is_entered else nullcontext()
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """A method that calls itself, as for several evaluation sets, is counted once."""
+        outer, self._section = self._section, name
+        try:
+            with self.worker.section(name) if self.is_entered and name != outer else nullcontext():
+                yield
+        finally:
+            self._section = outer
 
     def follow(self, loader: Any) -> None:
         """Call this before the framework first iterates its loader."""
+        self.state["adapter"] = Part(lambda: (FORMAT, self.skipped), self._load)
         self.state["loader"] = loader
         self.worker = Worker(self.state, lazy=self._lazy)
 
     def enter(self, device: torch.device, autocasts: bool) -> None:
         """Restores the state, which must be whole by now."""
         global _has_trained
-        self.state["skipped"] = Part(lambda: self.skipped, self._load_skipped)
         self._exits.enter_context(self.worker)
         self.is_entered = _has_trained = True
         self.note.on_restored(self.worker.step)
@@ -188,8 +202,10 @@ class Steps:
     def loss(self) -> float:
         return number(self._sums.get("loss", 0.0))
 
-    def _load_skipped(self, skipped: int) -> None:
-        self.skipped = skipped
+    def _load(self, saved: tuple[int, int]) -> None:
+        if saved[0] != FORMAT:
+            raise ValueError(f"it has format {saved[0]}: upgrade slurmft")
+        self.skipped = saved[1]
 
 
 def number(value: Any) -> float:

@@ -47,8 +47,7 @@ def check(trainer: Any) -> None:
     args, fsdp = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     modes = {
-        f"a {name} of its own": getattr(trainer, name).__code__.co_filename
-        != transformers.trainer.__file__
+        f"a {name} of its own": not _is_stock(getattr(trainer, name))
         for name in ("_inner_training_loop", "_run_epoch")
     }
     modes |= {
@@ -159,10 +158,8 @@ class _Training:
         size, origin, source = trainer.args.gradient_accumulation_steps, None, loader
         self._windows, self._is_looping = given["num_update_steps_per_epoch"], True
         if not steps.worker.step:
-            origin, self._unread = (
-                given["resume_from_checkpoint"],
-                given["steps_trained_in_current_epoch"],
-            )
+            origin = given["resume_from_checkpoint"]
+            self._unread = given["steps_trained_in_current_epoch"]
             self._open_epoch(given["epoch"])
             self._window = self._unread // size
         while self._goes_on(loader):
@@ -324,6 +321,11 @@ class _LogHistory:
 
 def _json(value: Any) -> str:
     return json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+
+
+def _is_stock(method: Any) -> bool:
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_filename == transformers.trainer.__file__
 
 
 def _is_logger(callback: Any) -> bool:

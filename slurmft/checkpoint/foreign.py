@@ -20,8 +20,13 @@ _MEGATRON = "megatron.core.dist_checkpointing.mapping"
 SHARDED_FORMAT = "slurmft.sharded"  # In a saved sharded state dict, the version of its keys.
 
 
+def adapter_of(value: object) -> Any:
+    kind: type = type(value)
+    return _adapter_for(kind)
+
+
 @functools.lru_cache(maxsize=4096)
-def adapter_of(kind: type) -> Any:
+def _adapter_for(kind: type) -> Any:
     names = (_ADAPTERS.get(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
     return next(map(_adapter, filter(None, names)), None)
 
@@ -36,14 +41,14 @@ def is_sharded(tree: Any) -> bool:
 
 
 def state_dict(owner: Any) -> Any:
-    if adapter := adapter_of(type(owner)):
+    if adapter := adapter_of(owner):
         return adapter.state_dict(owner)
     tree = owner.state_dict() if hasattr(owner, "state_dict") else owner
     return _adapter("megatron").pieces(tree) if is_sharded(tree) else tree
 
 
 def load_state_dict(owner: Any, state: Any) -> None:
-    if adapter := adapter_of(type(owner)):
+    if adapter := adapter_of(owner):
         adapter.load_state_dict(owner, state)
     elif not hasattr(owner, "state_dict"):
         _adapter("megatron").fill(owner, state)

@@ -294,7 +294,7 @@ class Walk(ABC):
     def item(self, key: str, container: Any, name: Any, item: Any) -> None:
         if isinstance(item, Tensor):
             self.own([key], [item], BY_SIZE)
-        elif isinstance(item, nn.Module) and not foreign.adapter_of(type(item)):
+        elif isinstance(item, nn.Module) and not foreign.adapter_of(item):
             self.modules[key] = module = _unwrapped(item)
             self.kinds[key] = nn.Module  # Sharding changes a module's class.
             self.module(key, module, *self._members(key, module))

@@ -6,6 +6,8 @@ That allows a fault in every step for one import of each framework.
 import gc
 import itertools
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +52,9 @@ class Lives:
                 return script(self.folder)
             except Killed:
                 pass
+
+    def begin_from(self, stored):
+        shutil.copytree(Path(__file__).with_name(stored), self.folder.with_name("store"))
 
     def begin_process(self, life=0):
         self._monkeypatch.setattr(steps, "_has_trained", False)

@@ -130,3 +130,11 @@ def test_what_cannot_be_protected_is_refused_by_name(lives):
     with pytest.raises(InputError, match="several train loaders"):
         slurmft.protect(trainer).fit(model, [loader, loader])
     assert (trainer.global_step, lives.starts) == (0, [])
+
+
+def test_a_run_that_the_first_version_stored_resumes(lives):
+    lives.begin_from("lightning-v1")
+    found = lives.run(script(max_steps=6))
+    assert lives.starts == [5]
+    assert found["counters"]["epoch_loop.batch_progress"]["total"]["completed"] == 17
+    assert [event[:2] for event in found["hooks"][0] if type(event) is tuple] == [(0, 0), (1, 4)]

@@ -78,4 +78,4 @@ def test_a_nan_ends_its_step_and_its_batches_can_be_skipped(lives, script):
     found = lives.run(script)
     assert found["counters"][0]["step"] == 5 and not lives.returns
     plain = script(lives.stock, script.stock)
-    assert found["lines"][0] == plain["lines"][0] and found["lines"][1] != plain["lines"][1]
+    assert found["lines"][0] == plain["lines"][0] and found["lines"][2] != plain["lines"][2]

@@ -181,3 +181,10 @@ def test_outside_a_run_protect_changes_nothing(tmp_path, monkeypatch):
     assert (vars(trainer), Trainer.train) == before
     trainer.train()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lines.jsonl", "output"]
+
+
+def test_a_run_that_the_first_version_stored_resumes(lives):
+    lives.begin_from("transformers-v1")
+    found = lives.run(script(max_steps=6))
+    assert lives.starts == [5] and found["counters"]["global_step"] == 6
+    assert [entry["step"] for entry in found["history"]] == [0, 3, 4, 6, 6, 6]

@@ -52,7 +52,7 @@ def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[st
 
 
 def _scales_loss(value: Any) -> bool:
-    if adapter := foreign.adapter_of(type(value)):
+    if adapter := foreign.adapter_of(value):
         return bool(adapter.scales_loss(value))
     return isinstance(value, torch.amp.GradScaler) and value.is_enabled()
 
@@ -136,7 +136,7 @@ def lower_rates(state: Mapping[str, Any], factor: float) -> Callable[[], None]:
             group["lr"] = rate
 
     for value in values_in(state):
-        if adapter := foreign.adapter_of(type(value)):
+        if adapter := foreign.adapter_of(value):
             value = adapter.optimizer(value)
         if isinstance(value, torch.optim.Optimizer):
             hooks.enter_context(value.register_step_pre_hook(before))
