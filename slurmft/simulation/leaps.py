@@ -50,7 +50,8 @@ class Leaps:
         disruption_at, kind = world.next_disruption()
         if disruption_at - self._clock.now < LEAD_STEPS.get(kind, 2) * job.timings.step_seconds:
             return False
-        forecast = machine.forecast(job.timings.audit_seconds / job.timings.step_seconds)
+        timings, step = job.timings, worker.step_seconds()
+        forecast = machine.forecast(timings.audit_seconds / step, timings.audit_step_seconds / step)
         if self._may_find_a_wrong_host(job, forecast):
             return False
         done, pace = worker.state.step, _pace(worker, forecast)

@@ -137,9 +137,11 @@ class MergedMachine(SimulatedMachine):
         is_auditing = self._audits._open or self._audits._urgent or self._audits._unvetted()
         return isinstance(phase, Training) and not (is_owed or phase.pausing or is_auditing)
 
-    def forecast(self, audit_steps: float) -> Forecast:
-        """`audit_steps` is how long it takes to repeat a host's products."""
-        state = self._state
+    def forecast(self, audit_steps: float, audit_cost_steps: float) -> Forecast:
+        """It takes `audit_steps` to repeat a host's products, and the other to record them."""
+        state, costs = self._state, self._audits._costs
+        # A change of speed misleads the controller about that cost, but only for three rounds.
+        costs.extend([audit_cost_steps] * len(costs))
         checkpoint_at = state.uploads._next_at if state.uploads.current is None else None
         rounds = self._rounds(audit_steps) if self._context.config.numerics.audit else None
         return Forecast(checkpoint_at, state.intervals.mtbf_seconds(), rounds)
