@@ -173,7 +173,7 @@ class Cluster:
             if node in self._inits:
                 self.set_link(node, "up")
             else:
-                self._boot(node)
+                self.boot(node)
 
         def all_idle():
             states = self.admin("sinfo", "-hN", "-pmain", "-o%N %T").splitlines()
@@ -252,7 +252,7 @@ class Cluster:
         os.kill(pid, signal.SIGKILL)
         init.communicate()
 
-    def _boot(self, node):
+    def boot(self, node):
         number = int(node[1:])
         self._start_host(node)
         self._enter("head", ["ip", "link", "del", f"to-{node}"], check=False)
