@@ -15,9 +15,10 @@ from slurmft.simulation.faults import Trace, read_trace
 FORMULA = ("simulate.causes=crashes", "simulate.spikes_per_day=0", "numerics.audit=false")
 # The mean goodput that is aimed at, by restart time: on the trace, and on Llama 3's mix.
 TARGETS = {60: (99.0, 98.5), 20: (99.5, 99.5)}
-# A week on 128 hosts, with a fault in each hour and a half, and a spike a day.
-WEEK = (
-    *("parallel.dp=8", "cluster.spares=12", "assume.step_seconds=6", "train.steps=120000"),
+# Five days on 128 hosts, with a fault in each hour and a half, and a spike a day.
+FIVE_DAYS = (
+    *("parallel.dp=8", "cluster.spares=12", "assume.step_seconds=6", "train.steps=72000"),
+    *("train.global_batch=2048", "data.seq_len=8192"),
     *("assume.chip_mtbf_hours=1500", "simulate.spikes_per_day=1"),
 )
 
@@ -59,7 +60,7 @@ def against_the_formula(stall_seconds: int, restart_seconds: int) -> None:
 def against_every_step(count: int) -> None:
     kinds, means = [], []
     for name, every_step in (("with shortcuts", False), ("every step", True)):
-        configs = seeds.configs(Config.load("llama3-405b", *WEEK), count)
+        configs = seeds.configs(Config.load("llama3-405b", *FIVE_DAYS), count)
         results = [study.simulate(config, None, every_step=every_step) for config in configs]
         incidents = [incident for result in results for incident in result["incidents"]]
         costs = sorted(incident["lost_seconds"] for incident in incidents)
@@ -80,7 +81,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=positive, default=20)
-    parser.add_argument("--weeks", type=positive, default=3, help="seeds for the shortcuts")
+    parser.add_argument("--short-seeds", type=positive, default=2, help="seeds for the shortcuts")
     args = parser.parse_args()
     trace = read_trace(args.trace, 400)
     for restart_seconds in TARGETS if "seeds" in args.only else ():
@@ -89,7 +90,7 @@ def main() -> None:
     for stall_seconds, restart_seconds in ((5, 120), (60, 600)) if "formula" in args.only else ():
         against_the_formula(stall_seconds, restart_seconds)
     if "shortcuts" in args.only:
-        against_every_step(args.weeks)
+        against_every_step(args.short_seeds)
 
 
 if __name__ == "__main__":

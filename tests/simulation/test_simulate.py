@@ -19,11 +19,13 @@ from slurmft.simulation.merged import MergedFleet
 from slurmft.simulation.world import World
 from tests.support import public_data
 
-SMALL = ("llama3-405b", "parallel.dp=2", "assume.step_seconds=6", "cluster.spares=3")
+SIX_SECONDS = ("assume.step_seconds=6", "train.global_batch=2048", "data.seq_len=8192")  # no ramp
+SMALL = ("llama3-405b", *SIX_SECONDS, "parallel.dp=2", "cluster.spares=3", "cluster.refill=false")
 
 
-def play(faults, *overrides, fleet=MergedFleet, leaps=True):
+def play(faults, *overrides, fleet=MergedFleet, leaps=True, shows_in="training's products"):
     world = World(Config.load(*SMALL, *overrides), fleet, faults)
+    world.cluster.hardware.shows_in = shows_in
     if leaps:
         Leaps(world)
     assert world.run(1e7) and world.controller.record.state == "completed"
@@ -45,6 +47,7 @@ def test_leaping_over_healthy_steps_changes_neither_incidents_nor_time(stall):
     kinds = ["crash", "gpu", "dead", "hang", "link", "slow", "dead_pair", "spike", "wrong"]
     faults = [Fault(2003.0 + 5003 * n, kind, 3 * n) for n, kind in enumerate(kinds)]
     settings = ("train.steps=8000", f"assume.stall_seconds={stall}", "simulate.reboot_fraction=0")
+    settings += ("cluster.spares=4",)  # The pair of dead hosts then finds none.
     leapt, played = (play(faults, *settings, leaps=leaps) for leaps in (True, False))
     assert [i.kind for i in leapt.incidents] == [
         *("worker_exit", "hardware", "host_lost", "hang", "hardware", "straggler"),
@@ -58,14 +61,41 @@ def test_leaping_over_healthy_steps_changes_neither_incidents_nor_time(stall):
     assert rest[0] == pytest.approx(rest[1], rel=0.005)
 
 
-def test_leaping_leaves_the_mean_cost_of_a_corruption():
-    """Each one costs by where it falls in the audits' rotation, which a leap does not turn."""
-    faults = [Fault(20003.0 + 377 * n, "wrong", 3 * n % 32) for n in range(12)]
-    leapt, played = (
-        sum(play([f], "train.steps=4800", leaps=leaps).incidents[0].lost_seconds for f in faults)
-        for leaps in (True, False)
-    )
-    assert leapt == pytest.approx(played, rel=0.05)
+@pytest.mark.parametrize(
+    ("shows_in", "durable_every", "steps_apart"),
+    [("audits", 50, 50), ("training's products", 0, 500)],
+)
+def test_leaping_leaves_the_tail_of_a_long_run(shows_in, durable_every, steps_apart):
+    """Each fault comes several rotations of audits, and many checkpoints, after the last.
+
+    The two runs' checkpoints are at other steps, so a rollback may differ by one interval.
+    """
+    kinds = ["wrong", "spike", "wrong"]
+    faults = [Fault(27_003.0 * n, kind, 3 * n) for n, kind in enumerate(kinds, 1)]
+    settings = ("train.steps=14000", f"checkpoint.durable_every_steps={durable_every}")
+    leapt, played = (play(faults, *settings, leaps=x, shows_in=shows_in) for x in (True, False))
+    assert [i.kind for i in leapt.incidents] == ["sdc", "loss_spike", "sdc"]
+    assert story(leapt) == story(played)
+    for ours, theirs in zip(leapt.incidents, played.incidents, strict=True):
+        assert ours.lost_seconds == pytest.approx(theirs.lost_seconds, abs=6 * steps_apart + 1)
+        assert ours.lost_seconds < 3 * 3600
+
+
+def test_several_seeds_give_their_mean_their_worst_and_their_worst_incident(tmp_path, capsys):
+    words = (*SMALL, "train.steps=3000", "assume.chip_mtbf_hours=300", f"run.dir={tmp_path}/run")
+    assert main(["simulate", *words, "run.seed=4", "--seeds", "2", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    singly = [study.simulate(Config.load(*words, f"run.seed={seed}"), None) for seed in (4, 5)]
+    goodputs = [each["goodput"]["fraction"] for each in singly]
+    assert [run["seed"] for run in result["seeds"]] == [4, 5] and goodputs[0] != goodputs[1]
+    assert result["mean_goodput"] == pytest.approx(sum(goodputs) / 2)
+    assert result["worst_goodput"] == min(goodputs) == goodputs[result["worst_seed"] - 4]
+    costs = [incident["lost_seconds"] for each in singly for incident in each["incidents"]]
+    assert result["worst_incident"]["lost_seconds"] == max(costs)
+    assert main(["simulate", *words, "run.seed=4", "--seeds", "1"]) == 0
+    assert f"{goodputs[0]:.2%} in the mean" in capsys.readouterr().out
+    assert main(["simulate", *words, "--seeds", "0"]) == 2
+    assert "--seeds must be" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_hosts_played_as_one_do_what_hosts_played_singly_do():
@@ -159,7 +189,7 @@ def test_the_real_trace_at_full_size_for_two_days():
     trace = read_trace(public_data("faults/fault_trace.json"), 400)
     assert len(trace.faults) == 584
     assert trace.mtbf_seconds(2048) / 3600 == pytest.approx(2.8, abs=0.05)
-    config = Config.load("llama3-405b", "assume.step_seconds=6", "train.steps=28800")
+    config = Config.load("llama3-405b", *SIX_SECONDS, "train.steps=28800")
     result = study.simulate(config, trace)
     assert result["state"] == "completed" and result["faults"] > 10
     assert result["goodput"]["seconds"]["useful"] == pytest.approx(28800 * 6, rel=0.001)
