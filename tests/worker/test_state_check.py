@@ -38,9 +38,11 @@ def flip(tensor, bit):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kept_bytes", [0, 1 << 30])
-def test_any_flipped_bit_of_a_weight_or_a_moment_is_found(device, dtype, kept_bytes, monkeypatch):
-    monkeypatch.setattr(state_check, "KEPT_BYTES", kept_bytes)
+@pytest.mark.parametrize("small_bytes", [None, 0, 1 << 20])
+def test_any_flipped_bit_of_a_weight_or_a_moment_is_found(device, dtype, small_bytes, monkeypatch):
+    if small_bytes is not None:  # They are summed as on a GPU, singly or in stacks.
+        monkeypatch.setattr(state_check, "lane_sums", lambda *_: None)
+        monkeypatch.setattr(state_check, "SMALL_BYTES", small_bytes)
     chance = random.Random(0)
     for _ in range(12):
         name = chance.choice(["0.weight", "1.weight", "1.bias"])
@@ -66,6 +68,21 @@ def test_a_flip_just_after_a_restore_is_found_and_one_in_a_replica_is_left_to_th
 
     assert train(between)[0] == ("1.weight", 0)
     assert not any(train(between, replicated=lambda model: set(map(id, model.parameters()))))
+
+
+def test_a_flip_after_the_last_update_is_found_and_a_restore_is_none():
+    weight = nn.Parameter(torch.ones(8))
+    optimizer = torch.optim.SGD([weight])
+    with closing(StateCheck({"optimizer": optimizer}, set())) as check:
+        check.begin_step(1, 1)
+        check.forget()
+        flip(weight, 5)
+        optimizer.step()
+        assert not check.end_step()()
+        check.begin_step(1, 2)
+        optimizer.step()
+        flip(weight, 5)
+        assert check.end_step(is_last=True)() == ("tensor 0 of the optimizer", 1)
 
 
 def swap_with_an_average(model, optimizer):

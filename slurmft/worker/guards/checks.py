@@ -64,7 +64,7 @@ class Checks:
         self._begun = self._auditing = self._last = False
 
     def begin_step(self, step: int, lr_factor: float, trace: bool, last: bool) -> None:
-        self.abandon_step()
+        self._drop_step()
         self._begun, self._last = True, last or step == self._link.stop_at
         every, wanted = self._config.compare_every_steps, self._link.audit_step
         asked = wanted is not None and step >= wanted
@@ -97,7 +97,7 @@ class Checks:
         generation, tracer, kernels = self._link.generation, self._tracer if begun else None, None
         if (tests := self._self_tests()) and not tracer:
             found["wrong"], kernels = tests[0].count_wrong(), tests[1].run(generation, step)
-        flip = self._state_check.end_step() if self._state_check else None
+        flip = self._state_check.end_step(self._last) if self._state_check else None
         numbers, audited = Readback(scalars, suspects, found), begun and self._auditing
         return Measured(generation, step, numbers, readings, tracer, audited, kernels, flip)
 
@@ -132,6 +132,11 @@ class Checks:
 
     def abandon_step(self) -> None:
         """Drops a step that the script has left by `break`, by an exception, or by a restore."""
+        self._drop_step()
+        if self._state_check:
+            self._state_check.forget()
+
+    def _drop_step(self) -> None:
         self._during_step.close()
         if self._begun:
             self._begun = False

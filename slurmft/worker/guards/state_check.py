@@ -10,10 +10,10 @@ import logging
 import math
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from operator import add
 from typing import Any, NamedTuple
 
@@ -36,6 +36,8 @@ from slurmft.worker.guards.switch import Switch
 LANES = 64  # sums for each tensor, so that a change to a whole row moves many
 # Views are kept, to save time, only up to this size: they would keep offloaded memory in use.
 KEPT_BYTES = 1 << 30
+# On a GPU, tensors of one size are stacked and summed at once if a copy costs less than a launch.
+SMALL_BYTES, STACKED = 4 << 20, 32
 log = logging.getLogger(__name__)
 
 
@@ -97,8 +99,14 @@ class StateCheck:
                     self._call(self._remember, value)
         self._step = step
 
-    def end_step(self) -> Callable[[], Flip | None]:
+    def forget(self) -> None:
+        """Looks at nothing until the next step begins, since the state may be restored."""
+        self._generation = None
+
+    def end_step(self, is_last: bool = False) -> Callable[[], Flip | None]:
         """The function waits for this step's comparisons, and any thread may call it."""
+        for optimizer in list(self._watches) if is_last else ():  # No later step would look.
+            self._call(self._compare, optimizer)
         pending, self._pending = self._pending, []
         return lambda: next(filter(None, (judge() for judge in pending)), None)
 
@@ -144,6 +152,7 @@ class StateCheck:
         sizes, layout = list(map(Tensor.numel, parts)), watch.layout
         if not layout or (layout.addresses, layout.sizes) != (addresses, sizes):
             places = [n for n, part in enumerate(parts) if _is_readable(part, parts[0].device)]
+            places.sort(key=lambda n: parts[n].nbytes)
             views = [_lanes(parts[n]) for n in places]
             ends = list(accumulate(view.shape[1] for view in views))
             is_small = (
@@ -160,8 +169,7 @@ class StateCheck:
         if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES)):
             values = torch.frombuffer(sums, dtype=torch.int32)
         else:
-            views = layout.views or list(map(_lanes, summed))
-            values = torch.cat([view.sum(0, dtype=torch.int32) for view in views])
+            values = torch.cat(list(_column_sums(layout.views or list(map(_lanes, summed)))))
         return _Sums(self._step, layout, versions, values)
 
     def _judge(
@@ -212,6 +220,16 @@ def _is_readable(tensor: Tensor, device: torch.device) -> bool:
         and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
         and tensor.untyped_storage().nbytes() >= tensor.nbytes  # FSDP's first version frees some.
     )
+
+
+def _column_sums(views: list[Tensor]) -> Iterator[Tensor]:
+    for _, group in groupby(views, lambda view: (view.shape, view.dtype)):
+        alike = list(group)
+        if alike[0].nbytes > SMALL_BYTES:
+            yield from (view.sum(0, dtype=torch.int32) for view in alike)
+            continue
+        for first in range(0, len(alike), STACKED):
+            yield torch.stack(alike[first : first + STACKED]).sum(1, dtype=torch.int32).view(-1)
 
 
 def _lanes(tensor: Tensor) -> Tensor:
