@@ -79,7 +79,7 @@ class Order(NamedTuple):
 class Rank(AbstractContextManager):
     """Takes the place of `Worker` in the trainer's loop, and of the link to an agent."""
 
-    stop_at = None
+    step, stop_at = 0, None
 
     def __init__(self, pipe, rank: int, config: Config, state: dict) -> None:
         self._pipe, self.rank, self._config, self._state = pipe, rank, config, state

@@ -83,6 +83,8 @@ def two_steps(kind, rank):
 class Guarded(nullcontext):
     """In place of the trainer's Worker: two healthy steps, and one with a faulty victim."""
 
+    step = 0
+
     def __init__(self, rank, on, seen, state, lazy):
         super().__init__(self)
         self.rank, self.seen, self.model = rank, seen, state["model"]

@@ -57,6 +57,16 @@ def test_a_fault_in_any_one_form_fails_the_next_test_though_known_products_pass(
         assert new.run(2, 8)().failure.clean_step == 7, "a new process has no answer to go by"
 
 
+def test_other_shapes_take_the_place_of_the_old_ones():
+    test, longer = learn(train), torch.randn(112, 40)
+    test.run(1, 1)()
+    test.expect_change()
+    assert test.wants_to_observe
+    test.observe("mm", (longer, longer.T), {}, longer)
+    assert len(test.run(1, 2)().new) == 1 and not test.wants_to_observe
+    assert forms_in(lambda: test.run(1, 3)) == [form_of([longer, longer.T])]
+
+
 def test_processes_agree_unless_one_errs_on_some_values_from_its_start():
     sound = learn(train).run(1, 1)().new
     survivor = learn(train)

@@ -130,6 +130,10 @@ class Checks:
         checksums = [(rank, *pair) for pair in readings.checksums]
         return Outcome(None, measured.audited, checksums, norms)
 
+    def expect_change(self) -> None:
+        if self._tests:
+            self._tests[1].expect_change()
+
     def abandon_step(self) -> None:
         """Drops a step that the script has left by `break`, by an exception, or by a restore."""
         self._drop_step()

@@ -127,10 +127,15 @@ class KernelTest:
         self._generation: int | None = None
         self.period = 1  # the steps between runs of the large forms
         self._runs = 0
+        self._may_have_changed = False
 
     @property
     def wants_to_observe(self) -> bool:
-        return not self._learnt and self._runs < LEARNING_STEPS
+        return self._may_have_changed or (not self._learnt and self._runs < LEARNING_STEPS)
+
+    def expect_change(self) -> None:
+        """Training may be about to use other shapes, so the next step is looked at."""
+        self._may_have_changed = True
 
     def observe(
         self, name: str, operands: tuple[Tensor, ...], options: dict[str, Any], output: Tensor
@@ -159,13 +164,16 @@ class KernelTest:
         return functools.partial(self._judge, generation, step, self._compute(tests))
 
     def _learn(self) -> None:
+        """If the step had a form that is new, its forms take the place of the old ones."""
         device, seen, self._seen = self._device, self._seen, {}
         costs = {kind: form.cost(device) * count for kind, (form, count) in seen.items()}
-        kinds = sorted(seen.keys() - self._learnt, key=lambda kind: (-costs[kind], kind))
-        kinds = kinds[: MAX_FORMS - len(self._learnt)]
-        self._learnt.update(kinds)
-        budget, forms = kernel_test_budget(sum(costs.values()), device.type), []
-        left = budget - sum(test.form.cost(device) for test in self._each_step)
+        kinds = sorted(seen, key=lambda kind: (-costs[kind], kind))[:MAX_FORMS]
+        self._may_have_changed = False
+        if self._learnt.issuperset(kinds):
+            return
+        self._learnt, self._each_step, self._whole = set(kinds), [], []
+        left = budget = kernel_test_budget(sum(costs.values()), device.type)
+        forms: list[Form] = []
         # The small forms go first, and what they leave is shared among the rest.
         for form in sorted((seen[kind][0] for kind in kinds), key=lambda form: form.cost(device)):
             cut = form.cut_to(max(left / (len(kinds) - len(forms)), budget / MAX_FORMS), device)
@@ -179,8 +187,10 @@ class KernelTest:
             if all(test.form != form for test in self._each_step):
                 operands = _operands(form, self._values[form.dtype])
                 self._each_step.append(_Test(self._key(form), form, operands))
-        if kinds:
-            self.period = kernel_test_period(sum(t.form.cost(device) for t in self._whole), budget)
+        self.period = kernel_test_period(sum(t.form.cost(device) for t in self._whole), budget)
+        keys = {test.key for test in self._each_step + self._whole}
+        self._answers = {key: answer for key, answer in self._answers.items() if key in keys}
+        self._told &= keys
 
     def _key(self, form: Form) -> int:
         return digest(matmul_settings.machine(self._device), TILE, GAP, *form)
