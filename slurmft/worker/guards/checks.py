@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from slurmft.config.schema import Numerics
+from slurmft.health.spikes import SHIFT
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
 from slurmft.worker.guards import Guards, claimed, nans
@@ -97,6 +98,8 @@ class Checks:
         generation, tracer, kernels = self._link.generation, self._tracer if begun else None, None
         if (tests := self._self_tests()) and not tracer:
             found["wrong"], kernels = tests[0].count_wrong(), tests[1].run(generation, step)
+            if SHIFT in scalars:  # A new phase may have other shapes.
+                tests[1].expect_change()
         flip = self._state_check.end_step(self._last) if self._state_check else None
         numbers, audited = Readback(scalars, suspects, found), begun and self._auditing
         return Measured(generation, step, numbers, readings, tracer, audited, kernels, flip)
@@ -129,10 +132,6 @@ class Checks:
         norms = [(rank, *readings.grad_norm)] if readings.grad_norm else []
         checksums = [(rank, *pair) for pair in readings.checksums]
         return Outcome(None, measured.audited, checksums, norms)
-
-    def expect_change(self) -> None:
-        if self._tests:
-            self._tests[1].expect_change()
 
     def abandon_step(self) -> None:
         """Drops a step that the script has left by `break`, by an exception, or by a restore."""

@@ -65,7 +65,8 @@ class Guards:
         if (audit or observer) and self._auditing.on:
             device = self.device()
             self._audit = Audit(step, device) if audit else None
-            self._observers = list(filter(None, [self._audit and self._audit.observe, observer]))
+            self._observers = [self._audit.observe] if self._audit else []
+            self._observers += [observer] if observer else []
             with self._auditing:
                 self._tap = Tap(device, self._observers, self._auditing)
 
@@ -92,9 +93,11 @@ class Guards:
 
     def replicated(self) -> set[int]:
         """The ids of the parameters that a comparison holds against another rank's copy."""
-        shards = (part.group.shards() for part in self._sharded if len(part.replicas) > 1)
-        wholes = (whole.parameters for whole in self._replicated if len(whole.replicas) > 1)
-        return {id(parameter) for some in (*shards, *wholes) for parameter in some}
+        shards = (
+            p for part in self._sharded if len(part.replicas) > 1 for p in part.group.shards()
+        )
+        wholes = (p for ddp in self._replicated if len(ddp.replicas) > 1 for p in ddp.parameters)
+        return {*map(id, shards), *map(id, wholes)}
 
     def _abandon_step(self) -> None:
         if self._comparison:
