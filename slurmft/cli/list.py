@@ -38,8 +38,8 @@ def _row(run: RunDir) -> dict[str, Any]:
         with files.no_retry():
             status, _ = read_figures(find(str(run.path)))
     except (Error, OSError) as error:
-        unknown = dict.fromkeys(("step", "total_steps", "goodput", "job_id"))
-        found = {"state": "unreadable", "reason": str(error), "attention": [], **unknown}
+        found: dict[str, Any] = {"state": "unreadable", "reason": str(error), "attention": []}
+        found |= dict.fromkeys(("step", "total_steps", "goodput", "job_id"))
     else:
         names = ("state", "reason", "attention", "step", "total_steps", "job_id")
         found = {name: status[name] for name in names} | {"goodput": status["goodput"]["fraction"]}
