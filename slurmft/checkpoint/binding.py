@@ -59,6 +59,7 @@ class Binding(walk.Walk):
         for key, optimizer in self.outer_optimizers():
             grouping = groupings.get(id(optimizer)) or Grouping.of(optimizer)
             optimizers.bind_loose_parameters(self.match, key, grouping)
+            optimizers.bind_gradients(self.match, key, grouping)
         for parameter in self._to_freeze:  # This is last, as DCP drops a frozen one's moments.
             self.match.later(parameter.requires_grad_, False)
 

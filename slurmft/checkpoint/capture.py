@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import objects, rng, tensors, values
+from slurmft.checkpoint import gradients, objects, rng, tensors, values
 from slurmft.checkpoint.shard import Values
 from slurmft.checkpoint.walk import (
     BY_SIZE,
@@ -87,6 +87,11 @@ class Capture(Walk):
                 self.generator(leaf_key + "/", leaf)
             else:
                 self._save(leaf_key, leaf)
+
+    def add_pending_gradients(self) -> None:
+        for key, optimizer in self.outer_optimizers():
+            for number, gradient in gradients.pending(optimizer):
+                self.add([gradients.key_of(key, number)], [gradient], EAGER)
 
     def flatten(self) -> None:
         """Replaces each tensor subclass that encodes its elements with its inner tensors."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import tensors, values, walk
+from slurmft.checkpoint import gradients, tensors, values, walk
 from slurmft.checkpoint.changes import Form, groups_key
 from slurmft.checkpoint.matching import ABSENT, Match
 
@@ -130,6 +130,19 @@ def bind_loose_parameters(match: Match, key: str, grouping: Grouping) -> None:
     for number, parameter in enumerate(chain.from_iterable(grouping.groups)):
         if match.has_tensor(loose := walk.loose_key(key, number)):
             match.fill(loose, parameter)
+
+
+def bind_gradients(match: Match, key: str, grouping: Grouping) -> None:
+    """Has pending gradients put back. Those that were each rank's own need the same ranks."""
+    if match.warm_start or not match.saved.under(key + gradients.MARK):
+        return
+    for number, parameter in enumerate(chain.from_iterable(grouping.groups)):
+        if match.has_tensor(saved := gradients.key_of(key, number)):
+            gradient = parameter.grad
+            if not match.fits(saved, gradient):
+                gradient = match.moment(saved, parameter, parameter.device)
+            match.fill(saved, gradient)
+            match.later(setattr, parameter, "grad", gradient)
 
 
 def _set_groups(optimizer: Optimizer, grouping: Grouping, param_names: Any) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slurmft.checkpoint import rng, tensors, values
+from slurmft.checkpoint import gradients, rng, tensors, values
 from slurmft.checkpoint._copy import Engine, Plan
 from slurmft.checkpoint.binding import Binding
 from slurmft.checkpoint.boxes import Box
@@ -54,7 +54,7 @@ def extra(keys: Iterable[str]) -> list[str]:
 
 
 def unclaimed(saved: Iterable[str], claimed: Collection[str], warm_start: bool) -> set[str]:
-    left = {key for key in saved if key not in claimed}
+    left = {key for key in saved if key not in claimed and gradients.MARK not in key}
     if not warm_start:
         return left
     # A warm start may take the weights alone, and never takes hyperparameters.

@@ -17,6 +17,7 @@ from slurmft.checkpoint import (
     buckets,
     corpora,
     declared,
+    gradients,
     loaders,
     restore,
     rng,
@@ -73,6 +74,7 @@ class Snapshotter:
         self.declared: declared.Declared | None = None  # Rank 0's speaks for all.
         self._rank = rank
         buckets.watch(world_size)
+        gradients.watch()
         self._begun = self._rebound = self._has_run = False
         self._first: dict[str, Form] | None = None  # as it was built, if it has started over
         self.bind(state)
@@ -124,11 +126,15 @@ class Snapshotter:
         *,
         lazy: bool,
         data_state: dict[str, Any] | None = None,
+        with_gradients: bool = True,
     ) -> Snapshot | None:
-        """`acquire(nbytes)` gives a slot of at least that size, or None to skip the snapshot."""
+        """`acquire(nbytes)` gives a slot of at least that size, or None to skip the snapshot.
+
+        Looking for gradients that await their optimizer may make the host wait for the GPU.
+        """
         self.fence()
         self._begun, self._rebound, self._has_run = True, False, True
-        sources, layout, sections = self._describe(data_state)
+        sources, layout, sections = self._describe(data_state, with_gradients=with_gradients)
         plans, dense = layout.plans(sources)
         nbytes = shard.length(layout.data_bytes, sections)
         if (slot := acquire(nbytes)) is None:
@@ -247,13 +253,15 @@ class Snapshotter:
         return restore.Target(self._state, self._rank, self._world_size, self._engine, history)
 
     def _describe(
-        self, data_state: dict[str, Any] | None, survey: bool = False
+        self, data_state: dict[str, Any] | None, survey: bool = False, with_gradients: bool = False
     ) -> tuple[Sources, Layout, Sections]:
         if self.declared and self.declared.at_start:
             data_state = (data_state or {}) | {declared.KEY: self.declared.at_start}
         if listed := corpora.in_use():
             data_state = (data_state or {}) | {corpora.KEY: listed}
         capture = Capture(self._state, survey)
+        if with_gradients:
+            capture.add_pending_gradients()
         sources = Sources(capture)
         if self._layout is None or not self._layout.holds(sources):
             layout = Layout(sources)

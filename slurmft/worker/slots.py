@@ -74,7 +74,9 @@ class Slots:
             except TimeoutError:
                 return None
 
-        snapshot = self._snapshotter.take(id, acquire, lazy=lazy, data_state=data_state)
+        snapshot = self._snapshotter.take(
+            id, acquire, lazy=lazy, data_state=data_state, with_gradients=required
+        )
         self._starved = snapshot is None
         if snapshot is None:
             self._link.send(local.Skipped(id.step))

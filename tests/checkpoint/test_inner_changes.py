@@ -1,5 +1,6 @@
 """Changes that no key of the state shows: inside objects, closures and an optimizer's own dicts."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -155,6 +156,29 @@ def test_master_weights_that_only_the_optimizer_has_come_back(kind, tmp_path):
 
     train("resumed", 3)
     assert train("resumed", STEPS) == train("unbroken", STEPS)
+
+
+@pytest.mark.parametrize("zeroing", ["to none", "in place", "before the next"])
+def test_gradients_are_saved_only_while_they_await_their_update(zeroing, tmp_path):
+    def train(folder, stop):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        with Checkpointer(tmp_path / folder, bare(model, optimizer)) as checkpointer:
+            for step in range((checkpointer.restore() or 0) + 1, stop + 1):
+                if step % 3 == 1 and zeroing == "before the next":
+                    optimizer.zero_grad()
+                model(torch.randn(4)).square().mean().backward()
+                if step % 3 == 0:
+                    optimizer.step()
+                    if zeroing != "before the next":
+                        optimizer.zero_grad(set_to_none=zeroing == "to none")
+            ref = checkpointer.save(stop)
+        assert ("%gradients" in Path(ref.uri).read_text()) == bool(stop % 3)
+        return model.weight.tolist()
+
+    *_, resumed = (train("resumed", stop) for stop in (1, 2, 3, 5, STEPS))
+    assert resumed == train("unbroken", STEPS)
 
 
 def test_a_save_during_an_evaluation_does_not_resume_in_eval_mode(tmp_path):
