@@ -7,10 +7,13 @@ begins the next. That page does not exist until it is read, and the kernel tells
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 _PAGE = mmap.PAGESIZE
+# This copies the whole environment, and keeps only its own variables. transformers imports it.
+_BLIND = ("fsspec.config", "set_conf_env")
 _libc = ctypes.CDLL(None)
 _libc.getenv.restype = ctypes.c_void_p
 
@@ -36,8 +39,9 @@ class RankVariables:
 
         class Watched(plain):  # type: ignore[valid-type, misc]
             def __getitem__(self, name: Any) -> Any:
-                value = super().__getitem__(name)
-                read.add(os.fsencode(name))
+                value, caller = super().__getitem__(name), sys._getframe(1)
+                if (caller.f_globals.get("__name__"), caller.f_code.co_name) != _BLIND:
+                    read.add(os.fsencode(name))
                 return value
 
         os.environ.__class__ = os.environb.__class__ = Watched

@@ -20,6 +20,7 @@ LIBRARIES = {
     "patches": "import torch; torch.relu = lambda x: x",
     "sets": "import os; os.environ['LEVEL'] = 'library'",
     "ranked": "import os; RANK = os.getenv('RANK', '0')",
+    "copies": "import os; ALL = dict(os.environ)",
     "ranked_in_c": LIBC.format("char") + "FIRST = getenv(b'RANK') != b'1'",
     "points_in_c": LIBC.format("void") + "RANK = getenv(b'RANK'); getenv(b'RANKS')",
     "sets_the_rank": "import os; os.environ['RANK'] = '5'",
@@ -76,6 +77,11 @@ SCRIPTS = {
         "sets",
     ),
     "the rank": ("import plain, ranked; result = ranked.RANK", "plain"),
+    "a copy of the environment": ("import plain, copies; result = copies.ALL['RANK']", "plain"),
+    "fsspec's copy": (
+        "os.environ['FSSPEC_A_B'] = 'c'; import fsspec; result = fsspec.config.conf['a']",
+        "fsspec",
+    ),
     "the rank in compiled code": ("import plain, ranked_in_c as c; result = c.FIRST", "plain"),
     "the rank's address": (
         "import ctypes, points_in_c as c; result = ctypes.string_at(c.RANK).decode()",
