@@ -183,15 +183,18 @@ def hold(run: RunDir, job_id: str, restarts: int) -> None:
         if LOOK_SECONDS < silent_seconds < 30 or look % ASK_EVERY_LOOKS == 0:
             with suppress(SlurmError):
                 job = scheduler.show_job(job_id, tries=1)
-                # While its job completes, a supervisor may still be saving what these hosts hold.
-                saves = job and job["JobState"] == "COMPLETING" and silent_seconds <= LOOK_SECONDS
-                if fate(job, restarts) != "running" and not saves and not _has_grace(job, restarts):
+                if _is_over(job, restarts, is_supervised=silent_seconds <= LOOK_SECONDS):
                     return
         time.sleep(LOOK_SECONDS)
 
 
-def _has_grace(job: Mapping[str, str] | None, restarts: int) -> bool:
-    return bool(job and job["JobState"] == "RUNNING" and int(job["Restarts"]) == restarts)
+def _is_over(job: dict[str, str] | None, restarts: int, is_supervised: bool) -> bool:
+    if job is None:
+        return True
+    if job["JobState"] == "RUNNING":  # A job that was preempted runs on for its grace time.
+        return int(job["Restarts"]) > restarts
+    # After its job's end, a supervisor may still be saving what these hosts hold.
+    return fate(job, restarts) != "running" and not is_supervised
 
 
 if __name__ == "__main__":
