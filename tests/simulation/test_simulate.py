@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from slurmft import Config
 from slurmft.cli import main
+from slurmft.control.snapshots.intervals import durable_seconds
 from slurmft.errors import InputError
 from slurmft.plan import formulas
 from slurmft.simulation import study
@@ -79,6 +81,20 @@ def test_leaping_leaves_the_tail_of_a_long_run(shows_in, durable_every, steps_ap
     for ours, theirs in zip(leapt.incidents, played.incidents, strict=True):
         assert ours.lost_seconds == pytest.approx(theirs.lost_seconds, abs=6 * steps_apart + 1)
         assert ours.lost_seconds < 3 * 3600
+
+
+def test_leaping_leaves_a_rollback_half_a_checkpoint_interval_long():
+    """Crashes between the spikes keep the MTBF, and so the interval, steady."""
+    rng = random.Random(1)
+    times = list(itertools.accumulate(rng.uniform(3000, 9000) for _ in range(240)))
+    faults = [Fault(at, "spike" if n % 2 else "crash", n) for n, at in enumerate(times)]
+    settings = ("checkpoint.snapshot_every_steps=1", "checkpoint.mtbf_hours=3.2")
+    steps = f"train.steps={int(times[-1] / 6 * 0.9)}"
+    record = play(faults, steps, *settings, "health.max_host_crashes=99")
+    undone = [i.step - i.resumed_step for i in record.incidents if i.kind == "loss_spike"]
+    interval_steps = (48.7 + durable_seconds(48.7, 12_000)) / 6
+    assert len(undone) > 100  # It takes ten more steps to be sure of a spike.
+    assert sum(undone) / len(undone) == pytest.approx(interval_steps / 2 + 10, rel=0.15)
 
 
 def test_several_seeds_give_their_mean_their_worst_and_their_worst_incident(tmp_path, capsys):
