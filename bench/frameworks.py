@@ -1,4 +1,4 @@
-"""What each adapter adds to a step of a model of SmolLM2-135M's size, under `slurmft run`.
+"""What each adapter adds to a step of a Llama of 30 layers and 30M weights, under `slurmft run`.
 
 One rank trains with the default config. The clock runs inside every call that a framework or a loop
 makes into slurmft: the turn of a step with its checks, and the loader. It is the CPU time of the
@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 REPO = Path(__file__).resolve().parent.parent
-LAYERS, WIDTH, HEADS, HIDDEN, VOCABULARY, LENGTH = 30, 576, 9, 1536, 49152, 256
+LAYERS, WIDTH, HEADS, HIDDEN, VOCABULARY, LENGTH = 30, 288, 9, 768, 8192, 256
 
 
 def llama():
@@ -212,6 +212,7 @@ def main():
     options = parser.parse_args()
     if options.rank:
         torch.set_num_threads(1)
+        torch.manual_seed(0)
         time_a_rank(options)
     for name in () if options.rank else options.subjects or SUBJECTS:
         measure(name, options)
