@@ -89,6 +89,9 @@ class Rank(AbstractContextManager):
     def __exit__(self, *_) -> None:
         self._checks.close()
 
+    def config_at(self, config, step):
+        return config
+
     def fetch(self, read):
         return read(self.step)
 

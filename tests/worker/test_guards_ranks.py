@@ -91,6 +91,9 @@ class Guarded(nullcontext):
         self.guards = Guards(state if on else {})
         self.on = on
 
+    def config_at(self, config, step):
+        return config
+
     def fetch(self, read):
         return read(self.batch_index)
 
