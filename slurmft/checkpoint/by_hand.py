@@ -41,18 +41,18 @@ def describe(catalog: CheckpointCatalog, ids: list[SnapshotId]) -> list[dict[str
     return rows
 
 
-def pin(catalog: CheckpointCatalog, step: int) -> str:
-    id = catalog.candidates(step)[0]
+def pin(catalog: CheckpointCatalog, step: int, named: SnapshotId | None = None) -> str:
+    id = named or catalog.candidates(step)[0]
     if not catalog.repository.keep(id, "pinned"):
         raise InputError(f"retention has just deleted {id} from {catalog.repository.uri}")
     return f"{id}: pinned"
 
 
-def unpin(catalog: CheckpointCatalog, step: int) -> str:
+def unpin(catalog: CheckpointCatalog, step: int, named: SnapshotId | None = None) -> str:
     """Also lifts the holds of other runs, which may have been deleted since."""
     repository, lines = catalog.repository, []
     marked = repository.marks()
-    for id in repository.find(step):
+    for id in [named] if named else repository.find(step):
         for holder in marks.holders(repository.store, id, marked.of(id)):
             lines.append(f"{id}: no longer held by {holder}")
         lines += [f"{id}: unpinned"] * ("pinned" in marked.of(id))
@@ -62,12 +62,12 @@ def unpin(catalog: CheckpointCatalog, step: int) -> str:
     return "\n".join(lines) or f"step {step} was not pinned"
 
 
-def remove(catalog: CheckpointCatalog, step: int) -> str:
+def remove(catalog: CheckpointCatalog, step: int, named: SnapshotId | None = None) -> str:
     """Removes one checkpoint. Where several have the step, the least valued goes first."""
     repository, surviving = catalog.repository, catalog.surviving()
     marked = repository.marks()
     kept = marked.having("pinned", "held")
-    id = min(repository.find(step), key=lambda id: (id in surviving, id in kept, id))
+    id = named or min(repository.find(step), key=lambda id: (id in surviving, id in kept, id))
     if [id] in (surviving, repository.find()):
         raise InputError(
             f"{id} is the only checkpoint in {repository.uri} that a run could resume from, so it "

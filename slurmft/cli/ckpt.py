@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         _list(catalog, ids, args.json)
         return 0
     if args.action in _BY_STEP:
-        print(printable(_BY_STEP[args.action](catalog, args.step)))
+        print(printable(_BY_STEP[args.action](catalog, args.step, named)))
         return 0
     if args.action == "verify" and ids:
         return 0 if all([_verify(repository, id) for id in ids]) else 1  # noqa: C419

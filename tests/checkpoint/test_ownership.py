@@ -165,6 +165,17 @@ def test_going_back_costs_nothing_and_the_tip_stays_until_it_is_removed(uri):
     assert steps_in(uri) == [30, 13, 31]
 
 
+def test_a_manifests_uri_names_one_of_two_checkpoints_of_a_step(tmp_path):
+    save_steps(uri := str(tmp_path), [1, 2])
+    with Checkpointer(uri, state := counter()) as checkpointer:
+        checkpointer.restore(1)
+        put(checkpointer, state, 2)
+    _, left, new = (row["uri"] for row in json.loads(cli("ckpt", "list", uri, "--json")[1]))
+    assert cli("ckpt", "pin", left)[0] == cli("ckpt", "unpin", new)[0] == 0
+    assert cli("ckpt", "remove", left)[0] == 2
+    assert [row[:2] for row in listed(uri)] == [(1,), (2, "pinned"), (2,)]
+
+
 def test_pins_outlive_retention_and_removal_is_careful(uri):
     def ckpt(action, step):
         status, out, err = cli("ckpt", action, uri, "--step", step)
