@@ -118,10 +118,7 @@ def _changed_phases(
 def _describe_change(key: str, old: Any, new: Any) -> str:
     """The data's fingerprint stands for several keys, and its hashes mean nothing to a person."""
     if key == "is_split":
-        return (
-            "data.paths has no data.weights, so it is shuffled as one stream unless a phase reads "
-            f"its paths apart, and that is {'now' if new else 'no longer'} so"
-        )
+        key, old, new = "data.shuffle", *("apart" if each else "together" for each in (old, new))
     was, now = (_FINGERPRINT.fullmatch(str(value)) for value in (old, new))
     if key != "data.paths" or not was or not now:
         return f"{key} was {old!r} and is now {new!r}"

@@ -67,3 +67,14 @@ def block_len(config: Config) -> int:
             longest = max(longest, data.seq_len)
         used.update(data.paths)
     return config.data.block_len or longest
+
+
+def shuffle(config: Config) -> str:
+    """data.shuffle, or by default "apart" if a phase weights the first paths or reads just some."""
+    first, *later = (period.config.data for period in periods(config))
+    paths = set(first.paths)
+    is_apart = any(
+        not paths.isdisjoint(data.paths) and (data.weights or not paths.issubset(data.paths))
+        for data in later
+    )
+    return config.data.shuffle or ("apart" if is_apart else "together")

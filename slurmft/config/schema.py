@@ -155,6 +155,10 @@ class Data(Section, frozen=True, kw_only=True):
             ge=0, description="Tokens that are shuffled as one. 0: fits the first launch's phases."
         ),
     ] = 0
+    shuffle: Annotated[
+        Literal["", "together", "apart"],
+        Meta(description="How paths without weights begin. Empty: fits the first launch's phases."),
+    ] = ""
     validation_fraction: Annotated[
         float,
         Meta(

@@ -41,6 +41,10 @@ class Survey:
         self.catalog.stamp()
         self.catalog.save(catalog_file(config))
 
+    def warn(self) -> None:
+        for warning in self.samples.warnings():
+            log.warning("%s", warning)
+
 
 def catalog_file(config: Config) -> Path:
     return Path(config.run.dir, "data-files.json")

@@ -7,6 +7,7 @@ Running jobs depend on this exact order, so it must never change. That is why it
 is BLAKE2b, and not a library's random numbers.
 """
 
+import functools
 import itertools
 import math
 import struct
@@ -14,22 +15,54 @@ from collections.abc import Sequence
 from fractions import Fraction
 from hashlib import blake2b
 
+import numpy as np
+
 _ROUNDS = 6
 
 
 def sample_at(position: int, samples: int, seed: int) -> int:
     """Which of `samples` samples comes at `position`, counted from the start of the run."""
     epoch, index = divmod(position, samples)
-    bits = max(1, ((samples - 1).bit_length() + 1) // 2)
+    bits = _half_bits(samples)
     mask = (1 << bits) - 1
     while True:
         left, right = index >> bits, index & mask
         for turn in range(_ROUNDS):
-            digest = blake2b(struct.pack("<4Q", seed, epoch, turn, right), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
+            left, right = right, left ^ (_hash(seed, epoch, turn, right) & mask)
         index = left << bits | right
         if index < samples:
             return index
+
+
+def positions_of(wanted: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
+    """Where in an epoch each of these samples comes. It undoes `sample_at`, for many at once."""
+    bits = _half_bits(samples)
+    tables, found, pending = _tables(seed, epoch, bits), wanted.copy(), np.arange(len(wanted))
+    while len(pending):
+        left, right = np.divmod(found[pending], 1 << bits)
+        for table in tables[::-1]:
+            left, right = right ^ table[left], left
+        found[pending] = left << bits | right
+        pending = pending[found[pending] >= samples]
+    return found
+
+
+def _half_bits(samples: int) -> int:
+    return max(1, ((samples - 1).bit_length() + 1) // 2)
+
+
+def _hash(seed: int, epoch: int, turn: int, half: int) -> int:
+    digest = blake2b(struct.pack("<4Q", seed, epoch, turn, half), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+@functools.lru_cache(maxsize=1)
+def _tables(seed: int, epoch: int, bits: int) -> np.ndarray:
+    """Each round's hash of every half, of which there are about the root of the samples."""
+    size = 1 << bits
+    return np.array(
+        [[_hash(seed, epoch, turn, half) % size for half in range(size)] for turn in range(_ROUNDS)]
+    )
 
 
 class Blend:

@@ -6,7 +6,7 @@ long those stretches are and which sources take turns. So a source goes on from 
 no token comes twice in an epoch. With no phases a block is a sample, as in `samples.py`.
 
 Running jobs depend on this exact order. Nothing about a phase depends on a later one, except
-`is_split` and data.block_len, which are therefore part of a run's identity.
+data.shuffle and data.block_len, which are therefore part of a run's identity.
 """
 
 import bisect
@@ -18,11 +18,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from slurmft.config import Config
-from slurmft.config.phases import Period, block_len, periods
+from slurmft.config.phases import Period, block_len, periods, shuffle
 from slurmft.data.catalog import Catalog
 from slurmft.data.order import Blend, part_seed, sample_at
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
+from slurmft.data.unread import Unread
 from slurmft.errors import InputError
 
 MAX_NAME_CHARACTERS = 72
@@ -38,6 +39,7 @@ class Tape(NamedTuple):
     tokens: int
     block_len: int
     seed: int
+    unread: Unread | None = None  # what comes first, if the source was once read in a stream
 
     @property
     def blocks(self) -> int:
@@ -46,10 +48,15 @@ class Tape(NamedTuple):
     def pieces(self, offset: int, count: int) -> Iterator[Piece]:
         while count:
             number, skipped = divmod(offset, self.block_len)
-            block = sample_at(number, self.blocks, self.seed)
             length = min(count, self.block_len - skipped)
-            yield self.first + block * self.block_len + skipped, length
+            yield self.first + self._block(number) * self.block_len + skipped, length
             offset, count = offset + length, count - length
+
+    def _block(self, number: int) -> int:
+        unread = () if self.unread is None else self.unread
+        if number < len(unread):
+            return unread[number]
+        return sample_at(number - len(unread), self.blocks, self.seed)
 
 
 class Mix(NamedTuple):
@@ -94,8 +101,14 @@ class PhasedSamples:
 
     def __init__(self, config: Config, catalog: Catalog, validates: bool = False) -> None:
         self._config, self._periods = config, periods(config)
-        self._blends, self.is_split = _blends(self._periods, catalog)
+        listed = [_each_path(period.config.data.paths, catalog) for period in self._periods]
+        is_unweighted = len({part.key for part in listed[0]}) > 1 and not config.data.weights
+        self.is_split = is_unweighted and shuffle(config) == "apart"
+        streamed = listed[0] if is_unweighted and not self.is_split else []
+        self._blends = _blends(self._periods, listed, streamed)
+        self._streamed = {part.key for part in streamed}
         parts = {part.key: part for parts, _ in self._blends for part in parts}
+        taken_apart = {key: parts.pop(key) for key in list(parts) if key in self._streamed}
         _check_apart(list(parts.values()))
         paths = config.data.validation_paths if validates else ()
         separate = _each_path(paths, catalog) if paths else []
@@ -109,8 +122,8 @@ class PhasedSamples:
         self._tapes: dict[_Key, Tape] = {}
         self._held_out: dict[_Key, Tape] = {}
         self._separate: list[Tape] = []
-        first, least, names = 0, block_len(config), _names(every)
-        for number, (part, name) in enumerate(zip(every, names, strict=True)):
+        first, least, names = 0, block_len(config), _names([*every, *taken_apart.values()])
+        for number, (part, name) in enumerate(zip(every, names, strict=False)):
             whole = Tape(name, first, part.tokens, 1, part_seed(config.run.seed, number))
             if number < len(parts):
                 kept = part.tokens - int(part.tokens * config.data.validation_fraction)
@@ -121,8 +134,33 @@ class PhasedSamples:
             else:
                 self._separate.append(whole._replace(seed=config.run.seed))
             first += part.tokens
+        self._cut_stream(streamed, dict(zip(taken_apart, names[len(every) :], strict=True)))
         self._first_batches: list[int] = []
         self.place(lambda step: step - 1)
+
+    def _cut_stream(self, streamed: list[_Part], names: dict[_Key, str]) -> None:
+        """Gives each of the stream's paths that a phase reads apart a tape of its whole blocks."""
+        key, end = self._blends[0][0][0].key, 0
+        stream = self._tapes[key]
+        for number, part in enumerate(streamed):
+            first, end = _round_up(end, stream.block_len), end + part.tokens
+            if part.key in names:
+                tokens = max(0, min(end, stream.tokens) - first)
+                seed = part_seed(stream.seed, -1 - number)
+                tape = Tape(names[part.key], first, tokens, stream.block_len, seed)
+                self._tapes[part.key], self._held_out[part.key] = (
+                    _checked(tape),
+                    self._held_out[key],
+                )
+
+    def _tape(self, part: _Part, reached: dict[Tape, int]) -> Tape:
+        tape = self._tapes[part.key]
+        if part.key not in self._streamed:
+            return tape
+        stream, length = self.mixes[0].tapes[0], tape.block_len
+        position = _round_up(reached[stream], length) // length
+        unread = Unread(tape.first // length, tape.blocks, stream.blocks, stream.seed, position)
+        return tape._replace(unread=unread)
 
     def place(self, batch_of: Callable[[int], int]) -> None:
         """Works out each phase's first batch, given each step's. A skip counts where it begins."""
@@ -134,11 +172,10 @@ class PhasedSamples:
         for number, (parts, blend) in enumerate(self._blends):
             if number:
                 reached |= self.mixes[-1].offsets_after(firsts[number] - firsts[number - 1])
-            config, tapes = self._periods[number].config, [self._tapes[p.key] for p in parts]
+            config, tapes = self._periods[number].config, [self._tape(p, reached) for p in parts]
             seq_len, offsets = config.data.seq_len, []
             for tape in tapes:  # Less than a sample is left out, or all would straddle two blocks.
-                unit = math.gcd(seq_len, tape.block_len)
-                offsets.append(-(-reached.get(tape, 0) // unit) * unit)
+                offsets.append(_round_up(reached.get(tape, 0), math.gcd(seq_len, tape.block_len)))
             self.mixes.append(Mix(tapes, blend, seq_len, config.train.global_batch, offsets))
 
     def find(self, batch: int) -> tuple[Mix, int]:
@@ -148,10 +185,21 @@ class PhasedSamples:
 
     def epochs(self) -> dict[str, float]:
         """How many times each source is read in the whole run, if no batch is skipped."""
-        reached = dict.fromkeys(self._tapes.values(), 0)
+        found = {tape.name: 0.0 for tape in self._tapes.values()}
         for mix, period in zip(self.mixes, self._periods, strict=True):
-            reached |= mix.offsets_after(period.steps) if period.steps else {}
-        return {tape.name: n / (tape.blocks * tape.block_len) for tape, n in reached.items()}
+            for tape, offset in mix.offsets_after(period.steps).items() if period.steps else ():
+                in_stream = 0.0 if tape.unread is None else found[self.mixes[0].tapes[0].name]
+                found[tape.name] = in_stream + offset / (tape.blocks * tape.block_len)
+        return found
+
+    def warnings(self) -> Iterator[str]:
+        """A sample that is longer than its source's blocks has no context beyond one of them."""
+        for period, mix in zip(self._periods, self.mixes, strict=True):
+            if short := [tape for tape in mix.tapes if tape.block_len < mix.seq_len]:
+                yield (
+                    f"{period.label}samples of {short[0].name} are joined from unrelated blocks of "
+                    f"{short[0].block_len:,} tokens: for a longer context, use a source that is new"
+                )
 
     def validation(self, number: int) -> tuple[Mix, dict[str, Mix]]:
         """A period's held-out samples: as it blends them, and of each source if there are several.
@@ -168,10 +216,18 @@ class PhasedSamples:
         if each := self._separate:
             whole = mix([each[0]._replace(tokens=sum(tape.tokens for tape in each))], Blend([1]))
         else:
-            each = list(self._held_out.values())
-            whole = mix([self._held_out[part.key] for part in parts], blend)
+            each, shares = list(dict.fromkeys(self._held_out.values())), Counter[Tape]()
+            for part, weight in zip(parts, blend.weights, strict=True):
+                shares[self._held_out[part.key]] += weight  # A stream's paths share its end.
+            whole = mix(
+                list(shares), blend if len(shares) == len(parts) else Blend([*shares.values()])
+            )
         enough = [tape for tape in each if tape.tokens > seq_len and len(each) > 1]
         return whole, {tape.name: mix([tape], Blend([1])) for tape in enough}
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def _each_path(paths: Sequence[str], catalog: Catalog) -> list[_Part]:
@@ -181,30 +237,24 @@ def _each_path(paths: Sequence[str], catalog: Catalog) -> list[_Part]:
 
 
 def _blends(
-    periods: list[Period], catalog: Catalog
-) -> tuple[list[tuple[list[_Part], Blend]], bool]:
-    """Each period's parts and their blend, and whether the first one's stream had to be split.
+    periods: list[Period], listed: list[list[_Part]], streamed: list[_Part]
+) -> list[tuple[list[_Part], Blend]]:
+    """Each period's parts and their blend.
 
-    Paths without weights are blended by size, which lets each go on from where it was. Only those
-    of the first period are one stream, if no phase gives them weights or reads just some of them.
+    Paths without weights are blended by size, which lets each go on from where it was. Those that
+    are `streamed` are one part, until a phase gives them weights or reads just some of them.
     """
-    listed = [_each_path(period.config.data.paths, catalog) for period in periods]
-    weights = [period.config.data.weights for period in periods]
-    first = {part.key for part in listed[0]}
-    stream = _Part(periods[0].config.data.paths, [s for part in listed[0] for s in part.sources])
-    is_stream = len(first) > 1 and not weights[0]
-    is_split = is_stream and any(
-        shared and (given or shared != first)
-        for parts, given in zip(listed, weights, strict=True)
-        for shared in [first.intersection(part.key for part in parts)]
-    )
-    blends = []
-    for parts, given in zip(listed, weights, strict=True):
-        others = [part for part in parts if part.key not in first]
-        if is_stream and not is_split and len(others) < len(parts):
-            parts = [stream, *others]
-        blends.append((parts, Blend(given or [max(1, part.tokens) for part in parts])))
-    return blends, is_split
+    keys, blends = {part.key for part in streamed}, []
+    stream = _Part(periods[0].config.data.paths, [s for part in streamed for s in part.sources])
+    for period, parts in zip(periods, listed, strict=True):
+        weights = period.config.data.weights
+        shared = keys.intersection(part.key for part in parts)
+        if shared and (weights or shared != keys):
+            keys = set()
+        elif shared:
+            parts = [stream, *(part for part in parts if part.key not in keys)]
+        blends.append((parts, Blend(weights or [max(1, part.tokens) for part in parts])))
+    return blends
 
 
 def _check_apart(parts: list[_Part]) -> None:

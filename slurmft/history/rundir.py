@@ -30,7 +30,8 @@ class Settings(msgspec.Struct, kw_only=True):
 
     def for_checkpoints(self) -> dict[str, Any]:
         """The values that a run must keep even if its directory is lost."""
-        lasting = ("train.", "numerics.", "checkpoint.keep_", "data.block_len", "phases")
+        order = ("data.block_len", "data.shuffle", "phases")
+        lasting = ("train.", "numerics.", "checkpoint.keep_", *order)
         values = {key: value for key, value in self.values.items() if key.startswith(lasting)}
         changes = msgspec.to_builtins([change for change in self.changes if change.keeps_step])
         return values | ({"changes": changes} if changes else {})

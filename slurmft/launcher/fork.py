@@ -23,7 +23,7 @@ from slurmft.control.launch_journal import phase_records
 from slurmft.data.corpus import Survey, survey
 from slurmft.errors import CorruptError, Error, InputError
 from slurmft.history import entries
-from slurmft.history.changes import standing
+from slurmft.history.changes import standing, train_at
 from slurmft.history.journal import JournalWriter, read_record
 from slurmft.history.known_runs import remember
 from slurmft.history.lease import Lease
@@ -34,6 +34,7 @@ from slurmft.launcher.prepare import check, identity_of
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.report.locate import find_run
 from slurmft.system import files
+from slurmft.train.schedule import learning_rate
 
 COPY_THREADS = 16
 COPY_MEMORY_BYTES = 4 << 30  # for the shards in flight, unless a single one is larger
@@ -72,6 +73,8 @@ def fork(name: str, step: int, to: str, overrides: Sequence[str]) -> Config:
             settings=settings,
         )
         check_same_run(saved, info.identity, str(parent.path), step)
+        if data:
+            data.warn()
         # The parent's later skips are kept too, so that a fork with no changes repeats it.
         skips = record.overrides
         if id not in catalog.surviving():
@@ -129,9 +132,7 @@ def _settings(
     values: dict[str, Any] = old | _NOT_INHERITED | {"run.dir": str(run.path)}
     if "phases" in new:
         new["phases"] = resume.with_begun_phases(old, new["phases"], step)
-    anneal = {}
-    if new.get("train.decay") == "wsd":  # It decays from the fork's step to its end.
-        anneal = {"train.decay_start_step": step, "train.decay_steps": 0}
+    anneal = _anneal(from_values(old), earlier, step) if new.get("train.decay") == "wsd" else {}
     in_phase = {key: new.pop(key) for key in phases.KEYS if key in new and not script}
     values |= anneal | new
     if in_phase:
@@ -148,6 +149,14 @@ def _settings(
     changes = resume.changes_after(step, Settings(values=own, changes=inherited), values, asked)
     changes = standing(inherited + changes)
     return config, Settings(values=values, lines=earlier.lines, changes=changes)
+
+
+def _anneal(parent: Config, earlier: Settings, step: int) -> dict[str, Any]:
+    """It decays from the fork's step to its end, and from the rate that the parent had reached."""
+    train = train_at(parent.train, earlier.changes, step)
+    reached = learning_rate(train, max(step, train.warmup_steps, 1))
+    schedule = {"train.decay_start_step": step, "train.decay_steps": 0}
+    return schedule | ({"train.lr": reached} if reached else {})
 
 
 def _with_phase(

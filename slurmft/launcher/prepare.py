@@ -169,6 +169,8 @@ def prepare(config: Config, script: Sequence[str], from_step: int | None = None)
             break
         except CorruptError:
             continue
+    if data:
+        data.warn()
     warm_start = None
     if config.checkpoint.warm_start and not stored:
         warm_start = origins.choose(config.checkpoint.warm_start)

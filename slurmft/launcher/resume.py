@@ -30,7 +30,8 @@ from slurmft.report.text import shown
 from slurmft.system import files
 
 SCRIPT = "script"  # Among a run's settings, this is the key of the script and its arguments.
-_FIXED = ("train.decay_steps", "data.block_len")  # The first launch replaces a 0 for good.
+# The first launch replaces an empty value of these for good.
+_FIXED = ("train.decay_steps", "data.block_len", "data.shuffle")
 _FOR_ONE_LAUNCH = ("run.dir", "faults", "run.allow_inject")
 _SECRET_OPTION = re.compile(r"(?i)[\w.+-]*(token|secret|password|passwd|(api|access)[-_.]?key)")
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])(\w*(?:token|key|sig\w*)=)[^&\s]+")
@@ -172,9 +173,11 @@ def _unfixed(values: dict[str, Any]) -> set[str]:
 
 def with_fixed_values(values: dict[str, Any]) -> dict[str, Any]:
     """Later launches may add steps or phases, which must not move the rate or the samples."""
+    config = from_values(values)
     return values | {
         "train.decay_steps": values["train.decay_steps"] or values["train.steps"],
-        "data.block_len": phases.block_len(from_values(values)),
+        "data.block_len": phases.block_len(config),
+        "data.shuffle": phases.shuffle(config),
     }
 
 

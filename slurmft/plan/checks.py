@@ -11,7 +11,7 @@ from pathlib import Path
 
 from slurmft.config import Config, phases
 from slurmft.config.checks import check_cluster, check_same_run
-from slurmft.data.corpus import Survey, survey
+from slurmft.data.corpus import survey
 from slurmft.errors import Error
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
@@ -78,7 +78,7 @@ def _data(config: Config) -> Result:
     listed = ", ".join(f"{name} {_epochs(number)}" for name, number in epochs[:SHOWN_SOURCES])
     listed += f" and {len(epochs) - SHOWN_SOURCES:,} more" * (len(epochs) > SHOWN_SOURCES)
     have, need = data.samples.stream.tokens, formulas.tokens(config)
-    problems = list(_joined_samples(config, data))
+    problems = list(data.samples.warnings())
     if epochs[0][1] > MAX_EPOCHS:
         name, number = epochs[0]
         problems.append(
@@ -90,15 +90,6 @@ def _data(config: Config) -> Result:
 
 def _epochs(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
-
-def _joined_samples(config: Config, data: Survey) -> Iterator[str]:
-    for period, mix in zip(phases.periods(config), data.samples.mixes, strict=True):
-        if short := [tape for tape in mix.tapes if tape.block_len < mix.seq_len]:
-            yield (
-                f"{period.label}samples of {short[0].name} are joined from unrelated blocks of "
-                f"{short[0].block_len:,} tokens: for a longer context, use a source that is new"
-            )
 
 
 def _schedule(config: Config) -> Result:

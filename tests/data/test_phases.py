@@ -14,10 +14,12 @@ from slurmft.config.checks import check_same_run
 from slurmft.config.loading import from_values, values_of
 from slurmft.config.phases import number_at, periods
 from slurmft.config.render import to_toml
+from slurmft.data import unread
 from slurmft.data.corpus import survey
-from slurmft.data.order import Blend
+from slurmft.data.order import Blend, positions_of, sample_at
 from slurmft.errors import InputError
 from slurmft.launcher.prepare import identity_of
+from slurmft.launcher.resume import with_fixed_values
 from slurmft.protocol.overrides import ScheduleOverrides
 from slurmft.train.batches import Loader, batch_at
 
@@ -69,6 +71,7 @@ def runs(draw, sources, lengths):
     first = blend()
     keys = {"data_weights": first["data.weights"], "run_seed": draw(st.integers(0, 9))}
     keys |= {"data_seq_len": draw(lengths), "data_block_len": draw(st.sampled_from([0, 48]))}
+    keys |= {"data_shuffle": draw(st.sampled_from(["", "together"]))}
     return config(first["data.paths"], phases, **keys)
 
 
@@ -112,6 +115,40 @@ def test_no_token_comes_again_before_its_source_is_used_up_at_any_length(sources
         for token in tape:
             counts[token] += 1
             assert counts.total() > (counts[token] - 1) * (SIZES[number] - 1 - 11) - passed
+
+
+@settings(max_examples=15)
+@given(st.integers(2, 70), st.integers(0, 9), st.sampled_from([2, 4]), st.sampled_from([1, 2]))
+def test_a_stream_that_a_later_phase_takes_apart_goes_on_with_what_is_unread(
+    sources, step, seed, length, dp
+):
+    plain = from_values(with_fixed_values(values_of(config(sources, run_seed=seed))))
+    anneal = {"data.paths": sources[1:], "data.weights": [1, 3], "data.seq_len": length}
+    later = [{"start_step": step} | anneal, {"start_step": step + 3, "data.paths": sources}]
+    run = from_values(values_of(plain) | {"phases": later})
+    check_same_run(identity_of(plain, survey(plain)), identity_of(run, survey(run)), "", step - 1)
+    before = read(run, range(1, step))
+    assert before == read(plain, range(1, step))
+    rows = [row for batch in before for row in batch]
+    seen = tapes([rows[len(rows) // 192 * 192 :]])  # The stream has 192 blocks.
+    after = tapes(read(run, range(step, step + 220), dp))
+    # Each source's whole blocks lie between these tokens.
+    for number, whole in enumerate([range(192), range(3, 239), range(2, 334)]):
+        left = sorted(set(whole) - set(seen[number]))
+        assert sorted(after[number][: len(left)]) == left
+        assert sorted(after[number][len(left) :][: len(whole)]) == list(whole)
+
+
+def test_a_long_paths_unread_blocks_come_once_each_and_nearly_all():
+    blocks, seed = 2 * unread.WINDOW_BLOCKS + 5, 3
+    total, done = 3 * blocks, blocks
+    rest = unread.Unread(blocks, blocks, total, seed, total + done)
+    taken = np.concatenate([rest._window(number)[: len(rest) // 3] for number in range(3)])
+    assert len(np.unique(taken)) == len(rest) > 0.98 * blocks * 2 / 3
+    places = positions_of(taken + blocks, total, seed, 1)
+    assert places.min() >= done
+    for number in range(0, len(rest), 9973):
+        assert sample_at(total + int(places[number]), total, seed) == blocks + rest[number]
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=9), st.integers(0, 200))
@@ -159,6 +196,16 @@ def test_each_source_is_validated_on_its_own_tokens_in_every_phase(sources):
         assert 0.75 * SIZES[number] <= (inputs - APART * number).min() < SIZES[number]
 
 
+def test_a_stream_that_is_taken_apart_keeps_its_held_out_end_and_counts_its_epochs(sources):
+    later = [{"start_step": 20, "data.weights": [1, 1, 2]}]
+    held = {"data_validation_fraction": 0.2, "train_validate_every_steps": 5, "train_steps": 28}
+    run = config(sources, later, data_shuffle="together", **held)
+    loader = Loader(run, SimpleNamespace(pp_rank=0, dp_rank=0))
+    early, late = (loader.read(loader.samples.validation(number)[0], 0)[0] for number in (0, 1))
+    assert torch.equal(early, late) and early.min() >= 2183 > np.max(read(run, range(1, 99)))
+    assert survey(run).samples.epochs()["a.npy"] == pytest.approx(76 / 154 + 9 / 48)
+
+
 def test_only_phases_that_have_not_begun_may_change_and_a_refusal_names_the_key(sources):
     def of(*phases, paths=sources[:2]):
         run = config(paths, phases, data_block_len=4)
@@ -171,7 +218,10 @@ def test_only_phases_that_have_not_begun_may_change_and_a_refusal_names_the_key(
         (of(), "no longer has the one that began at step 10"),
         (of(ramp, more | {"data.seq_len": 8}), "a new one from step 30"),
         (of(ramp | {"train.global_batch": 12}), "step 10, train.global_batch was 8 and is now 12"),
-        (of(ramp, {"start_step": 99, "data.weights": [1, 2]}), "shuffled as one stream"),
+        (
+            of(ramp, {"start_step": 99, "data.weights": [1, 2]}),
+            "data.shuffle was 'together' and is",
+        ),
     ]:
         with pytest.raises(InputError, match=words):
             check_same_run(of(ramp), current, "here", 30)

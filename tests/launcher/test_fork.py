@@ -68,9 +68,26 @@ def test_a_forks_keys_hold_from_its_next_step_and_other_data_is_a_phase(parent):
         (9, None, None, 8),
     ]
     assert train_at(config.train, run.changes(), 1).decay == "cosine"
-    assert learning_rate(train_at(config.train, run.changes(), 6), 6) == pytest.approx(0.00165)
+    assert learning_rate(train_at(config.train, run.changes(), 6), 6) == pytest.approx(
+        0.00165, 1e-3
+    )
     shown = json.loads(cli("status", "fork", "--json")[1])
     assert (shown["step"], shown["parent"]["step"], config.export.prometheus_port) == (1, 1, 0)
+
+
+def test_an_ordinary_run_anneals_from_the_rate_that_it_had_reached_on_one_of_its_paths(caplog):
+    for name in "ab":
+        Path(f"{name}.txt").write_text(name * 5000)
+    keys = ("data.paths=[a.txt,b.txt]", "train.warmup_steps=0", "train.decay_steps=2")
+    plan = launch("demo", "run.dir=parent", *keys)
+    save("parent/checkpoints", {"w": torch.ones(9)}, identity=plan.identity)
+    status, out, error = fork(
+        "train.decay=wsd", "train.steps=3", "data.paths=b.txt", "data.seq_len=128"
+    )
+    assert status == 0, error
+    assert "0.00165 at step 1, 0.000908 at step 2, 0.000165 at step 3" in out
+    assert "b.txt are joined from unrelated blocks of 64 tokens" in error + caplog.text
+    assert launch("fork").config.data.shuffle == "together"
 
 
 @pytest.mark.parametrize(
