@@ -18,6 +18,7 @@ from tests.support import wait_for
 SETTINGS = (
     *("parallel.pp=1", "parallel.dp=1", "cluster.spares=1", "checkpoint.durable_every_steps=2"),
     *("health.hang_seconds=300", "health.max_restarts=1", "numerics.audit=false"),
+    "health.probation_seconds=0",
 )
 BUG = "ZeroDivisionError: <img src=x onerror=window.pwned=1> is a bug"
 

@@ -1,4 +1,6 @@
 import math
+import os
+import time
 
 import pytest
 
@@ -19,4 +21,6 @@ def made_up(tmp_path):
     run.fail("nan", 10)
     run.train(200)
     run.publish()
+    # However long a test takes, the run does not seem to have gone quiet.
+    os.utime(run.run.summary_file, (time.time() + 3600,) * 2)
     return run

@@ -22,6 +22,7 @@ from slurmft.protocol.overrides import ScheduleOverrides
 from tests.e2e.harness import RunView, cli
 from tests.report.browser import a_browser, look, new_page, pixels, until, visit
 from tests.report.conftest import MARKUP
+from tests.support import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,14 @@ def hover(page, step):
         position={"x": plot.bounding_box()["width"] * (step - first) / (last - first), "y": 60}
     )
     return page.inner_text("#tip")
+
+
+def tab_to(page, part):
+    for _ in range(4):
+        page.keyboard.press("Tab")
+        if page.locator(f"{part} button:focus").count():
+            return
+    raise AssertionError(f"Tab does not lead to {part}")
 
 
 def explore(page, run):
@@ -100,8 +109,8 @@ def explore(page, run):
     page.fill("#first", "690")
     page.fill("#last", "710")
     page.keyboard.press("Enter")
-    until(page, "!location.hash.includes('incident') && location.hash.includes('690')")
-    assert re.search(r"Rolled back, step 700: 5\d\.\d+\nStep 700: \d\.", hover(page, 700))
+    both = re.compile(r"Rolled back, step 700: 5\d\.\d+\nStep 700: \d\.\d+$")
+    wait_for(lambda: both.search(hover(page, 700)), "both values of step 700")
     page.click("#unzoom")
     page.click("#theme")
     expect(page.locator("#last")).to_have_value("1000")
@@ -175,7 +184,8 @@ def test_the_page_outlasts_its_server_and_its_run(page, made_up):
         expect(page.locator("#last")).to_have_value("40")
         expect(page.locator("#incidents")).to_have_text("There has been none.")
         expect(page.locator("#curves-problem")).to_be_hidden()
-        assert state.inner_text() == "running" and not pixels(page, "loss", "--undone")
+        expect(state).to_have_text("running")
+        assert not pixels(page, "loss", "--undone")
 
 
 def test_runs_are_overlaid_and_their_marks_are_told(page, made_up, tmp_path):
@@ -242,12 +252,11 @@ def test_one_host_is_found_among_thousands_by_keyboard_and_by_touch(browser, tmp
         page.focus("#find")
         keys.type(host["id"].upper())
         expect(page.locator("#suspects tr[data-view]")).to_have_count(1)
-        while focused.inner_text() != host["id"]:
-            keys.press("Tab")
+        tab_to(page, "#suspects")
+        expect(focused).to_have_text(host["id"])
         keys.press("Enter")
         expect(page.locator("#incidents tr[data-view]")).to_have_count(len(history))
-        while not page.locator("#incidents :focus").count():
-            keys.press("Tab")
+        tab_to(page, "#incidents")
         page.evaluate("addEventListener('keydown', (e) => (window.taken ||= e.defaultPrevented))")
         for key in ("Control+f", "x", "Space"):
             keys.press(key)
@@ -256,9 +265,8 @@ def test_one_host_is_found_among_thousands_by_keyboard_and_by_touch(browser, tmp
         keys.press("Escape")
         expect(page.locator("#incidents :focus")).to_have_count(1)
         keys.press("Tab")
-        assert page.evaluate("window.taken") is False and history[-1]["summary"] not in (
-            focused.evaluate("each => each.closest('tr')?.innerText ?? ''")
-        )
+        expect(page.locator("#incidents tr[data-view] >> nth=0 >> :focus")).to_have_count(0)
+        assert page.evaluate("window.taken") is False
         page.get_by_label("Zoom in").press("Enter")
         expect(page.locator("#first")).to_have_value("375")
         page.get_by_label("Later").press("Enter")

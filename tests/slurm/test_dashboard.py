@@ -34,6 +34,7 @@ def test_a_job_that_is_queued_held_running_and_requeued(cluster, tmp_path):
             assert not page.errors
     finally:
         cluster.kill("head", server)
+        cluster.admin("scontrol", "update", "PartitionName=main", "State=UP")
 
 
 def watch(page, cluster, job):
@@ -52,6 +53,8 @@ def watch(page, cluster, job):
     expect(page.locator("#no-curves")).to_contain_text("use a slurmft.Worker")
     expect(page.locator("#tiles section").first).to_contain_text("unknown")
 
+    # A partition that is down starts no job, so this one waits for as long as the test looks.
+    cluster.admin("scontrol", "update", "PartitionName=main", "State=DOWN")
     cluster.admin("scontrol", "requeue", job.id)
     expect(attention).to_contain_text("the run resumes when Slurm starts the job again")
     expect(attention).to_contain_text("waits in the queue")
