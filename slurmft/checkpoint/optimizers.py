@@ -138,7 +138,7 @@ def bind_gradients(match: Match, key: str, grouping: Grouping) -> None:
         return
     for number, parameter in enumerate(chain.from_iterable(grouping.groups)):
         if match.has_tensor(saved := gradients.key_of(key, number)):
-            gradient = parameter.grad
+            gradient: Any = parameter.grad
             if not match.fits(saved, gradient):
                 gradient = match.moment(saved, parameter, parameter.device)
             match.fill(saved, gradient)
