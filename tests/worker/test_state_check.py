@@ -95,6 +95,11 @@ def clip_the_largest(model, optimizer):
     weight.data.clamp_(max=weight.data.view(-1).topk(2).values[1].item())
 
 
+def just_under_the_largest(model):
+    """A clamp to this moves one weight by one unit of its last place."""
+    return model[1].weight.max().nextafter(torch.tensor(0.0)).detach()
+
+
 def nudge_one_bit_openly(model, optimizer):
     model[1].weight.detach().view(torch.int32)[0, 0] ^= 1
 
@@ -108,6 +113,10 @@ CHANGES = [
     clip_the_largest,
     nudge_one_bit_openly,
     rebind,
+    lambda model, _: model[1].weight.data.clip_(max=just_under_the_largest(model).item()),
+    lambda model, _: model[1].weight.data.copy_(
+        model[1].weight.data.clamp(max=just_under_the_largest(model))
+    ),
     lambda model, _: model[0].weight.data.mul_(0.5),
     lambda model, _: model[0].weight.data[3].neg_(),
     lambda model, _: model[0].weight.data.renorm_(2, 0, 1),
@@ -123,6 +132,17 @@ CHANGES = [
 @pytest.mark.parametrize("first_step", [1, 4])
 def test_what_a_script_changes_between_steps_is_no_alarm(change, first_step):
     assert not any(train(lambda step, *parts: step >= first_step and change(*parts)))
+
+
+def test_clamps_compute_and_compile_as_ever():
+    def clamped(values):
+        return values.clamp(0, 2).clamp_(min=torch.tensor(1.0)) * values
+
+    with closing(StateCheck({}, set())):
+        for run in (clamped, torch.compile(clamped, backend="aot_eager", fullgraph=True)):
+            values = torch.tensor([-1.0, 1.5, 3.0], requires_grad=True)
+            run(values).sum().backward()
+            assert (run(values.data).tolist(), values.grad.tolist()) == ([-1, 2.25, 6], [1, 3, 2])
 
 
 def test_a_flip_is_still_found_beside_what_the_script_changes():

@@ -3,7 +3,8 @@
 Only an optimizer's step may change them, so they are summed after each step and again before the
 next. Scripts do change them in between, to clip, swap or renormalise. Torch counts most such
 changes, but not those made through `data`. What is left is an alarm only if it looks like nothing
-that a script does: one of a tensor's sums has moved by a power of two, and all else is as it was.
+that a script does: one of a tensor's sums has moved by a power of two, all else is as it was, and
+the tensor has never been clamped.
 """
 
 import logging
@@ -29,6 +30,7 @@ from torch.optim.optimizer import (
 from slurmft.checkpoint._copy import lane_sums, unwrap
 from slurmft.torch_private import required
 from slurmft.worker.blocks import models_in, values_in
+from slurmft.worker.guards.clamps import clamps
 from slurmft.worker.guards.readback import start_copy
 from slurmft.worker.guards.replicas import is_plain
 from slurmft.worker.guards.switch import Switch
@@ -83,6 +85,8 @@ class StateCheck:
         self._step = 0
         self._generation: int | None = None
         self._switch, self._hooks = Switch("the check for flipped bits"), ExitStack()
+        with self._switch:
+            clamps()
         for register, hook in (
             (register_optimizer_step_pre_hook, self._compare),
             (register_optimizer_step_post_hook, self._remember),
@@ -186,7 +190,8 @@ class StateCheck:
             place = old.layout.places[number]
             if versions[number] == old.versions[number] and place not in watch.rewritten:
                 unseen.append((place, move))
-        if len(unseen) == 1 and abs(unseen[0][1]).bit_count() == 1:
+        is_one_bit = len(unseen) == 1 and abs(unseen[0][1]).bit_count() == 1
+        if is_one_bit and self._held(optimizer)[unseen[0][0]] not in clamps():
             # The snapshot of the step that took the old sums may have the flip already.
             return Flip(self._name(optimizer, unseen[0][0]), old.step - 1)
         if unseen and not watch.rewritten:
