@@ -53,14 +53,20 @@ class Refill:
                 self._good.discard(host.id)
                 # What has failed one newcomer may fail all, and must not use up the cluster.
                 if host.on_probation and not host.probations:
-                    self._avoided_until[host.id] = now + self._avoid_seconds
-                    self.on_failed(now)
+                    self._turn_away(host.id, now)
             case ev.Readmitted(is_member=True):
                 if message.host in self._good:  # A newcomer has passed its tests.
                     self._backoff_seconds = 0.0
                 self._good.add(message.host)
-            case ev.Draining() | ev.GiveBack():
+            case ev.GiveBack() if message.host in self._good:  # It was refused before any test.
                 self._good.discard(message.host)
+                self._turn_away(message.host, now)
+            case ev.Draining():
+                self._good.discard(message.host)
+
+    def _turn_away(self, host: str, now: float) -> None:
+        self._avoided_until[host] = now + self._avoid_seconds
+        self.on_failed(now)
 
     def on_queued(self, job_id: str, count: int, own: bool = False) -> None:
         self._queued[job_id] = count

@@ -276,6 +276,15 @@ def test_refusals_back_off_to_an_hour_until_a_newcomer_has_passed():
     assert (policy.due_at(now) - now, policy.avoided(now)) == (60, ["b"])
 
 
+def test_a_host_that_the_controller_refuses_is_not_asked_for_again_at_once():
+    """Another run may have taken it off a shared list of bad hosts, while this run bars it."""
+    policy = Refill()
+    policy.on_launch(Config.load("demo", "cluster.refill=true"), [])
+    policy.on_dequeued("1", ["a"], 0)
+    policy.on_message(ev.GiveBack("a", "1"), 0)
+    assert (policy.due_at(0), policy.avoided(0)) == (60, ["a"])
+
+
 @pytest.mark.parametrize("refill, outages", [("true", 1), ("false", 2)])
 def test_a_silent_host_is_given_back_before_its_reboot_can_end_its_slurm_step(refill, outages):
     keys = ("cluster.spares=4", "simulate.reboot_fraction=1", "health.probation_seconds=600")

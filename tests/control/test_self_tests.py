@@ -104,6 +104,20 @@ def test_a_wrong_spare_is_outvoted_as_it_takes_a_node_rank():
     assert world.record.incidents[1].resumed_step <= 14 and not kept_wrong_work(world)
 
 
+def test_a_host_that_is_outvoted_after_it_was_lost_never_comes_back():
+    world = scenario("cluster.spares=2")
+    world.run_to(14)
+    world.fleet.report("h1", msg.Answered(1, 14, 1, [(7, 1)], 10))
+    world.run_to(15)
+    world.kill("h1")
+    world.run_to(17)
+    for rank in (0, 2):
+        world.fleet.report(world.host_of(rank), msg.Answered(2, 18, rank, [(7, 2)], 10))
+    world.run()
+    assert (world.kinds(), named(world)) == (["host_lost", "sdc"], [["h1"], ["h1"]])
+    assert world.record.hosts["h1"].exclusion == "lasting"
+
+
 def flip(world, rank):
     alarm = msg.Flipped(world.record.generation, 15, rank, "head.weight", 13)
     world.fleet.report(world.host_of(rank), alarm)

@@ -1,14 +1,21 @@
 """Verdicts on what each rank checks for itself after every step, before any snapshot of it.
 
 A rank repeats training's kinds of product on fixed operands, and must get what it got the first
-time. Those first answers come here, and must equal other hosts'. So every step that can be restored
-has been held against other hardware, and the loss of a host calls for no audit.
+time. Those first answers come here, and must equal other hosts'. The loss of a host calls for no
+audit, so what only an audit or a later test at the full size would have seen in it stays unseen.
 """
 
 from collections.abc import Collection
 
 from slurmft.config.ranks import node_count
-from slurmft.control.decisions import Decision, ReadmitHosts, RestartNow, Rollback, Verdict
+from slurmft.control.decisions import (
+    CordonHost,
+    Decision,
+    ReadmitHosts,
+    RestartNow,
+    Rollback,
+    Verdict,
+)
 from slurmft.control.policies.audits import AuditPolicy
 from slurmft.control.policies.rollback import can_reach
 from slurmft.control.shared_state import Component, ControllerState
@@ -89,9 +96,9 @@ class SelfTestPolicy(Component):
             self._context.journal(AnswersAgreed(self._context.now, agreed))
         if tied and not wrong:
             return [self._break_tie(tied)]
-        return [self._convict(host, messages) for host, messages in sorted(wrong.items())]
+        return [made for host in sorted(wrong) for made in self._convict(host, wrong[host])]
 
-    def _convict(self, host: str, messages: list[Answered]) -> Decision | None:
+    def _convict(self, host: str, messages: list[Answered]) -> list[Decision | None]:
         for votes in self._votes.values():
             for checksum in list(votes):
                 votes[checksum].pop(host, None)
@@ -107,8 +114,10 @@ class SelfTestPolicy(Component):
         verdict = Verdict("sdc", f"{host} computes wrong numbers", [host], ranks, evidence)
         step = self._clean_step(host, messages)
         if self._hosts.is_member(host):
-            return self._audits.evict(verdict, step)
-        return None if step is None else RestartNow(verdict, rollback=Rollback(step))
+            return [self._audits.evict(verdict, step)]
+        undo = None if step is None else RestartNow(verdict, rollback=Rollback(step))
+        # It has left for another reason, whose exclusion would expire.
+        return [undo, CordonHost(host, lasting=True) if host in self._record.hosts else None]
 
     def _break_tie(self, votes: Votes) -> RestartNow:
         """Goes back, and has the ranks of one of the two hosts run on a third."""
