@@ -11,7 +11,7 @@ from contextlib import aclosing, suppress
 from slurmft.agent import events as ev
 from slurmft.agent.auditor import repeat
 from slurmft.agent.compile_cache import CompileCache, local_folder
-from slurmft.agent.environment import worker_environment, zygote_environment
+from slurmft.agent.environment import training_ip, worker_environment, zygote_environment
 from slurmft.agent.forker import Forker
 from slurmft.agent.logs import Logs
 from slurmft.agent.machine import AgentMachine
@@ -191,7 +191,8 @@ class Agent:
             await self._end_workers(action.spare)
         # Listen from now on, so that nobody else can take the port and no worker is refused.
         self._listener.close()
-        self._listener = socket.create_server((self._ip, 0), backlog=65535)
+        ip = training_ip(self._config, self._ip)
+        self._listener = socket.create_server((ip, 0), backlog=65535)
         survivors = [rank for rank, worker in self._workers.items() if worker.is_waiting]
         self._post(ev.Stopped(self._listener.getsockname()[1], survivors))
 

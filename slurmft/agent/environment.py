@@ -9,9 +9,15 @@ import pynvml
 
 from slurmft.agent.probes import gpus
 from slurmft.config import Config
+from slurmft.config.ranks import node_count
 from slurmft.history.rundir import Launch, RunDir
 from slurmft.protocol.messages import Start
 from slurmft.system.network import interface_of
+
+
+def training_ip(config: Config, ip: str) -> str:
+    """Torch's ports let anyone in, so they stay off the network if one host has all the ranks."""
+    return "127.0.0.1" if node_count(config) == 1 else ip
 
 
 def zygote_environment(
@@ -36,7 +42,7 @@ def zygote_environment(
     if config.parallel.world_size > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     # Gloo would otherwise resolve the host's name, which often gives the loopback address.
-    if interface := interface_of(ip):
+    if interface := interface_of(training_ip(config, ip)):
         defaults["GLOO_SOCKET_IFNAME"] = interface
     ours = {"SLURMFT_CONFIG": launch.config_file, "SLURMFT_AGENT_PID": str(os.getpid())}
     if interface := config.cluster.interface:
@@ -66,7 +72,7 @@ def worker_environment(
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": start.master.ip,
+        "MASTER_ADDR": training_ip(config, start.master.ip),
         "MASTER_PORT": start.master.port,
         "SLURMFT_CATALOGS": run.catalogs,
         "TORCHELASTIC_USE_AGENT_STORE": True,

@@ -118,6 +118,15 @@ def test_on_slingshot_workers_use_the_jobs_network_id_and_not_their_steps(monkey
     assert env["SLINGSHOT_VNIS"] == "4530"
 
 
+@pytest.mark.parametrize(("hosts", "interface"), [(1, "lo"), (2, None)])
+def test_ranks_that_share_one_host_meet_on_loopback(monkeypatch, hosts, interface):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    config = Config.load("demo", f"cluster.ranks_per_host={4 // hosts}")
+    launch = SimpleNamespace(config_file="config.toml", warm_start=None)
+    env = zygote_environment(config, launch, "192.0.2.1", None)  # No interface has this address.
+    assert env.get("GLOO_SOCKET_IFNAME") == interface
+
+
 def test_submit_fills_the_last_segment_with_spares_and_refuses_an_array(tmp_path):
     arguments = ("submit", "--dry-run", "demo", f"run.dir={tmp_path}/run")
     assert "#SBATCH --nodes=8\n" in cli(*arguments, "slurm.options=--segment=4")[1]
