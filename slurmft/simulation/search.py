@@ -92,6 +92,7 @@ class Trial:
             peer_seconds=peer_seconds,
             store_seconds=store_seconds,
             audit_seconds=0.5,
+            test_period_steps=8 if seed % 8 == 1 else 1,
             reboot_seconds=rng.uniform(1, 20),
         )
         self._faults: dict[str, Callable[[str], None]] = {
@@ -102,6 +103,8 @@ class Trial:
         world.cluster.hardware.shows_in = "training's products" if seed % 2 else "any product"
         if seed % 4 == 3 and not world.config.cluster.min_dp:  # Only a second host can see this.
             world.cluster.hardware.shows_in = "some values"
+        elif seed % 8 == 5:
+            world.cluster.hardware.shows_in = "audits"
         world.cluster.is_reentrant = seed % 3 != 0
         world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
         self.say: Callable[[str], None] = lambda line: None
