@@ -16,7 +16,7 @@ from slurmft.worker.guards.replicas import is_plain, local
 
 
 class Clamps:
-    """Owns a kernel in front of each clamp, as `tap.py` has for products, for the process's life."""
+    """Owns a kernel in front of each clamp, like those of `tap.py`, for the process's life."""
 
     def __init__(self) -> None:
         self._storages = weakref.WeakSet[torch.UntypedStorage]()
