@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from slurmft.errors import Error
-from slurmft.report.dashboard.access import Access
+from slurmft.report.dashboard.access import Access, user_of
 from slurmft.report.dashboard.page import live_page
 from slurmft.report.dashboard.source import Source
 
@@ -34,9 +34,9 @@ def application(sources: Sequence[Source], access: Access, port: int) -> web.App
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not access.admits(port, request.query.get("token", "")):
+        if not access.admits(port, request.query.get("token", ""), lambda: _caller(request)):
             raise web.HTTPForbidden(
-                text="Open the address that `slurmft dashboard` printed.",
+                text="Open the address that `slurmft dashboard` printed last.",
                 headers={"X-Challenge": access.challenge},
             )
         response = await handler(request)
@@ -69,6 +69,11 @@ def application(sources: Sequence[Source], access: Access, port: int) -> web.App
     reader.submit(sources[0].overview)
     curve_reader.submit(sources[0].curves, 0, None, 1)
     return app
+
+
+def _caller(request: web.Request) -> int | None:
+    client, server = map(request.get_extra_info, ("peername", "sockname"))
+    return user_of(client, server) if client and server else None
 
 
 async def _answer(reader: Executor, read: Callable[..., Any], *arguments: Any) -> web.Response:

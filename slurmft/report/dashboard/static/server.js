@@ -6,10 +6,10 @@ let proof = SAVED ? null : sign(FIRST_CHALLENGE);
 
 async function sign(challenge) {
   const bytes = (text) => new TextEncoder().encode(text);
-  const token = bytes(new URLSearchParams(location.search).get("token"));
-  const key = await crypto.subtle.importKey("raw", token, { name: "HMAC", hash: "SHA-256" }, false, ["sign"]);
+  const token = new URLSearchParams(location.search).get("token");
+  const key = await crypto.subtle.importKey("raw", bytes(token), { name: "HMAC", hash: "SHA-256" }, false, ["sign"]);
   const signature = new Uint8Array(await crypto.subtle.sign("HMAC", key, bytes(challenge)));
-  return [...signature].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+  return token.slice(0, challenge.length) + [...signature].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
 /** `what` is "overview", "curves" or "evidence". `query.run` says of which run. */
