@@ -1,16 +1,14 @@
 """What a person should do about a failed run or an incident. Pure functions."""
 
 from slurmft.history.entries import Incident
-from slurmft.history.record import RunRecord
+from slurmft.history.record import LIVE_STATES, RunRecord
 from slurmft.report.subject import Subject
 from slurmft.report.text import some
 
 IN_USE = ("active", "spare")
 BUG = "Read the traceback, and mend the script, the data or the config."
-FAILING_STORE = (
-    "Check the store's space, quota and credentials. Do not stop the run: its newest steps are "
-    "only in memory."
-)
+CHECK_STORE = "Check the store's space, quota and credentials."
+FAILING_STORE = f"{CHECK_STORE} Do not stop the run: its newest steps are only in memory."
 # The first of these with a phrase that is in the run's reason applies. Stored runs have nothing
 # but their reason to go by.
 FAILURES = {
@@ -114,7 +112,7 @@ def is_tolerated(incident: Incident, record: RunRecord) -> bool:
 
 def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str | None:
     """None if nothing is needed, or no longer."""
-    hosts, kind = some(incident.hosts), incident.kind
+    hosts, kind, resumed_step = some(incident.hosts), incident.kind, incident.resumed_step
     if kind == "sdc" and hosts and not any(_hosts_in(s, incident, record) for s in IN_USE):
         return (
             f"Have {hosts} replaced, since it may pass `slurmft doctor`. Discard anything that was "
@@ -126,6 +124,8 @@ def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str
         return _for_cordoned(kind, cordoned, record, subject)
     if is_tolerated(incident, record):
         command = subject.command("cordon", incident.hosts[0])
+        if record.state not in LIVE_STATES:
+            return f"{hosts} was never taken out. Have it checked before it trains again."
         return f"{hosts} still trains. Once the run can do without it, run {command}."
     match kind:
         case "worker_exit" if "signal 9 " in incident.summary:
@@ -148,10 +148,10 @@ def for_incident(incident: Incident, record: RunRecord, subject: Subject) -> str
             suspects = hosts or some(incident.suspects) or "the hosts"
             return f"If it happens again, have {suspects} tested."
         case "storage" if is_failing_store(incident):
-            return FAILING_STORE
+            return FAILING_STORE if record.state in LIVE_STATES else CHECK_STORE
         case "storage" if incident.outage or incident.recovered_at == incident.detected_at:
             return f"Check the store, and run {subject.command('ckpt verify')}."
-        case "preemption" if (incident.resumed_step or incident.step) < incident.step:
+        case "preemption" if resumed_step is not None and resumed_step < incident.step:
             return "Steps were lost. Ask for a grace time that is long enough to save in."
     return None
 

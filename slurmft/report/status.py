@@ -113,6 +113,7 @@ def status(
         lost = max(lost, now - outages[-1].detected_at) if live else lost + idle_seconds
         incidents[outages[-1].number]["lost_seconds"] = lost
     wall_seconds, error_counts = sum(seconds.values()), record.error_counts()
+    is_dead = record.state in ("failed", "requeued")
     return {
         "state": record.state,
         "reason": record.reason,
@@ -128,7 +129,7 @@ def status(
         "hosts": [
             {
                 "id": host.id,
-                "state": host.state,
+                "state": "released" if is_dead and host.state != "cordoned" else host.state,
                 "reason": host.reason,
                 "on_probation": host.on_probation,
                 "job_id": host.job_id or None,

@@ -121,6 +121,7 @@ def a_bug(page, run, folder):
     look(page, "failed")
     screen, first, later = cli("status", run.path)[1], run.status(), run.status()
     assert all(words in screen for words in ("ACT NOW", "Traceback", BUG, "`slurmft restart "))
+    assert sorted(host["state"] for host in later["hosts"]) == ["cordoned", "released"]
     assert not any(word in json.dumps(later["advice"]) for word in ("Keep out", "train."))
     assert later["incidents"][-1]["lost_seconds"] > first["incidents"][-1]["lost_seconds"]
     assert later["goodput"]["seconds"]["downtime"] > first["goodput"]["seconds"]["downtime"] > 0

@@ -8,9 +8,11 @@ import pytest
 
 from slurmft.config import Config
 from slurmft.history import requests
+from slurmft.history.entries import Incident
 from slurmft.history.lease import Holder
+from slurmft.history.record import RunRecord
 from slurmft.report.advice import advise
-from slurmft.report.remedies import FAILURES
+from slurmft.report.remedies import FAILURES, for_incident
 from slurmft.report.status import status
 from slurmft.report.subject import Subject
 from slurmft.report.text import render
@@ -112,6 +114,10 @@ def test_a_slow_host_that_has_to_stay_is_an_open_problem():
     world.run(lambda: world.record.incidents)
     (problem,) = seen(world)["attention"]
     assert (problem["kind"], "`slurmft cordon RUN h2`" in problem["advice"]) == ("hosts", True)
+    world.record.state = "failed"
+    found = status(world.record, None, SCRIPT)
+    assert "still trains" not in render(found) and "never taken out" in render(found)
+    assert {host["state"] for host in found["hosts"]} == {"released"}
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -129,6 +135,19 @@ def test_a_bug_in_the_script_is_held_against_no_host(spares):
     assert "`slurmft logs RUN --rank 1`" in found["incidents"][0]["advice"]
     changes = advise(found["goodput"]["seconds"], found["incidents"], found["step"], True)
     assert not re.search("Keep out|uncordon|tested", f"{changes}{render(found)}")
+
+
+@pytest.mark.parametrize(
+    ("state", "fields", "words"),
+    [
+        ("running", {"kind": "storage"}, "only in memory."),
+        ("failed", {"kind": "storage"}, "quota and credentials."),
+        ("running", {"kind": "preemption", "resumed_step": 0}, "enough to save in."),
+    ],
+)
+def test_advice_fits_what_has_become_of_the_run(state, fields, words):
+    incident = Incident(number=0, step=9, ranks=[], hosts=[], detected_at=0.0, summary="", **fields)
+    assert for_incident(incident, RunRecord(state=state), SCRIPT).endswith(words)
 
 
 def test_a_scripts_own_validation_is_not_blamed_on_the_trainers_key():
