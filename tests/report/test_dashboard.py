@@ -1,5 +1,6 @@
 """The real command, in a real browser."""
 
+import hmac
 import http.client
 import math
 import os
@@ -19,9 +20,10 @@ from slurmft.history import entries
 from slurmft.history.jobs import state_folder
 from slurmft.history.metrics import MetricsWriter
 from slurmft.protocol.overrides import ScheduleOverrides
+from slurmft.report.dashboard.access import Access, user_of
 from tests.e2e.harness import RunView, cli
 from tests.report.browser import a_browser, look, new_page, pixels, until, visit
-from tests.report.conftest import MARKUP
+from tests.report.conftest import MARKUP, publish_for_long
 from tests.support import wait_for
 
 
@@ -114,7 +116,7 @@ def explore(page, run):
     page.click("#unzoom")
     page.click("#theme")
     expect(page.locator("#last")).to_have_value("1000")
-    assert pixels(page, "grad_norm", "--line")
+    wait_for(lambda: pixels(page, "grad_norm", "--line"), "the curve in the other theme")
     assert not page.locator("img").count() and page.evaluate("window.pwned") is None
     assert not page.errors
 
@@ -132,7 +134,7 @@ def test_the_live_page_zooms_opens_incidents_and_follows_the_run(page, made_up):
         before = page.evaluate(what)
         made_up.train(234)
         made_up.fail("host_lost")
-        made_up.publish()
+        publish_for_long(made_up)
         expect(page.locator("#tiles")).to_contain_text("1,234")
         expect(page.locator("#incidents tr[data-view]")).to_have_count(4)
         assert page.evaluate(what) == before and all(before)
@@ -170,7 +172,7 @@ def test_the_page_outlasts_its_server_and_its_run(page, made_up):
     address, token = urlsplit(url), url.rpartition("=")[2]
     old_poll = page.requested[-1]
     with serve(made_up.run.path, "--port", address.port) as (_, lines):
-        assert lines[1].split()[-1] == url
+        assert lines[1].split()[-1] != url and page.request.get(url).status == 200
         expect(state).to_have_text("running")
         # Whoever had the port meanwhile has seen nothing that opens the page now.
         assert not any(token in each for each in page.requested[1:])
@@ -179,7 +181,7 @@ def test_the_page_outlasts_its_server_and_its_run(page, made_up):
         shutil.rmtree(made_up.run.path)
         successor = Generated(made_up.run.path, 100, 2)
         successor.train(40)
-        successor.publish()
+        publish_for_long(successor)
         expect(page.locator("#notice")).to_contain_text("A new run took this directory's place")
         expect(page.locator("#last")).to_have_value("40")
         expect(page.locator("#incidents")).to_have_text("There has been none.")
@@ -234,7 +236,8 @@ def test_one_host_is_found_among_thousands_by_keyboard_and_by_touch(browser, tmp
     assert cli("simulate", "llama3-405b", f"run.dir={tmp_path / 'run'}", *faults)[0] == 0
     status = RunView(tmp_path / "run").status()
     incidents, hosts = status["incidents"], status["hosts"]
-    assert len(hosts) >= 2100 and all(i["hosts"] for i in incidents if i["kind"] == "host_lost")
+    faults_of_hosts = [i for i in incidents if i["kind"] in ("hardware", "host_lost")]
+    assert len(hosts) >= 2100 and faults_of_hosts and all(i["hosts"] for i in faults_of_hosts)
     host = max(hosts, key=lambda host: (sum(host["error_counts"].values()), host["id"]))
     history = [incident for incident in incidents if host["id"] in incident["hosts"]]
     assert len(history) == sum(host["error_counts"].values()) > 0
@@ -330,6 +333,33 @@ def test_only_the_token_opens_it(made_up):
     key.chmod(0o644)
     with serve(made_up.run.path, "--port", url.port):
         assert status(f"/?{url.query}") == 403
+
+
+def test_a_link_that_was_caught_while_the_server_was_down_lets_no_stranger_in():
+    owner, colleague, stranger = (lambda n=n: os.getuid() + n for n in range(3))
+    before = Access(["shared run"])
+    link = before.token(8080)
+    assert before.admits(8080, link, colleague)
+
+    after = Access(["shared run"])
+    proof = link[:16] + hmac.new(link.encode(), after.challenge.encode(), "sha256").hexdigest()
+    for given in (link, proof):
+        assert after.admits(8080, given, owner) and after.admits(8080, given, colleague)
+        assert not after.admits(8080, given, stranger)
+        assert not after.admits(8080, given, lambda: None)
+        assert not after.admits(8080, after.challenge + given[16:], stranger)
+        assert not after.admits(8081, given, owner)
+    assert not Access(["other"]).admits(8080, Access(["other"]).token(8080), colleague)
+
+
+def test_the_caller_is_the_owner_of_the_connections_other_end():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as client:
+            user = os.getuid() or 65534  # Root can give a socket away.
+            os.fchown(client.fileno(), user, -1)
+            ends = client.getsockname(), server.getsockname()
+            assert user_of(*ends) == user
+        assert user_of(*ends) is None
 
 
 def test_bad_input_gets_one_clear_message(made_up, tmp_path):

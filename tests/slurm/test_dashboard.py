@@ -41,6 +41,7 @@ def watch(page, cluster, job):
     attention = page.locator("#attention")
     expect(attention).to_contain_text(f"Job {job.id} waits in the queue")
     expect(attention).to_contain_text("No action needed")
+    expect(page).to_have_title(re.compile("^Queued"))
     look(page, "queued")
     (row,) = (r for r in json.loads(job.slurmft("list", "--json")) if r["job_id"] == job.id)
     assert (row["state"], row["directory"]) == ("starting", str(job.path))

@@ -1,5 +1,6 @@
 // Where the time went: stacked bars over wall time, each cause's total, and the best changes.
 
+const WIDEST_BAR = 60;
 const DAY = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" });
 
 function timeLabels(_plot, ticks, _axis, _space, seconds) {
@@ -60,7 +61,7 @@ class Bars {
       values.forEach((value, i) => {
         const [left, right] = [Math.round(x(this.edges[i])), Math.round(x(this.edges[i + 1]))];
         const base = y(heights[i]);
-        const gap = right - left > 40 ? Math.round((right - left) / 5) : 0;
+        const gap = right - left > 40 ? Math.round(Math.max((right - left) / 5, (right - left - WIDEST_BAR * uPlot.pxRatio) / 2)) : 0;
         ctx.fillRect(left + gap, base, Math.max(1, right - left - 1 - 2 * gap), y((heights[i] += value)) - base);
       });
     }

@@ -3,6 +3,12 @@
 const VERDICTS = { urgent: "Act now", warning: "Act soon", info: "In hand", calm: "No action needed" };
 const TAB_SIGNS = { urgent: "🔴 ", warning: "🟠 " };
 
+/** `status --json` has no word for these two states. */
+function stateOf({ state, reason, quiet_seconds: quiet }) {
+  if (quiet) return "quiet";
+  return state === "starting" && reason.includes("waits in the queue") ? "queued" : state;
+}
+
 function problemCard({ kind, level, title, summary, advice, evidence, incident }, ...more) {
   return element("article", { className: level, data: { key: kind } },
     element("h2", {}, element("span", { className: "verdict" }, VERDICTS[level]), title),
@@ -14,7 +20,7 @@ function problemCard({ kind, level, title, summary, advice, evidence, incident }
 }
 
 /** With no open problem, the news is the last incident, and what became of it. */
-function calmCard({ state, reason, incidents, now }) {
+function calmCard(state, { reason, incidents, now }) {
   const last = incidents.at(-1);
   const news = last && element("p", {},
     `The last incident was ${duration(now - last.detected_at)} ago: ${last.summary}. ${sentence(story(last))}. `,
@@ -36,7 +42,7 @@ function showVerdict(state, problems, calm) {
 
 function showHeadline(run) {
   document.body.classList.remove("stale");
-  showVerdict(run.quiet_seconds ? "quiet" : run.state, run.attention, calmCard(run));
+  showVerdict(stateOf(run), run.attention, calmCard(stateOf(run), run));
   patch(byId("updated"), `${run.job_id ? `Job ${run.job_id} · ` : ""}${SAVED ? "Saved" : "Updated"} ${moment(run.now)}`);
 }
 
