@@ -78,6 +78,29 @@ def test_a_finished_run_goes_on_for_more_epochs(lives):
     assert (longer["weights"], longer["moments"]) == (expected["weights"], expected["moments"])
 
 
+class Masks:
+    """A collator with a generator, which the Trainer wraps and also evaluates with."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, rows):
+        ids = torch.stack([row["input_ids"] for row in rows])
+        kept = torch.rand(ids.shape, generator=self.generator) < 0.7
+        return {"input_ids": ids * kept, "labels": ids}
+
+
+def test_a_collators_generator_is_restored(lives):
+    def run(folder, protect=slurmft.protect):
+        trainer = hf_training.make(folder, count=14, max_steps=5, **BY_STEPS)
+        trainer.data_collator = Masks()
+        return hf_training.outcome(trainer, protect(trainer).train())
+
+    expected = run(lives.stock, lambda trainer: trainer)
+    lives.dies_after = 1
+    assert lives.run(run) == expected
+
+
 class Records(TrainerCallback):
     def __init__(self):
         self.first_tokens = []

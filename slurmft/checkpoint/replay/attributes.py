@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from slurmft.checkpoint import rng
 from slurmft.checkpoint._copy import crc32c
@@ -54,9 +54,10 @@ _THIS_PROCESS = "slurmft.this_process"
 _PERMUTATION, _IN_PLACE, _ESSENTIAL = "slurmft.permutation", "slurmft.in_place", "slurmft.essential"
 # These belong to the process or to the training, though a loader may refer to them.
 _FOREIGN = (
-    *("slurmft.", "logging", "threading", "multiprocessing", "concurrent.", "queue", "enum"),
-    *("torch.distributed", "torch.optim", "torch.nn.parallel", "accelerate.state"),
-    *("accelerate.accelerator", "transformers.trainer", "lightning.", "pytorch_lightning."),
+    *("slurmft.", "logging.", "threading.", "multiprocessing.", "concurrent.", "queue.", "enum."),
+    *("torch.distributed.", "torch.optim.", "torch.nn.parallel.", "accelerate.state."),
+    *("accelerate.accelerator.", "transformers.trainer.", "transformers.trainer_callback."),
+    *("lightning.", "pytorch_lightning."),
 )
 _MACHINERY = {
     *(required.LOADER_ITERATOR, required.LOADER_NEW_ITERATOR, required.LOADER_ITERATOR_UNUSED),
@@ -373,7 +374,13 @@ def _is_foreign(value: Any) -> bool:
     """A collator may refer to the model, which has its own place in the state."""
     if isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None:
         return True
-    return isinstance(value, type | types.ModuleType) or type(value).__module__.startswith(_FOREIGN)
+    if isinstance(value, type | types.ModuleType):
+        return True
+    module = f"{type(value).__module__}."
+    if not module.startswith(_FOREIGN):
+        return False
+    # Under DDP, Lightning puts a script's own sampler inside a sampler and a dataset of its own.
+    return not ("lightning." in module and isinstance(value, Sampler | Dataset))
 
 
 @functools.cache
