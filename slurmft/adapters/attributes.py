@@ -6,6 +6,7 @@ are saved. Settings therefore stay as the script gives them.
 
 import logging
 import operator
+import random
 import sys
 import sysconfig
 from collections import deque
@@ -25,6 +26,7 @@ from slurmft.torch_private import required
 SMALL_BYTES = 64 << 10  # A smaller tensor is saved as a plain value, and so is no part of digests.
 DATA_ITEMS = 10_000  # A list that is longer than this from the start is data.
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, PosixPath, torch.dtype})
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TENSOR, _ARRAY = "slurmft.tensor", "slurmft.array"
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ABSENT: Any = object()
@@ -199,6 +201,25 @@ def stateful_parts(owners: Mapping[str, Any], known: Collection[Any]) -> dict[st
     return found
 
 
+def generators(owners: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """The generators of these objects and of the model's modules, and those of their helpers."""
+    found: dict[int, tuple[str, Any]] = {}
+
+    def search(path: str, items: Iterable[tuple[Any, Any]], depth: int) -> None:
+        for name, value in items:
+            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                found.setdefault(id(value), (f"{path}.{name}", value))
+            elif depth and type(value) in (list, tuple, dict) and len(value) <= DATA_ITEMS:
+                inner = value.items() if type(value) is dict else enumerate(value)
+                search(f"{path}.{name}", inner, 0)
+            elif depth and _is_own(value):
+                search(f"{path}.{name}", vars(value).items(), depth - 1)
+
+    for path, owner in [*owners.items(), *model.named_modules(prefix="model")]:
+        search(f"generator of {path}", vars(owner).items(), 2)
+    return dict(found.values())
+
+
 def by_name(objects: Iterable[Any]) -> dict[str, Any]:
     """Names objects by their classes, so that one more callback does not rename the others."""
     named: dict[str, Any] = {}
@@ -222,12 +243,17 @@ def _has_state(value: Any) -> bool:
 
 
 def _is_helper(value: Any) -> bool:
-    """Whether it is an instance of one of the script's own classes, such as a running mean."""
+    """Whether it is an object of the script's that only holds values, such as a running mean."""
+    return _is_own(value) and not (callable(value) or _has_state(value))
+
+
+def _is_own(value: Any) -> bool:
+    """Whether it is an instance of one of the script's own classes, and is not data."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     is_own = isinstance(file, str) and not file.startswith(_INSTALLED)
     is_data = isinstance(value, Iterable | Dataset) or hasattr(type(value), "__getitem__")
     has_fields = isinstance(getattr(value, "__dict__", None), dict)
-    return is_own and has_fields and not (is_data or callable(value) or _has_state(value))
+    return is_own and has_fields and not is_data
 
 
 def _contents(module: nn.Module) -> dict[str, Any]:

@@ -102,14 +102,18 @@ class _Fit:
         """Each start would otherwise log and save into a new `version_N`."""
         check(self._trainer)  # The module's own callbacks have joined by now.
         stock()
-        note = self._steps.note
+        note, left = self._steps.note, []
         for name, logger in self._versioned_loggers().items():
             if (version := note.first_choice(name)) is not None:
+                if logger._version not in (None, version):  # as after a `validate`
+                    left.append(os.path.join(logger.log_dir, "checkpoints"))
+                    logger.finalize("success")
+                    logger._experiment = None
                 logger._version = version
                 if isinstance(logger, self._lightning.loggers.CSVLogger):
                     self._continue_csv(logger)
         for callback in self._checkpointers():
-            if callback.dirpath is None:
+            if callback.dirpath in (None, *left):
                 callback.dirpath = note.first_choice(callback.state_key)
 
     def _continue_csv(self, logger: Any) -> None:
@@ -204,6 +208,8 @@ class _Fit:
         self._state.load(saved)
         self._has_updated, self._is_resuming = False, not self._has_ended
         trainer.lightning_module.zero_grad()
+        if self._has_ended:
+            self._reopen_epoch()
         if self._loop.done:
             return
         self._has_ended = False
@@ -212,6 +218,16 @@ class _Fit:
         fetcher.batches = [(self._as_batch(batch), *place) for batch, *place in unpack(batches)]
         if self._is_resuming and (bar := trainer.progress_bar_callback):
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def _reopen_epoch(self) -> None:
+        """If `max_steps` has cut an epoch short and is now higher, that epoch goes on."""
+        trainer, progress = self._trainer, self._loop.epoch_progress
+        is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if not (is_over or self._epoch._num_ready_batches_reached()):
+            self._is_resuming = True
+            for counters in (progress.total, progress.current):
+                counters.processed -= 1
+                counters.completed -= 1
 
     def _begin_epoch(self, stock: Stock, fetcher: Any) -> None:
         if not self._is_resuming:

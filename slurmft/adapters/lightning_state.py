@@ -14,6 +14,7 @@ from slurmft.adapters.attributes import (
     ModuleSettings,
     Unsaveable,
     by_name,
+    generators,
     numbered,
     pack,
     stateful_parts,
@@ -44,6 +45,7 @@ class LightningState:
         self._trainer, module = trainer, trainer.lightning_module
         results = f"{lightning.__name__}.trainer.connectors.logger_connector.result"
         self._results = importlib.import_module(results)
+        self._saver = lightning.callbacks.ModelCheckpoint
         epoch = trainer.fit_loop.epoch_loop
         self._loops = {
             "fit": trainer.fit_loop,
@@ -69,6 +71,7 @@ class LightningState:
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
             **numbered("optimizer", trainer.optimizers),
             **numbered("scheduler", [c.scheduler for c in trainer.lr_scheduler_configs]),
+            **generators(owners, module),
         }
         # A callback that has a `state_dict` speaks for all that it holds, except for modules.
         held = stateful_parts(owners | {"module": module}, list(self.entries.values()))
@@ -118,8 +121,11 @@ class LightningState:
         results.update({key: self._result(*item) for key, item in saved["results"].items()})
         for name in self._stateful.keys() & saved["stateful"].keys():
             own, fields = unpack(saved["stateful"][name])
-            vars(self._stateful[name]).update(fields)
-            self._stateful[name].load_state_dict(own)
+            owner = self._stateful[name]
+            vars(owner).update(fields)
+            if isinstance(owner, self._saver) and "dirpath" in own:
+                own["dirpath"] = owner.dirpath  # In another folder it would forget its best models.
+            owner.load_state_dict(own)
         self._settings.load(saved["settings"])
         for name in self._attributes.keys() & saved["attributes"].keys():
             self._attributes[name].load(saved["attributes"][name])

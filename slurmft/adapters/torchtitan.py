@@ -4,10 +4,16 @@ It is torchtitan's own manager too, so that still writes and loads its checkpoin
 `should_continue_training` ends one step and begins the next.
 """
 
+# ruff: noqa: E402
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from slurmft.adapters.support import check_version, refuse
+
+check_version("torchtitan")  # Another version lacks what is imported and subclassed below.
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchtitan.components import checkpointer
@@ -16,7 +22,6 @@ from torchtitan.distributed import utils as distributed
 from slurmft.adapters import protection
 from slurmft.adapters.attributes import numbered
 from slurmft.adapters.steps import Part, Steps, WentBack, number
-from slurmft.adapters.support import check_version, refuse
 
 Stock = Callable[..., Any]
 
@@ -32,7 +37,6 @@ class CheckpointManager(checkpointer.CheckpointManager):
     def __init__(self, config: Config, *, states: dict[str, Any], **parts: Any) -> None:
         super().__init__(config, states=states, **parts)
         if protection.is_under_run():
-            check_version("torchtitan")
             trainer, loader = states["train_state"], parts["dataloader"]
             kind = f"a loader that is a {type(loader).__name__} and no StatefulDataLoader"
             refuse("torchtitan", {kind: not isinstance(loader, StatefulDataLoader)})

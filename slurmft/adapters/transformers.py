@@ -20,7 +20,13 @@ from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from slurmft.adapters.attributes import Attributes, ModuleSettings, by_name, stateful_parts
+from slurmft.adapters.attributes import (
+    Attributes,
+    ModuleSettings,
+    by_name,
+    generators,
+    stateful_parts,
+)
 from slurmft.adapters.steps import Part, Steps, WentBack, number, start_persistent_workers
 from slurmft.adapters.support import check_version, refuse
 
@@ -124,7 +130,8 @@ class _Training:
             trainer=Part(self._save, self._load),
         )
         known = [*steps.state.values(), trainer.optimizer]
-        steps.state.update(stateful_parts(owners | {"trainer": trainer}, known))
+        owners["trainer"] = trainer
+        steps.state.update(stateful_parts(owners, known) | generators(owners, trainer.model))
         # A callback that peeks into the data must not move the saved place.
         steps.replace(handler, "train_dataloader", copy.copy(loader))
         steps.enter(trainer.args.device, autocasts=trainer.args.bf16 or trainer.args.fp16)

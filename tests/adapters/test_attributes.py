@@ -1,6 +1,7 @@
 """What training changes in an object comes back in a new one, and its settings stay its own."""
 
 import logging
+import random
 from collections import defaultdict, deque
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from slurmft.adapters.attributes import Attributes, ModuleSettings, pack, unpack
+from slurmft.adapters.attributes import Attributes, ModuleSettings, generators, pack, unpack
 from slurmft.checkpoint import values
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -75,3 +76,16 @@ def test_a_modules_settings_come_back_but_not_the_size_of_a_cache():
     assert (new[0].p, new[1].cached, new[1].training) == (0.3, 0, False)
     loading.load({})
     assert (new[0].p, new[1].training) == (0.1, True)
+
+
+def test_generators_are_found_once_in_owners_helpers_and_modules():
+    owner, model = Callback(0), nn.Sequential(nn.Identity())
+    owner.helper, owner.system = Callback(0), random.SystemRandom()
+    owner.own = owner.again = random.Random()
+    owner.helper.streams = [np.random.default_rng()]
+    model[0].noise = torch.Generator()
+    assert generators({"owner": owner}, model) == {
+        "generator of owner.own": owner.own,
+        "generator of owner.helper.streams.0": owner.helper.streams[0],
+        "generator of model.0.noise": model[0].noise,
+    }

@@ -1,11 +1,16 @@
 """A protected Lightning Trainer ends as the stock one does, whichever steps are broken."""
 
+import functools
 import math
+import random
 import shutil
 
 import lightning
 import pytest
+import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from torch.utils.data import DataLoader, RandomSampler
 
 import slurmft
 from slurmft.errors import InputError
@@ -70,6 +75,68 @@ def test_a_finished_run_goes_on_for_more_epochs(lives):
     longer = lives.run(script())
     assert lives.starts == [0, 4]
     assert (longer["weights"], longer["moments"]) == (expected["weights"], expected["moments"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_that_max_steps_ended_goes_on_within_its_epoch(lives, stream):
+    def run(folder, steps, protect=slurmft.protect):
+        options = {"max_epochs": 1, "max_steps": steps, "stream": stream}
+        trainer, arguments = lightning_training.make(folder, **options)
+        protect(trainer).fit(*arguments)
+        return trainings.digest(trainer.model.parameters()), trainer.fit_loop.state_dict()
+
+    expected = run(lives.stock, 4, lambda trainer: trainer)
+    for steps in (2, 2, 4):
+        found = lives.run(functools.partial(run, steps=steps))
+    assert lives.starts == [0, 2, 2] and found == expected
+
+
+class Noise(lightning.Callback):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        module.layers[1].p = self.generator.random() / 2
+
+
+def test_a_validation_before_the_fit_and_a_callbacks_generator(lives):
+    def run(folder, protect=slurmft.protect):
+        trainer, arguments = lightning_training.make(folder, callbacks=[Noise()], max_epochs=1)
+        protect(trainer).validate(arguments[0], arguments[2], verbose=False)
+        trainer.fit(*arguments)
+        found = lightning_training.outcome(trainer)
+        return found | {"files": [name for name in found["files"] if "version_0" in name]}
+
+    expected = run(lives.stock, lambda trainer: trainer)
+    lives.dies_after = 1
+    assert lives.run(run) == expected
+
+
+def test_a_scripts_own_sampler_inside_the_wrapper_that_ddp_gives_it(lives):
+    def run(folder, protect=slurmft.protect):
+        trainer, (model, _, held_out) = lightning_training.make(folder, max_epochs=2)
+        data = trainings.samples(24)
+        own = RandomSampler(data, generator=torch.Generator().manual_seed(0))
+        sampler = DistributedSamplerWrapper(own, num_replicas=2, rank=0)
+        trainer.callbacks = [c for c in trainer.callbacks if type(c).__name__ != "Peeker"]
+        protect(trainer).fit(model, DataLoader(data, 2, sampler=sampler), held_out)
+        return trainings.digest(model.parameters())
+
+    expected = run(lives.stock, lambda trainer: trainer)
+    lives.dies_after = 1
+    assert lives.run(run) == expected
+
+
+def test_the_best_model_is_remembered_if_each_start_names_another_folder(lives):
+    def run(folder):
+        trainer, arguments = lightning_training.make(folder, max_epochs=2)
+        trainer.checkpoint_callback.dirpath = str(folder / f"start-{len(lives.starts)}")
+        slurmft.protect(trainer).fit(*arguments)
+        return lightning_training.outcome(trainer)["best"]
+
+    expected = script(False, max_epochs=2)(lives.stock)["best"]
+    lives.dies_after = 7
+    assert lives.run(run) == expected and lives.starts == [0, 7]
 
 
 def test_a_fit_from_lightnings_own_checkpoint(lives, tmp_path):

@@ -3,6 +3,8 @@
 import functools
 import io
 import itertools
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,3 +113,7 @@ def test_uneven_boxes_restore_only_as_they_were_cut(tmp_path):
     other = slurmft.Checkpointer(tmp_path, {"optimizer": buckets(0, 4, 10, filled=False)})
     with other, pytest.raises(MismatchError, match=r"bucket\+4 is missing"):
         other.restore()
+
+
+def test_what_the_first_version_stored_restores(tmp_path):
+    restore(0, shutil.copytree(Path(__file__).with_name("megatron-v1"), tmp_path / "store"), 1, 1)

@@ -1,5 +1,8 @@
 """Accelerate's objects and a DeepSpeed engine resume exactly from any step, as they are."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -166,3 +169,12 @@ def test_an_engine_is_saved_whole_and_only_between_updates(tmp_path, new_engine)
     ):
         with pytest.raises(InputError, match=words), slurmft.Checkpointer(tmp_path, state) as saver:
             saver.save(1)
+
+
+def test_an_engine_that_the_first_version_stored_restores(tmp_path, new_engine):
+    store = shutil.copytree(Path(__file__).with_name("deepspeed-v1"), tmp_path / "store")
+    state = {"engine": new_engine(2)}
+    with slurmft.Checkpointer(store, state) as checkpointer:
+        assert checkpointer.restore() == 2
+    *digests, counters = engine_outcome(state)
+    assert digests == ["0580fd8342470063", "57bb8b148230665d"] and counters[:3] == (2, 16, 4)

@@ -2,6 +2,8 @@
 
 import importlib.util
 import math
+import runpy
+import sys
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -10,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from slurmft.adapters import support
+from slurmft.errors import InputError
 from tests.adapters import trainings
 from tests.adapters.conftest import Killed
 from tests.support import REPO, require
@@ -79,3 +83,11 @@ def test_a_nan_ends_its_step_and_its_batches_can_be_skipped(lives, script):
     assert found["counters"][0]["step"] == 5 and not lives.returns
     plain = script(lives.stock, script.stock)
     assert found["lines"][0] == plain["lines"][0] and found["lines"][2] != plain["lines"][2]
+
+
+def test_another_version_is_refused_before_any_of_it_is_imported(monkeypatch):
+    monkeypatch.setattr(support.metadata, "version", lambda _: "0.4.0")
+    monkeypatch.setitem(sys.modules, "torchtitan.components", None)
+    support.check_version.cache_clear()
+    with pytest.raises(InputError, match=r"not know torchtitan 0\.4\.0"):
+        runpy.run_path(str(REPO / "slurmft" / "adapters" / "torchtitan.py"))
