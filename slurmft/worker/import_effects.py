@@ -8,11 +8,15 @@ import random
 import signal
 import sysconfig
 import types
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date, time, timedelta
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy
 import torch
@@ -22,7 +26,10 @@ _ADDRESSES = range(1 << 44, 1 << 47)  # Tables are often keyed by id(), which no
 _LABELS = {"SESSION_ID"}  # transformers draws this for the user agent of its downloads.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SLURMFT = str(Path(__file__).parents[1]) + os.sep
-_PLAIN = (str, bytes, int, float, type(None), Enum, PurePath, torch.dtype, torch.device)
+_PLAIN = (
+    *(str, bytes, bytearray, int, float, complex, type(None), Enum, PurePath),
+    *(date, time, timedelta, UUID, numpy.generic, torch.dtype, torch.device),
+)
 
 
 def is_installed(path: str) -> bool:
@@ -112,9 +119,9 @@ class _Describer:
 
     def _parts(self, value: Any, depth: int) -> Iterator[object]:
         kind = type(value)
-        if kind is dict:
+        if kind in (dict, OrderedDict, defaultdict):
             yield from sorted(self._describe(item, depth + 1) for item in list(value.items()))
-        elif kind in (list, tuple, set, frozenset):
+        elif kind in (list, tuple, set, frozenset, deque):
             # Order is ignored, since a list that was made from a set has another in each process.
             yield from sorted(self._describe(item, depth) for item in list(value))
         elif kind is types.FunctionType:
@@ -132,5 +139,12 @@ class _Describer:
         elif issubclass(kind, (random.Random, numpy.random.Generator, torch.Generator)):
             # Forks would share its stream, so it never matches.
             yield os.urandom(8) if kind is not random.SystemRandom else ""
-        elif kind.__module__ in self._modules and not issubclass(kind, types.ModuleType):
+        elif issubclass(kind, numpy.random.RandomState):
+            # Libraries keep NumPy's global one, which each worker seeds anew.
+            yield pickle.dumps(value.get_state(legacy=False))
+        elif issubclass(kind, (numpy.random.BitGenerator, numpy.random.SeedSequence)):
+            yield repr(value.state)
+        elif kind in (types.SimpleNamespace, Namespace) or (
+            kind.__module__ in self._modules and not issubclass(kind, types.ModuleType)
+        ):
             yield self.members(value, depth)
