@@ -16,13 +16,15 @@ namespace py = pybind11;
 // Calls `visit` with each item of a mapping, in its order, unless the value is None.
 template <class Visit>
 void each_item(py::handle mapping, const Visit& visit) {
-  if (PyDict_CheckExact(mapping.ptr())) {
+  // An OrderedDict's order is not that of its table, which matters only from two items on.
+  PyObject* const table = mapping.ptr();
+  if (PyDict_CheckExact(table) || (PyODict_CheckExact(table) && PyDict_GET_SIZE(table) < 2)) {
     PyObject *name, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(mapping.ptr(), &at, &name, &value);) {
+    for (Py_ssize_t at = 0; PyDict_Next(table, &at, &name, &value);) {
       if (value == Py_None) continue;
       visit(py::reinterpret_borrow<py::object>(name), py::reinterpret_borrow<py::object>(value));
     }
-  } else if (!PyODict_CheckExact(mapping.ptr()) || PyDict_GET_SIZE(mapping.ptr())) {
+  } else {
     static const py::handle items = PyUnicode_InternFromString("items");
     for (const py::handle item : mapping.attr(items)()) {
       const auto [name, value] = item.cast<std::pair<py::object, py::object>>();

@@ -17,12 +17,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from slurmft.checkpoint import objects, tensors, values, walk
-from slurmft.checkpoint._copy import descendants
 from slurmft.checkpoint.buckets import Buckets
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.shard import Values, newer_format
 from slurmft.errors import CorruptError, InputError
-from slurmft.torch_private import required
 
 VERSION = 1
 NOTES = "/"
@@ -157,7 +155,7 @@ class History:
         settings = [list(group) for o in optimizers for group in o.param_groups]
         schedules = list(map(objects.schedule, capture.objects.values()))
         seen += self._still_shared(capture), settings, schedules, self._frozen()
-        seen += _aliases(capture), list(map(_modes, capture.modules.values()))
+        seen += _aliases(capture), list(map(_training, capture.descendants))
         if seen != self._seen:
             keys: dict[Note, list[str]] = {}
             for key, note in self._compare(capture):
@@ -282,10 +280,6 @@ def _container_form(container: Any) -> Form:
         empty=values.encode(empty, "") if same else b"",
         children=tuple(walk.segment(name) for name, _ in walk.children(container)),
     )
-
-
-def _modes(module: nn.Module) -> list[bool]:
-    return list(map(_training, descendants(module, required.MODULE_CHILDREN)[0]))
 
 
 def _evaluating(key: str, module: nn.Module) -> list[str]:

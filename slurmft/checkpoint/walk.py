@@ -149,9 +149,10 @@ def _left_out(optimizer: Optimizer) -> list[tuple[str, Optimizer]]:
     return []
 
 
-def _gather(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
+def _gather(
+    modules: list[nn.Module], tree: tuple[tuple[str, ...], bytes]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]] | None:
     """The parameters and buffers of `state_dict(keep_vars=True)`. None if it has its own way."""
-    modules, tree = descendants(module, required.MODULE_CHILDREN)
     if not all(_inherits(kind, nn.Module, _SAVE_METHODS) for kind in set(map(type, modules))):
         return None
     if any(map(contains, map(vars, modules), repeat("state_dict"))):
@@ -229,6 +230,7 @@ class Walk(ABC):
         self.optimizers: list[tuple[str, Optimizer]] = []
         self.wrapped: set[str] = set()  # The keys of optimizers that another optimizer holds.
         self.modules: dict[str, nn.Module] = {}
+        self.descendants: list[nn.Module] = []  # Those modules, each with all that it holds.
         self.objects: dict[str, Any] = {}  # Those whose own methods save and load them.
         self.containers: dict[str, Any] = {}
         self.kinds: dict[str, Any] = {}  # Of all but tensors: a word, or an object's class.
@@ -341,7 +343,9 @@ class Walk(ABC):
     def _members(
         self, key: str, module: nn.Module
     ) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, Any] | None]:
-        if found := _gather(module):
+        modules, tree = descendants(module, required.MODULE_CHILDREN)
+        self.descendants += modules
+        if found := _gather(modules, tree):
             return *found, None
         takes_keywords = type(module).state_dict is nn.Module.state_dict
         contents = module.state_dict(keep_vars=True) if takes_keywords else module.state_dict()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, chain, groupby
-from operator import add
+from operator import add, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from slurmft.checkpoint._copy import lane_sums, unwrap
+from slurmft.checkpoint._copy import fingerprint, lane_sums, unwrap
+from slurmft.checkpoint.tensors import ORDINARY
+from slurmft.checkpoint.walk import all_tensors
 from slurmft.torch_private import required
 from slurmft.worker.blocks import models_in, values_in
 from slurmft.worker.guards.clamps import clamps
@@ -40,6 +42,7 @@ LANES = 64  # sums for each tensor, so that a change to a whole row moves many
 KEPT_BYTES = 1 << 30
 # On a GPU, tensors of one size are stacked and summed at once if a copy costs less than a launch.
 SMALL_BYTES, STACKED = 4 << 20, 32
+_values = methodcaller("values")
 log = logging.getLogger(__name__)
 
 
@@ -51,8 +54,7 @@ class Flip(NamedTuple):
 class _Layout(NamedTuple):
     """The tensors that are summed, as places in the list of all that an optimizer holds."""
 
-    addresses: list[int]
-    sizes: list[int]
+    identity: object  # It differs if any of them has moved.
     places: list[int]
     ends: list[int]  # of each one's sums
     views: list[Tensor] | None
@@ -125,56 +127,36 @@ class StateCheck:
                 hook(optimizer, self._watches.setdefault(optimizer, _Watch()))
 
     def _remember(self, optimizer: Optimizer, watch: _Watch) -> None:
-        watch.last = self._sum(optimizer, watch)
+        held, watch.last = self._held(optimizer), None
+        layout, summed = _lay_out(held, watch)
+        if summed:  # The versions are read first, since summing empties the processor's caches.
+            versions = _versions(held, layout, summed)
+            watch.last = _Sums(self._step, layout, versions, _sum(summed, layout))
 
     def _compare(self, optimizer: Optimizer, watch: _Watch) -> None:
         old, watch.last = watch.last, None
-        if not old or not (new := self._sum(optimizer, watch)) or new.layout is not old.layout:
+        if not old:
             return
-        if new.values.is_cuda:
-            moves = start_copy(new.values - old.values)
-        elif torch.equal(new.values, old.values):
+        layout, summed = _lay_out(held := self._held(optimizer), watch)
+        if layout is not old.layout:
             return
-        else:
-            moves = (new.values - old.values).tolist
-        self._pending.append(partial(self._judge, optimizer, watch, old, new.versions, moves))
+        if _are_equal_on_host(values := _sum(summed, layout), old.values):
+            return
+        change = values - old.values
+        moves = start_copy(change) if change.is_cuda else change.tolist
+        versions = _versions(held, layout, summed)
+        self._pending.append(partial(self._judge, optimizer, watch, old, versions, moves))
 
     def _held(self, optimizer: Optimizer) -> list[Any]:
-        groups, replicated = optimizer.param_groups, self._replicated
-        own = [p for group in groups for p in group["params"] if id(p) not in replicated]
-        states = (s for p, s in optimizer.state.items() if id(p) not in replicated)
-        fields = chain.from_iterable(s.values() for s in states if isinstance(s, dict))
-        return [*own, *(field for field in fields if isinstance(field, Tensor))]
-
-    def _sum(self, optimizer: Optimizer, watch: _Watch) -> _Sums | None:
-        held = self._held(optimizer)
-        parts = unwrap(held, DTensor, required.LOCAL_TENSOR)
-        try:
-            addresses = list(map(Tensor.data_ptr, parts))
-        except RuntimeError:  # A sparse tensor has no address.
-            addresses = [part.data_ptr() if is_plain(part) else 0 for part in parts]
-        sizes, layout = list(map(Tensor.numel, parts)), watch.layout
-        if not layout or (layout.addresses, layout.sizes) != (addresses, sizes):
-            places = [n for n, part in enumerate(parts) if _is_readable(part, parts[0].device)]
-            places.sort(key=lambda n: parts[n].nbytes)
-            views = [_lanes(parts[n]) for n in places]
-            ends = list(accumulate(view.shape[1] for view in views))
-            is_small = (
-                any(v.is_cuda for v in views) and sum(view.nbytes for view in views) <= KEPT_BYTES
-            )
-            watch.layout = layout = _Layout(
-                addresses, sizes, places, ends, views if is_small else None
-            )
-        if not layout.places:
-            return None
-        whole, summed = (list(map(each.__getitem__, layout.places)) for each in (held, parts))
-        # A DTensor and its local tensor each count their own changes.
-        versions = list(map(add, map(required.version, whole), map(required.version, summed)))
-        if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES)):
-            values = torch.frombuffer(sums, dtype=torch.int32)
-        else:
-            values = torch.cat(list(_column_sums(layout.views or list(map(_lanes, summed)))))
-        return _Sums(self._step, layout, versions, values)
+        own = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        states = list(optimizer.state.values())
+        if replicated := self._replicated:
+            own = [p for p in own if id(p) not in replicated]
+            states = [s for p, s in optimizer.state.items() if id(p) not in replicated]
+        if not {dict}.issuperset(map(type, states)):
+            states = [state for state in states if isinstance(state, dict)]
+        fields = list(chain.from_iterable(map(_values, states)))
+        return own + (fields if all_tensors(fields) else list(filter(torch.is_tensor, fields)))
 
     def _judge(
         self,
@@ -213,6 +195,43 @@ class StateCheck:
                     if value is tensor:
                         return f"{field} of {name}"
         return f"tensor {place} of the optimizer"
+
+
+def _lay_out(held: list[Any], watch: _Watch) -> tuple[_Layout, list[Tensor]]:
+    """The layout, which is the last one if nothing has moved, and the local tensors to sum."""
+    parts = unwrap(held, DTensor, required.LOCAL_TENSOR)
+    identity, layout = _identity(parts), watch.layout
+    if not layout or layout.identity != identity:
+        places = [n for n, part in enumerate(parts) if _is_readable(part, parts[0].device)]
+        places.sort(key=lambda n: parts[n].nbytes)
+        views = [_lanes(parts[n]) for n in places]
+        ends = list(accumulate(view.shape[1] for view in views))
+        is_small = any(v.is_cuda for v in views) and sum(v.nbytes for v in views) <= KEPT_BYTES
+        watch.layout = layout = _Layout(identity, places, ends, views if is_small else None)
+    return layout, [parts[place] for place in layout.places]
+
+
+def _sum(summed: list[Tensor], layout: _Layout) -> Tensor:
+    if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES)):
+        return torch.frombuffer(sums, dtype=torch.int32)
+    return torch.cat(list(_column_sums(layout.views or list(map(_lanes, summed)))))
+
+
+def _identity(parts: list[Tensor]) -> object:
+    if ORDINARY.issuperset(map(type, parts)) and (found := fingerprint(parts, Tensor)):
+        return found
+    # A sparse tensor has no address.
+    return [(part.data_ptr(), part.numel()) if is_plain(part) else None for part in parts]
+
+
+def _versions(held: list[Any], layout: _Layout, summed: list[Tensor]) -> list[int]:
+    """A DTensor and its local tensor each count their own changes."""
+    whole = [held[place] for place in layout.places]
+    return list(map(add, map(required.version, whole), map(required.version, summed)))
+
+
+def _are_equal_on_host(one: Tensor, other: Tensor) -> bool:
+    return one.is_cpu and one.numpy().tobytes() == other.numpy().tobytes()
 
 
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
