@@ -31,7 +31,7 @@ from slurmft.worker.rank_variables import RankVariables
 # Every import statement, and import_module, calls this function of the import system's.
 _SYSTEM: Any = sys.modules["_frozen_importlib"]
 _HOOK = "_find_and_load"
-_STOP = "_slurmft_end_of_preamble"
+_STOP = "slurmft_end_of_preamble"
 
 
 class Import(msgspec.Struct):

@@ -25,7 +25,8 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # The standard library's, and the suffix that torch documents for `get_extra_state`.
 NOT_TORCHS = {"_exit", "_current_frames", "_run_module_as_main", "_extra_state"}
 NOT_TORCHS |= {"_asdict", "_fields", "_make", "_replace"}
-NOT_TORCHS |= {"_frozen_importlib", "_find_and_load"}
+NOT_TORCHS |= {"_frozen_importlib", "_find_and_load", "_getframe"}
+NOT_TORCHS |= {"_cells"}  # Our own, which one instance of a class reads from another.
 # These have no underscore, but belong to private classes.
 OF_PRIVATE_CLASSES = {"fsdp_params", "mesh_info", "sharded_param", "all_gather_outputs"}
 OF_PRIVATE_CLASSES |= {"pipeline_order_with_comms"}
