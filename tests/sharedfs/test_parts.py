@@ -105,7 +105,7 @@ def test_a_deputy_replaces_a_dead_holder_after_its_own_outage_but_no_stalled_one
     near, host, looks = RunDir(server), mount(), itertools.count(1)
     shutil.copy(STORED / "launch.json", server)
 
-    def sleep(seconds):
+    def sleep(signals, seconds):
         """Makes each look at the lease instant. This host is evicted from look 10 to look 40."""
         look = next(looks)
         if look == 10:
@@ -116,7 +116,7 @@ def test_a_deputy_replaces_a_dead_holder_after_its_own_outage_but_no_stalled_one
             held.release()
         assert held.is_held()
 
-    monkeypatch.setattr(deputy, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(deputy.signal, "sigtimedwait", sleep)
     monkeypatch.setattr(deputy, "fate", lambda *_: "running")
     monkeypatch.setattr(deputy.scheduler, "show_job", lambda *_, **__: {})
     with socket.create_server(("127.0.0.1", 0)) as port, contextlib.ExitStack() as outage:
@@ -125,7 +125,7 @@ def test_a_deputy_replaces_a_dead_holder_after_its_own_outage_but_no_stalled_one
         held.renew()
         if batch_host == "dead":
             port.close()
-        taken = deputy.wait_for_lease(RunDir(host.path), SimpleNamespace(id="1", restarts=0))
+        taken = deputy.wait_for_lease(RunDir(host.path), SimpleNamespace(id="1", restarts=0), "")
     assert (taken and taken.epoch, next(looks)) == ((2, 56) if batch_host == "dead" else (None, 58))
 
 

@@ -78,7 +78,7 @@ def mark_nothing(ask):
         (
             SnapshotCache,
             "_is_free",
-            lambda real: lambda self, rank, entry: not entry.users,
+            lambda real: lambda self, rank, entry, nbytes: not entry.users,
             "overwritten",
         ),
         (Inventory, "is_complete", lambda real: lambda self, id: False, "passed over|was lost"),
