@@ -53,9 +53,9 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SlurmdTimeout=12
+SlurmdTimeout=20
 MessageTimeout=6
-KillWait=5
+KillWait=15
 ReturnToService=2
 SchedulerParameters=sched_interval=1,bf_interval=2,batch_sched_delay=0
 PreemptType=preempt/partition_prio

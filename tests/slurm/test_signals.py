@@ -11,7 +11,7 @@ from tests.support import REPO, wait_for
 
 @pytest.mark.parametrize("partition", ["main", "grace"])
 def test_a_preempted_job_saves_and_comes_back(cluster, unbroken_loop, partition):
-    job = Job(cluster, hold=[14, 17])
+    job = Job(cluster, hold=[14])
     job.sbatch(f"-N2 -p{partition}", job.loop())
     job.until_step(13)
     urgent = ["sbatch", "--parsable", "-purgent", "-N6", "--exclusive", "--wrap=sleep 600"]
@@ -25,6 +25,7 @@ def test_a_preempted_job_saves_and_comes_back(cluster, unbroken_loop, partition)
     assert (status["state"], status["checkpoints"][-1]["step"]) == ("requeued", status["step"])
     assert status["step"] >= 14
 
+    (job.folder / "hold-17").touch()  # Not sooner, or a slow stop could be held there.
     job.slurmft("cordon", job.id, "N1")
     job.slurmft("restart", job.id, "--from-step", "10")
     cluster.user("scancel", urgent_id)
