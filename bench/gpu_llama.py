@@ -42,7 +42,8 @@ class Counter(contextlib.AbstractContextManager):
             yield self.batch_index + 1
     def fetch(self, read):
         return read(self.batch_index)
-
+    def config_at(self, config, step):
+        return config
     def report(self, **scalars):
         if "loss" in {name: float(value) for name, value in scalars.items()}:
             print(time.perf_counter(), flush=True)

@@ -128,6 +128,9 @@ class DcpWorker:
     def __exit__(self, *_: object) -> None:
         pass
 
+    def config_at(self, config: Config, step: int) -> Config:
+        return config
+
     def fetch(self, read: Callable[[int], Any]) -> Any:
         return read(self.step)
 

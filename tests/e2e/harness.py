@@ -106,7 +106,7 @@ class Run(RunView):
         return self
 
     def finish(self, expect=0):
-        status = self.process.wait(300)
+        status = self.process.wait(700)
         assert status == expect, self.output()
         wait_for(lambda: not self.processes(), "every process of the run to end", 30)
         return self

@@ -14,7 +14,11 @@ def test_guards_switch_off_with_a_note_and_nobody_is_blamed(new_run, unbroken_lo
     run = new_run(*TWO_RANKS, "numerics.audit_every_steps=3", script=script).start().finish()
     status = run.status()
     notes = {note["summary"].partition(" is off")[0]: note for note in status["notes"]}
-    assert notes.keys() == {"the audit of matrix products", "the tracing of NaNs"}
+    assert notes.keys() == {
+        "the audit of matrix products",
+        "the check for flipped bits",
+        "the tracing of NaNs",
+    }
     assert "_dispatch_keyset_full_after" in notes["the audit of matrix products"]["evidence"]
     assert [(i["kind"], i["hosts"], i["skipped"]) for i in status["incidents"]] == [("nan", [], [])]
     assert (run.history(), run.digest()) == (unbroken_loop.history(), unbroken_loop.digest())
