@@ -161,7 +161,7 @@ class Binding(walk.Walk):
 
     def _set_modes(self) -> None:
         """Has the parts of a training module put in the modes that they had."""
-        if self.history is None:
+        if self.history is None or not self.history.keeps_modes:
             return
         evaluating = self._listed(EVALUATING)
         for key, module in self.modules.items():

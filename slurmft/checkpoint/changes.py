@@ -81,7 +81,8 @@ def groups_key(path: str) -> str:
 class History:
     """Owns the forms that the state began with, the notes on its changes, and DDP's buckets."""
 
-    def __init__(self, survey: Capture) -> None:
+    def __init__(self, survey: Capture, keeps_modes: bool = True) -> None:
+        self.keeps_modes = keeps_modes
         self._objects: list[int] = []
         self._parts: list[tuple[str, Any]] = []
         self._seen: object = None
@@ -179,7 +180,8 @@ class History:
         return tuple(
             path
             for key, module in found.modules.items()
-            for path in (_evaluating(key, module) if module.training else first.get(key, ()))
+            for is_seen in [self.keeps_modes and module.training]
+            for path in (_evaluating(key, module) if is_seen else first.get(key, ()))
         )
 
     def _still_shared(self, found: walk.Walk) -> set[str]:

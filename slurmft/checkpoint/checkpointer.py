@@ -32,6 +32,8 @@ class Checkpointer:
     It owns two slots of memory and a thread that writes them, until `close`.
     """
 
+    _keeps_modes = False  # A script may save amid an evaluation, and expect to resume in training.
+
     def __init__(
         self,
         uri: str | os.PathLike[str],
@@ -48,7 +50,9 @@ class Checkpointer:
         self._closed = False
         with contextlib.ExitStack() as self._resources:
             self._resources.callback(coordinator.leave)
-            self._snapshotter = Snapshotter(state, coordinator.rank, coordinator.size)
+            self._snapshotter = Snapshotter(
+                state, coordinator.rank, coordinator.size, keeps_modes=self._keeps_modes
+            )
             self._resources.callback(self._snapshotter.close)
             self._tenure = Tenure(self._repository, coordinator, keep_last, keep_daily)
             self._writer = Writer(self._repository, self._snapshotter, coordinator, self._tenure)
@@ -200,6 +204,12 @@ class Checkpointer:
         with self._patience(patience_seconds):
             self._writer.drain()
             yield
+
+
+class StepCheckpointer(Checkpointer):
+    """For saves that come exactly between two steps, where submodules' modes are state too."""
+
+    _keeps_modes = True
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

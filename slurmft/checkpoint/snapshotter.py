@@ -68,9 +68,15 @@ class Snapshotter:
     """
 
     def __init__(
-        self, state: Mapping[Any, Any], rank: int, world_size: int, threads: int = 0
+        self,
+        state: Mapping[Any, Any],
+        rank: int,
+        world_size: int,
+        threads: int = 0,
+        keeps_modes: bool = True,
     ) -> None:
         required.check()
+        self._keeps_modes = keeps_modes
         self.declared: declared.Declared | None = None  # Rank 0's speaks for all.
         self._rank = rank
         buckets.watch(world_size)
@@ -100,7 +106,7 @@ class Snapshotter:
         # What a script changes between two blocks is no part of training, and is never undone.
         self._rebound = self._begun
         if not self._begun:
-            self._history = History(Capture(state, survey=True))
+            self._history = History(Capture(state, survey=True), self._keeps_modes)
             if self._first is not None:
                 self._history.start = self._first
 

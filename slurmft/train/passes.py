@@ -47,13 +47,17 @@ class Passes:
         loss = self._run(batch, training=False)
         for module in self._sharded:  # No backward pass has resharded them.
             module.reshard()
+        self._set_mode(training=True)  # A snapshot keeps the layers' modes, but not the stages'.
         return loss
 
-    def _run(self, batch: Batch, training: bool) -> Tensor:
-        parallel, device = self._config.parallel, self._mesh.device
+    def _set_mode(self, training: bool) -> None:
         for stage in self._stages.values():
             if stage.training != training:
                 stage.train(training)
+
+    def _run(self, batch: Batch, training: bool) -> Tensor:
+        parallel, device = self._config.parallel, self._mesh.device
+        self._set_mode(training)
         tensors = [tensor.to(device, non_blocking=True) for tensor in batch or ()]
         if isinstance(self.schedule, Schedule1F1B):
             for module in self._sharded:  # Gather the weights while the pipeline fills.

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from slurmft.checkpoint.capture import Capture
-from slurmft.checkpoint.checkpointer import Checkpointer
+from slurmft.checkpoint.checkpointer import StepCheckpointer
 from slurmft.checkpoint.coordinator import Coordinator
 from slurmft.checkpoint.writer import SaveRef
 from slurmft.errors import Error, InputError
@@ -42,7 +42,7 @@ class StandaloneSession:
             self._coordinator = Coordinator()
             self._resources.callback(self._coordinator.leave)
             self._uri = self._choose_place(list(models_in(state)) or tensors_in(state))
-            self._checkpointer = self._resources.enter_context(Checkpointer(self._uri, state))
+            self._checkpointer = self._resources.enter_context(StepCheckpointer(self._uri, state))
             self._resources = self._resources.pop_all()
         self._last: SaveRef | None = None
         self._saved_step: int | None = None

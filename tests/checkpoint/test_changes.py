@@ -11,6 +11,7 @@ from torch import nn
 from slurmft import Checkpointer
 from slurmft.checkpoint import values
 from slurmft.checkpoint.changes import Note
+from slurmft.checkpoint.checkpointer import StepCheckpointer
 from slurmft.checkpoint.ids import SnapshotId
 from slurmft.checkpoint.slot import Slot
 from slurmft.checkpoint.snapshotter import Snapshotter
@@ -81,7 +82,7 @@ def test_live_objects_go_back_and_forward(loop):
 def test_all_changes_at_once_come_back_from_the_store(tmp_path, world_size):
     loop = ("wrapper", list(parts.CHANGES))
     expected, (state, train) = unbroken(*loop), build(*loop)
-    with Checkpointer(tmp_path, state) as checkpointer:
+    with StepCheckpointer(tmp_path, state) as checkpointer:
         for step in range(1, 5):
             train(step)
         checkpointer.save(4)

@@ -181,13 +181,14 @@ def test_gradients_are_saved_only_while_they_await_their_update(zeroing, tmp_pat
     assert resumed == train("unbroken", STEPS)
 
 
-def test_a_save_during_an_evaluation_does_not_resume_in_eval_mode(tmp_path):
+@pytest.mark.parametrize("evaluated", ["", "0"])
+def test_a_save_during_an_evaluation_does_not_resume_in_eval_mode(tmp_path, evaluated):
     for _ in range(2):
         model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2).eval())
         with Checkpointer(tmp_path, {"model": model}) as checkpointer:
             checkpointer.restore()
             assert [part.training for part in model.modules()] == [True, True, False]
-            model.eval()
+            model.get_submodule(evaluated).eval()
             checkpointer.save(1)
 
 

@@ -10,7 +10,7 @@ import traceback
 import torch._dynamo  # noqa: F401  (An optimizer imports it, which each fork would pay for.)
 import torch.distributed as dist
 
-from slurmft import Checkpointer
+from slurmft.checkpoint.checkpointer import StepCheckpointer
 from slurmft.errors import InputError
 from tests.worker.loader_parts import seed
 
@@ -53,7 +53,7 @@ def _rank(build, folder, stop, rank, ranks, port):
             dist.init_process_group("gloo")
         seed()
         state, step = build()
-        checkpointer = Checkpointer(folder / "store", state)
+        checkpointer = StepCheckpointer(folder / "store", state)
         for number in range((checkpointer.restore() or 0) + 1, stop + 1):
             write(step(number))
         checkpointer.save(stop).wait()
