@@ -56,7 +56,8 @@ def test_cut_off_from_the_batch_host_the_others_save_and_requeue(cluster, unbrok
 def test_with_too_few_good_nodes_left_the_job_ends_and_pages(cluster):
     job = Job(cluster, hold=[6])
     page = f"alerts.command=['tee', '-a', '{job.folder}/pages']"
-    job.sbatch("-N2 --exclude=n[3-6]", job.loop(page)).until_step(5)
+    job.sbatch("-N2 --exclude=n[3-6]", job.loop(page, "checkpoint.snapshot_every_steps=1"))
+    job.until(lambda s: (s["snapshots"]["peer"] or {"step": 0})["step"] >= 4, "a peer's copy")
     victim = job.host_of(0)
     cluster.kill(victim["id"], victim["pid"])
     status = job.finish("FAILED").status_by_id()
