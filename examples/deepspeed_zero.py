@@ -1,5 +1,7 @@
 """A DeepSpeed engine goes in a Worker's state as it is, with its optimizer and its scheduler."""
 
+import os
+
 import common
 import deepspeed
 import torch
@@ -15,6 +17,7 @@ def main():
     parser.add_argument("--stage", type=int, choices=range(4), default=3, help="of ZeRO")
     args = parser.parse_args()
     device = common.join()
+    os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed wants it under plain python too.
     # On CPUs, DeepSpeed would compile collectives that work only within one host.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
