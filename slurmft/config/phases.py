@@ -1,5 +1,6 @@
 """A config's [[phases]], each as the whole config that holds from its step on."""
 
+import math
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from slurmft.config.schema import Config, Phase
 
 KEYS = tuple(f.encode_name for f in msgspec.structs.fields(Phase) if f.name != "start_step")
+_MAX_SAMPLES_IN_BLOCK = 16  # of the longest, where a block is to suit several lengths
 
 
 class Period(NamedTuple):
@@ -59,14 +61,17 @@ def all_paths(config: Config) -> list[str]:
 
 
 def block_len(config: Config) -> int:
-    """data.block_len, or by default the longest samples that are cut from a source in use."""
+    """data.block_len, or by default whole samples of each phase that reads a source in use."""
     first, *later = (period.config.data for period in periods(config))
-    longest, used = first.seq_len, set(first.paths)
+    lengths, used = [first.seq_len], set(first.paths)
     for data in later:
         if not data.paths or used.intersection(data.paths):
-            longest = max(longest, data.seq_len)
+            lengths.append(data.seq_len)
         used.update(data.paths)
-    return config.data.block_len or longest
+    common, longest = math.lcm(*lengths), max(lengths)
+    return config.data.block_len or (
+        common if common <= _MAX_SAMPLES_IN_BLOCK * longest else longest
+    )
 
 
 def shuffle(config: Config) -> str:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slurmft.config import Config
 from slurmft.config.phases import all_paths, periods
 from slurmft.data.catalog import Catalog, in_threads
@@ -79,7 +81,9 @@ def survey(config: Config, resuming: bool = False) -> Survey:
     catalog = _recorded(config) if resuming else Catalog(dtype=data.dtype)
     names: list[str] = []
     hashes: dict[tuple[str, ...], str] = {}
-    for period in periods(config):
+    # A run that has trained keeps its held-out end, even if it is now validated on other files.
+    fraction = 0.0 if resuming and data.validation_paths else data.validation_fraction
+    for period in periods(replace(config, data=replace(data, validation_fraction=fraction))):
         try:
             samples = samples_of(period.config, catalog, "train")
             if config.model.pretrained and not resuming:

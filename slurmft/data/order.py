@@ -56,7 +56,7 @@ def _hash(seed: int, epoch: int, turn: int, half: int) -> int:
     return int.from_bytes(digest, "little")
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=1024)  # The sources of a blend take turns.
 def _tables(seed: int, epoch: int, bits: int) -> np.ndarray:
     """Each round's hash of every half, of which there are about the root of the samples."""
     size = 1 << bits

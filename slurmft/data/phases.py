@@ -5,58 +5,32 @@ endless tape of tokens, and a sample is the next stretch of its source's tape. A
 long those stretches are and which sources take turns. So a source goes on from where it was, and
 no token comes twice in an epoch. With no phases a block is a sample, as in `samples.py`.
 
+A sample always lies inside one block, so it is contiguous text. If a phase's samples would not, the
+source is cut anew, as `tapes.py` explains.
+
 Running jobs depend on this exact order. Nothing about a phase depends on a later one, except
 data.shuffle and data.block_len, which are therefore part of a run's identity.
 """
 
 import bisect
 import itertools
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from slurmft.config import Config
 from slurmft.config.phases import Period, block_len, periods, shuffle
 from slurmft.data.catalog import Catalog
-from slurmft.data.order import Blend, part_seed, sample_at
+from slurmft.data.order import Blend, part_seed
 from slurmft.data.source import Source
 from slurmft.data.stream import TokenStream
-from slurmft.data.unread import Unread
+from slurmft.data.tapes import Recut, Tape
 from slurmft.errors import InputError
 
 MAX_NAME_CHARACTERS = 72
-Piece = tuple[int, int]  # a token's place in the stream, and how many inputs follow from it
 _Key = tuple[tuple[str, ...], int]
-
-
-class Tape(NamedTuple):
-    """One source's tokens for training or for validation, in their endless shuffled order."""
-
-    name: str
-    first: int  # in the stream
-    tokens: int
-    block_len: int
-    seed: int
-    unread: Unread | None = None  # what comes first, if the source was once read in a stream
-
-    @property
-    def blocks(self) -> int:
-        return max(0, self.tokens - 1) // self.block_len  # The last token is only a target.
-
-    def pieces(self, offset: int, count: int) -> Iterator[Piece]:
-        while count:
-            number, skipped = divmod(offset, self.block_len)
-            length = min(count, self.block_len - skipped)
-            yield self.first + self._block(number) * self.block_len + skipped, length
-            offset, count = offset + length, count - length
-
-    def _block(self, number: int) -> int:
-        unread = () if self.unread is None else self.unread
-        if number < len(unread):
-            return unread[number]
-        return sample_at(number - len(unread), self.blocks, self.seed)
 
 
 class Mix(NamedTuple):
@@ -68,15 +42,14 @@ class Mix(NamedTuple):
     global_batch: int
     offsets: Sequence[int]
 
-    def pieces(self, batch: int, row: int) -> list[Piece]:
+    def start(self, batch: int, row: int) -> int:
+        """The sample's first token in the stream."""
         part, draw = self.blend.at(batch * self.global_batch + row)
-        offset = self.offsets[part] + draw * self.seq_len
-        return list(self.tapes[part].pieces(offset, self.seq_len))
+        return self.tapes[part].start(self.offsets[part] + draw * self.seq_len)
 
-    def offsets_after(self, batches: int) -> dict[Tape, int]:
-        draws = self.blend.draws(batches * self.global_batch)
-        ends = zip(self.tapes, self.offsets, draws, strict=True)
-        return {tape: offset + count * self.seq_len for tape, offset, count in ends}
+    def offsets_after(self, batches: int) -> list[int]:
+        draws = zip(self.offsets, self.blend.draws(batches * self.global_batch), strict=True)
+        return [offset + count * self.seq_len for offset, count in draws]
 
 
 class _Part(NamedTuple):
@@ -108,7 +81,7 @@ class PhasedSamples:
         self._blends = _blends(self._periods, listed, streamed)
         self._streamed = {part.key for part in streamed}
         parts = {part.key: part for parts, _ in self._blends for part in parts}
-        taken_apart = {key: parts.pop(key) for key in list(parts) if key in self._streamed}
+        taken_apart = [parts.pop(key) for key in list(parts) if key in self._streamed]
         _check_apart(list(parts.values()))
         paths = config.data.validation_paths if validates else ()
         separate = _each_path(paths, catalog) if paths else []
@@ -122,45 +95,41 @@ class PhasedSamples:
         self._tapes: dict[_Key, Tape] = {}
         self._held_out: dict[_Key, Tape] = {}
         self._separate: list[Tape] = []
-        first, least, names = 0, block_len(config), _names([*every, *taken_apart.values()])
+        named = [*every, *(streamed if taken_apart else ())]
+        first, least, names = 0, block_len(config), _names(named)
         for number, (part, name) in enumerate(zip(every, names, strict=False)):
             whole = Tape(name, first, part.tokens, 1, part_seed(config.run.seed, number))
             if number < len(parts):
                 kept = part.tokens - int(part.tokens * config.data.validation_fraction)
-                length = max(least, first_lengths[part.key])
-                self._tapes[part.key] = _checked(whole._replace(tokens=kept, block_len=length))
-                rest = whole._replace(first=first + kept, tokens=part.tokens - kept)
+                length = _round_up(least, first_lengths[part.key])
+                self._tapes[part.key] = _checked(replace(whole, tokens=kept, block_len=length))
+                rest = replace(whole, first=first + kept, tokens=part.tokens - kept)
                 self._held_out[part.key] = rest
             else:
-                self._separate.append(whole._replace(seed=config.run.seed))
+                self._separate.append(replace(whole, seed=config.run.seed))
             first += part.tokens
-        self._cut_stream(streamed, dict(zip(taken_apart, names[len(every) :], strict=True)))
+        self._validated = list(self._held_out.values())  # each source's own held-out tokens
+        if taken_apart:
+            self._cut_stream(streamed, names[len(every) :], {part.key for part in taken_apart})
         self._first_batches: list[int] = []
         self.place(lambda step: step - 1)
 
-    def _cut_stream(self, streamed: list[_Part], names: dict[_Key, str]) -> None:
-        """Gives each of the stream's paths that a phase reads apart a tape of its whole blocks."""
-        key, end = self._blends[0][0][0].key, 0
-        stream = self._tapes[key]
-        for number, part in enumerate(streamed):
-            first, end = _round_up(end, stream.block_len), end + part.tokens
-            if part.key in names:
+    def _cut_stream(self, streamed: list[_Part], names: list[str], apart: set[_Key]) -> None:
+        """Gives each of the stream's paths its whole blocks, and its part of the held-out end."""
+        key, end, own_ends = self._blends[0][0][0].key, 0, []
+        stream, held_out = self._tapes[key], self._held_out[key]
+        for number, (part, name) in enumerate(zip(streamed, names, strict=True)):
+            first, held_from = _round_up(end, stream.block_len), max(end, held_out.first)
+            end += part.tokens
+            own_ends.append(
+                replace(held_out, name=name, first=held_from, tokens=max(0, end - held_from))
+            )
+            if part.key in apart:
                 tokens = max(0, min(end, stream.tokens) - first)
                 seed = part_seed(stream.seed, -1 - number)
-                tape = Tape(names[part.key], first, tokens, stream.block_len, seed)
-                self._tapes[part.key], self._held_out[part.key] = (
-                    _checked(tape),
-                    self._held_out[key],
-                )
-
-    def _tape(self, part: _Part, reached: dict[Tape, int]) -> Tape:
-        tape = self._tapes[part.key]
-        if part.key not in self._streamed:
-            return tape
-        stream, length = self.mixes[0].tapes[0], tape.block_len
-        position = _round_up(reached[stream], length) // length
-        unread = Unread(tape.first // length, tape.blocks, stream.blocks, stream.seed, position)
-        return tape._replace(unread=unread)
+                self._tapes[part.key] = _checked(Tape(name, first, tokens, stream.block_len, seed))
+                self._held_out[part.key] = held_out
+        self._validated[:1] = own_ends
 
     def place(self, batch_of: Callable[[int], int]) -> None:
         """Works out each phase's first batch, given each step's. A skip counts where it begins."""
@@ -168,15 +137,28 @@ class PhasedSamples:
         if firsts == self._first_batches:
             return
         self._first_batches, self.mixes = firsts, list[Mix]()
-        reached: dict[Tape, int] = {}
+        reached: dict[_Key, tuple[Tape, int]] = {}
         for number, (parts, blend) in enumerate(self._blends):
             if number:
-                reached |= self.mixes[-1].offsets_after(firsts[number] - firsts[number - 1])
-            config, tapes = self._periods[number].config, [self._tape(p, reached) for p in parts]
-            seq_len, offsets = config.data.seq_len, []
-            for tape in tapes:  # Less than a sample is left out, or all would straddle two blocks.
-                offsets.append(_round_up(reached.get(tape, 0), math.gcd(seq_len, tape.block_len)))
+                last, keys = self.mixes[-1], (part.key for part in self._blends[number - 1][0])
+                ends = last.offsets_after(firsts[number] - firsts[number - 1])
+                reached.update(zip(keys, zip(last.tapes, ends, strict=True), strict=True))
+            config = self._periods[number].config
+            seq_len = config.data.seq_len
+            tapes, offsets = zip(*(self._go_on(p, seq_len, reached) for p in parts), strict=True)
             self.mixes.append(Mix(tapes, blend, seq_len, config.train.global_batch, offsets))
+
+    def _go_on(
+        self, part: _Part, seq_len: int, reached: dict[_Key, tuple[Tape, int]]
+    ) -> tuple[Tape, int]:
+        """A tape whose blocks are whole samples, and the offset of a phase's first on it."""
+        own = self._tapes[part.key]
+        length = max(1, own.block_len // seq_len) * seq_len
+        before = reached[self._blends[0][0][0].key] if part.key in self._streamed else (own, 0)
+        tape, offset = reached.get(part.key, before)
+        if (tape.name, tape.block_len) == (own.name, length):
+            return tape, _round_up(offset, seq_len)  # This leaves out less than a sample.
+        return _checked(own.recut(length, tape, offset)), 0
 
     def find(self, batch: int) -> tuple[Mix, int]:
         """The mix that has this batch of the run, and the batch's number in it."""
@@ -185,21 +167,34 @@ class PhasedSamples:
 
     def epochs(self) -> dict[str, float]:
         """How many times each source is read in the whole run, if no batch is skipped."""
-        found = {tape.name: 0.0 for tape in self._tapes.values()}
-        for mix, period in zip(self.mixes, self._periods, strict=True):
-            for tape, offset in mix.offsets_after(period.steps).items() if period.steps else ():
-                in_stream = 0.0 if tape.unread is None else found[self.mixes[0].tapes[0].name]
-                found[tape.name] = in_stream + offset / (tape.blocks * tape.block_len)
+        found: dict[str, float] = {}
+        for mix, period, (parts, _) in zip(self.mixes, self._periods, self._blends, strict=True):
+            ends = mix.offsets_after(period.steps)
+            for part, tape, start, end in zip(parts, mix.tapes, mix.offsets, ends, strict=True):
+                in_stream = found[self.mixes[0].tapes[0].name] if part.key in self._streamed else 0
+                before = found.get(tape.name, in_stream)
+                found[tape.name] = before + (end - start) / (tape.blocks * tape.block_len)
         return found
 
     def warnings(self) -> Iterator[str]:
-        """A sample that is longer than its source's blocks has no context beyond one of them."""
+        """What the order of the steps before a phase has left no way to avoid."""
         for period, mix in zip(self._periods, self.mixes, strict=True):
-            if short := [tape for tape in mix.tapes if tape.block_len < mix.seq_len]:
-                yield (
-                    f"{period.label}samples of {short[0].name} are joined from unrelated blocks of "
-                    f"{short[0].block_len:,} tokens: for a longer context, use a source that is new"
-                )
+            tapes = zip(mix.tapes, mix.offsets, mix.offsets_after(period.steps), strict=True)
+            recut = ((t, end) for t, start, end in tapes if isinstance(t, Recut) and not start)
+            for tape, end in recut:
+                if share := round(tape.share_read_before(end), 2):
+                    yield (
+                        f"{period.label}about {share:.0%} of the tokens from {tape.name} have been "
+                        f"read before, since too few stretches of {tape.block_len:,} are wholly "
+                        "unread. A source that is new would have none"
+                    )
+                    break
+        data, bare = self._config.data, [tape.name for tape in self._validated if not tape.tokens]
+        if bare and self._config.train.validates and not data.validation_paths:
+            yield (
+                f"{bare[0]} has no validation loss of its own, since the run has held out only the "
+                "end of its stream: for a loss of each source, pass data.validation_paths"
+            )
 
     def validation(self, number: int) -> tuple[Mix, dict[str, Mix]]:
         """A period's held-out samples: as it blends them, and of each source if there are several.
@@ -210,13 +205,13 @@ class PhasedSamples:
         seq_len = config.data.seq_len
 
         def mix(tapes: Sequence[Tape], blend: Blend) -> Mix:
-            cut = [tape._replace(block_len=seq_len) for tape in tapes]
+            cut = [replace(tape, block_len=seq_len) for tape in tapes]
             return Mix(cut, blend, seq_len, config.train.global_batch, [0] * len(cut))
 
         if each := self._separate:
-            whole = mix([each[0]._replace(tokens=sum(tape.tokens for tape in each))], Blend([1]))
+            whole = mix([replace(each[0], tokens=sum(tape.tokens for tape in each))], Blend([1]))
         else:
-            each, shares = list(dict.fromkeys(self._held_out.values())), Counter[Tape]()
+            each, shares = self._validated, Counter[Tape]()
             for part, weight in zip(parts, blend.weights, strict=True):
                 shares[self._held_out[part.key]] += weight  # A stream's paths share its end.
             whole = mix(

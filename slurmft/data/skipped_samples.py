@@ -22,7 +22,7 @@ def describe_batches(
     """(batch index, file, token offset in that file, tokens) for each sample, in row order.
 
     Batches count from 0. A sample has seq_len + 1 tokens, and one that runs over the end of a file
-    or a block gives an entry for each. Offsets in text do not count a BOM or the CR of a CRLF.
+    gives an entry for each. Offsets in text do not count a BOM or the CR of a CRLF.
     """
     if first_batch_index < 0:
         raise ValueError(f"batches count from 0, not from {first_batch_index}")
@@ -31,9 +31,9 @@ def describe_batches(
     for index in range(first_batch_index, first_batch_index + count):
         mix, batch = samples.find(index)
         for row in range(mix.global_batch):
-            for start, length in mix.pieces(batch, row):
-                for source, offset, tokens in samples.stream.spans(start, length + 1):
-                    yield index, source.path, offset, tokens
+            spans = samples.stream.spans(mix.start(batch, row), mix.seq_len + 1)
+            for source, offset, tokens in spans:
+                yield index, source.path, offset, tokens
 
 
 def write_skipped(

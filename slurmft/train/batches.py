@@ -6,7 +6,7 @@ import torch
 from slurmft import Config
 from slurmft.data.catalog import Catalog
 from slurmft.data.corpus import catalog_file
-from slurmft.data.phases import Mix, PhasedSamples, Piece
+from slurmft.data.phases import Mix, PhasedSamples
 from slurmft.train.mesh import Mesh
 from slurmft.train.passes import Batch
 
@@ -24,20 +24,15 @@ class Loader:
     def read(self, mix: Mix, batch: int) -> Batch:
         if not self._reads:
             return None
-        stream = self.samples.stream
-        rows = [[stream.read(at, n + 1) for at, n in row] for row in self._rows(mix, batch)]
-        for row in self._rows(mix, batch + 1):
-            for at, n in row:
-                stream.prefetch(at, n + 1)
-        inputs, targets = (
-            np.stack([np.concatenate([piece[cut] for piece in row]) for row in rows])
-            for cut in (slice(-1), slice(1, None))
-        )
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
+        stream, tokens = self.samples.stream, mix.seq_len + 1
+        rows = np.stack([stream.read(start, tokens) for start in self._starts(mix, batch)])
+        for start in self._starts(mix, batch + 1):
+            stream.prefetch(start, tokens)
+        return torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
 
-    def _rows(self, mix: Mix, batch: int) -> list[list[Piece]]:
+    def _starts(self, mix: Mix, batch: int) -> list[int]:
         count = mix.global_batch // self._dp
-        return [mix.pieces(batch, self._dp_rank * count + row) for row in range(count)]
+        return [mix.start(batch, self._dp_rank * count + row) for row in range(count)]
 
 
 def batch_at(loader: Loader, index: int) -> Batch:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from slurmft.config.checks import check_same_run
 from slurmft.config.loading import from_values, values_of
 from slurmft.config.phases import number_at, periods
 from slurmft.config.render import to_toml
-from slurmft.data import unread
+from slurmft.data import tapes as tapes_module
 from slurmft.data.corpus import survey
-from slurmft.data.order import Blend, positions_of, sample_at
+from slurmft.data.order import Blend
+from slurmft.data.tapes import Tape
 from slurmft.errors import InputError
 from slurmft.launcher.prepare import identity_of
 from slurmft.launcher.resume import with_fixed_values
@@ -52,6 +54,7 @@ def read(config, steps, dp=1, overrides=ScheduleOverrides()):  # noqa: B008
         parts = [batch_at(loader, overrides.batch_of(step)) for loader in ranks]
         inputs, targets = (torch.cat(each) for each in zip(*parts, strict=True))
         assert ((targets == inputs + 1) | (targets % APART == 0)).all()
+        assert torch.equal(inputs[:, 1:], targets[:, :-1])  # Each sample is contiguous.
         batches.append(inputs.tolist())
     return batches
 
@@ -139,16 +142,86 @@ def test_a_stream_that_a_later_phase_takes_apart_goes_on_with_what_is_unread(
         assert sorted(after[number][len(left) :][: len(whole)]) == list(whole)
 
 
-def test_a_long_paths_unread_blocks_come_once_each_and_nearly_all():
-    blocks, seed = 2 * unread.WINDOW_BLOCKS + 5, 3
-    total, done = 3 * blocks, blocks
-    rest = unread.Unread(blocks, blocks, total, seed, total + done)
-    taken = np.concatenate([rest._window(number)[: len(rest) // 3] for number in range(3)])
-    assert len(np.unique(taken)) == len(rest) > 0.98 * blocks * 2 / 3
-    places = positions_of(taken + blocks, total, seed, 1)
-    assert places.min() >= done
-    for number in range(0, len(rest), 9973):
-        assert sample_at(total + int(places[number]), total, seed) == blocks + rest[number]
+@settings(max_examples=25)
+@given(st.data())
+def test_phases_that_are_added_later_always_take_what_has_been_read_least(sources, data):
+    run = data.draw(runs(sources, st.sampled_from([2, 3, 4, 6, 8, 12, 16])))
+    first = values_of(run) | {"phases": [], "data.block_len": 0, "data.shuffle": ""}
+    plain = from_values(with_fixed_values(first))
+    run = from_values(values_of(plain) | {"phases": values_of(run)["phases"]})
+    steps = range(1, 51)
+    batches = read(run, steps, dp=data.draw(st.sampled_from([1, 2, 4])))
+    assert batches == read(run, steps[::-1])[::-1]
+    before = periods(run)[0].steps
+    assert batches[:before] == read(plain, steps[:before])
+
+    samples = survey(run).samples
+    reads = np.zeros(samples.stream.tokens, int)
+    for step in steps:
+        mix, batch = samples.find(step - 1)
+        for row in range(mix.global_batch):
+            tape = mix.tapes[mix.blend.at(batch * mix.global_batch + row)[0]]
+            start, length = mix.start(batch, row), tape.block_len
+            if (start - tape.first) % length == 0:
+                each = reads[tape.first :][: tape.blocks * length].reshape(-1, length).sum(axis=1)
+                # The few tokens at a source's end fit some lengths only, and so fall behind.
+                rivals = each[: tape.blocks - 32 // length]
+                assert each[(start - tape.first) // length] <= rivals.min()
+                reads[start : start + length] += 1
+
+
+def test_a_long_phase_that_is_added_repeats_nothing_while_whole_stretches_are_unread(sources):
+    plain = from_values(with_fixed_values(values_of(config(sources[2:]))))
+
+    def with_long_steps(count):
+        later = [
+            {"start_step": 4, "data.seq_len": 12},
+            {"start_step": 4 + count, "data.seq_len": 4},
+        ]
+        return from_values(values_of(plain) | {"phases": later})
+
+    # 12 short samples touch at most 12 of the 28 long ones. The short ones then read the rest.
+    run = with_long_steps(4)
+    assert sorted(tapes(read(run, range(1, 14)))[2]) == list(range(336))
+    assert not list(survey(run).samples.warnings())
+    run = with_long_steps(7)
+    assert set(tapes(read(run, range(1, 11)))[2]) == set(range(336))
+    [warning] = survey(run).samples.warnings()
+    assert "step 4, about 14% of the tokens from c.npy have been read before" in warning
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 700)), min_size=1, max_size=4))
+def test_the_tiles_of_a_long_source_count_each_read_and_lose_no_block(stages):
+    with mock.patch.multiple(tapes_module, ONE_TILE_BLOCKS=32, TILE_BLOCKS=16):
+        own = tape = Tape("a", 5, 604, 3, seed=1)
+        reads, count = np.zeros(620, int), 90
+        for length, following in stages:
+            for number in range(count):
+                reads[tape.start(number * tape.block_len) :][: tape.block_len] += 1
+            offset = count * tape.block_len
+            assert np.array_equal(tape.reads_between(np.arange(621), offset), reads)
+            tape, count = own.recut(length, tape, offset), following
+    starts = {tape.start(number * length) for number in range(8 * tape.blocks)}
+    assert starts == set(range(5, 5 + tape.blocks * length, length))
+
+
+def test_a_path_of_trillions_of_tokens_goes_on_with_its_unread_blocks_at_once():
+    blocks, length = 2 * 10**9, 8192
+    stream = Tape("a+b", 0, blocks * length + 1, length, seed=3)
+    path, offset = Tape("a", 0, stream.tokens // 3, length, seed=4), blocks // 2 * length
+
+    def shares_read(tape, numbers):
+        starts = (tape.start(number * tape.block_len) for number in numbers)
+        edges = (np.array([start, start + tape.block_len]) for start in starts)
+        return np.array([stream.reads_between(each, offset)[0] / tape.block_len for each in edges])
+
+    rest = path.recut(length, stream, offset)
+    unread = rest.blocks // 2
+    assert not shares_read(rest, range(0, unread * 9 // 10, unread // 40)).any()
+    # Half has been read, so hardly any stretch of 16 blocks is wholly unread.
+    long = path.recut(16 * length, stream, offset)
+    assert shares_read(long, range(0, long.blocks // 20, long.blocks // 400)).mean() < 0.3
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=9), st.integers(0, 200))
@@ -203,7 +276,26 @@ def test_a_stream_that_is_taken_apart_keeps_its_held_out_end_and_counts_its_epoc
     loader = Loader(run, SimpleNamespace(pp_rank=0, dp_rank=0))
     early, late = (loader.read(loader.samples.validation(number)[0], 0)[0] for number in (0, 1))
     assert torch.equal(early, late) and early.min() >= 2183 > np.max(read(run, range(1, 99)))
-    assert survey(run).samples.epochs()["a.npy"] == pytest.approx(76 / 154 + 9 / 48)
+    samples = survey(run).samples
+    assert samples.epochs()["a.npy"] == pytest.approx(76 / 154 + 9 / 48)
+    assert list(samples.validation(1)[1]) == ["c.npy"]
+    assert "a.npy has no validation loss of its own" in next(samples.warnings())
+
+
+def test_a_run_with_a_held_out_end_may_go_over_to_validation_paths(sources, tmp_path):
+    for name in "xy":
+        np.save(tmp_path / f"{name}.npy", np.arange(50, dtype="<u2"))
+    later = [{"start_step": 20, "data.weights": [1, 1, 2]}]
+    held = {"data_validation_fraction": 0.2, "train_validate_every_steps": 5}
+    run = config(sources, later, data_shuffle="together", **held)
+    paths = [str(tmp_path / f"{name}.npy") for name in "xy"]
+    changed = from_values(values_of(run) | {"data.validation_paths": paths})
+    data = survey(changed, resuming=True)
+    check_same_run(identity_of(run, survey(run)), identity_of(changed, data), "")
+    assert read(changed, range(1, 40)) == read(run, range(1, 40))
+    loader = Loader(changed, SimpleNamespace(pp_rank=0, dp_rank=0))
+    assert list(loader.samples.validation(1)[1]) == ["x.npy", "y.npy"]
+    assert not list(data.samples.warnings())
 
 
 def test_only_phases_that_have_not_begun_may_change_and_a_refusal_names_the_key(sources):

@@ -157,9 +157,9 @@ def test_an_override_of_the_phases_keeps_those_that_have_begun_and_the_blocks():
         config = launch(f"phases=[{listed}]", script=[], **options)
         return [phase.start_step for phase in config.phases], config.data.block_len
 
-    assert starts(20, 128) == ([20, 128], 128)
-    assert starts(256, resumes_at=50) == starts(256, resumes_at=300) == ([20, 256], 128)
-    assert starts(resumes_at=50) == ([20], 128)
+    assert starts(20, 128) == ([20, 128], 640)
+    assert starts(256, resumes_at=50) == starts(256, resumes_at=300) == ([20, 256], 640)
+    assert starts(resumes_at=50) == ([20], 640)
 
 
 def test_an_edit_of_the_runs_own_config_is_a_change():
