@@ -15,6 +15,10 @@ def check(config: Config) -> None:
             raise InputError(f"impossible layout: {period.label}" + "\n  and ".join(problems))
 
 
+def fits_batch(config: Config) -> bool:
+    return not any(_batch(config))
+
+
 def microbatches(config: Config) -> int:
     """Forward passes of one data-parallel rank in one step."""
     return config.train.global_batch // (config.parallel.dp * config.train.micro_batch)

@@ -5,6 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from slurmft import Config, Worker, in_place
 from slurmft.config import phases
@@ -67,18 +68,21 @@ def _train(config: Config, kept: list[Built]) -> None:
         if _is_pretrained(config) and worker.step == 0:  # there was nothing to resume from
             load_pretrained(model, config)
         period = phases.number_at(config, worker.step + 1)
-        passes, work = _enter(periods[period].config, mesh, stages)
+        now = _config_at(worker, periods[period].config, worker.step + 1)
+        passes, work = _enter(now, mesh, stages)
         for step in worker.steps(config.train.steps):
+            before = period, now.train.micro_batch
             if config.phases:
                 loader.samples.place(worker.batch_index_of)
-                period, before = phases.number_at(config, step), period
-                if period != before:
-                    # The section covers this whole step, which may compile and be much longer.
-                    with worker.section("a new phase", config.health.start_seconds):
-                        passes, work = _enter(periods[period].config, mesh, stages)
+                period = phases.number_at(config, step)
                 if period and step == periods[period].start_step:
                     worker.expect_shift()
-            train = worker.config_at(config, step).train
+            now = _config_at(worker, periods[period].config, step)
+            train = now.train
+            if (period, train.micro_batch) != before:
+                # The section covers this whole step, which may compile and be much longer.
+                with worker.section("a new phase", config.health.start_seconds):
+                    passes, work = _enter(now, mesh, stages)
             seed_dropout(seed, step, mesh.device)
             asked_at = time.perf_counter()
             batch = worker.fetch(lambda index: batch_at(loader, index))
@@ -106,6 +110,14 @@ def _train(config: Config, kept: list[Built]) -> None:
                         worker.report(**{name: mesh.sum(share).float()})
             gc.collect(1 if step % 100 else 2)
     dist.destroy_process_group()
+
+
+def _config_at(worker: Worker, config: Config, step: int) -> Config:
+    """The step gets its own microbatch, unless the layout has changed since and does not fit it."""
+    own, micro_batch = worker.config_at(config, step), config.train.micro_batch
+    if own.train.micro_batch == micro_batch or layout.fits_batch(own):
+        return own
+    return replace(own, train=replace(own.train, micro_batch=micro_batch))
 
 
 def _enter(config: Config, mesh: Mesh, stages: dict[int, Stage]) -> tuple[Passes, dict[str, float]]:

@@ -107,7 +107,7 @@ def test_a_live_run_saves_evaluates_and_changes_and_then_repeats_the_change(new_
         assert status == 2 and words in error
     assert run.status()["generation"] == 1
     gate.touch()
-    ok("restart", run.path, "train.lr=1e-3", "train.beta1=0.5")
+    ok("restart", run.path, "train.lr=1e-3", "train.beta1=0.5", "train.micro_batch=1")
     step = run.status()["changes"][0]["step"]
     run.until_step(step + 3)
     ok("stop", run.path)

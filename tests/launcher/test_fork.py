@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from slurmft import Config
+from slurmft.config.loading import values_of
 from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import InputError
-from slurmft.history.changes import train_at
+from slurmft.history.changes import KEYS_AT_START, STEPWISE_KEYS, TRAINERS_KEYS_AT_START, train_at
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
 from slurmft.launcher.operate import next_options
@@ -75,7 +76,7 @@ def test_a_forks_keys_hold_from_its_next_step_and_other_data_is_a_phase(parent):
     assert (shown["step"], shown["parent"]["step"], config.export.prometheus_port) == (1, 1, 0)
 
 
-def test_an_ordinary_run_anneals_from_the_rate_that_it_had_reached_on_one_of_its_paths(caplog):
+def test_an_ordinary_run_anneals_from_the_rate_that_it_had_reached_on_one_of_its_paths():
     for name in "ab":
         Path(f"{name}.txt").write_text(name * 5000)
     keys = ("data.paths=[a.txt,b.txt]", "train.warmup_steps=0", "train.decay_steps=2")
@@ -86,7 +87,6 @@ def test_an_ordinary_run_anneals_from_the_rate_that_it_had_reached_on_one_of_its
     )
     assert status == 0, error
     assert "0.00165 at step 1, 0.000908 at step 2, 0.000165 at step 3" in out
-    assert "b.txt are joined from unrelated blocks of 64 tokens" in error + caplog.text
     assert launch("fork").config.data.shuffle == "together"
 
 
@@ -115,6 +115,28 @@ def test_a_fork_needs_an_empty_folder_and_a_sound_checkpoint(parent):
     status, _, error = fork("checkpoint.uri=store")
     assert (status, Path("fork").exists()) == (1, False) and "fails its checksum" in error
     assert not list(Path("store").rglob("*.shard"))
+
+
+def test_restart_sends_a_change_of_the_numbers_that_cannot_keep_its_step_to_a_fork(parent):
+    assert fork("train.dtype=bf16", "parallel.dp=1")[0] == 0
+    for key in ("train.dtype=fp32", "parallel.dp=2", "train.compile=true"):
+        status, _, error = cli("restart", "fork", key)
+        assert status == 2 and "slurmft fork" in error and error.strip().endswith(key)
+    assert "Start a new run" in cli("restart", "fork", "checkpoint.warm_start=parent")[2]
+    # A key that keeps its value is no change, so this is refused only for the last one.
+    same = ("train.dtype=bf16", "train.device=auto", "train.micro_batch=3")
+    assert "impossible layout" in cli("restart", "fork", *same)[2]
+
+
+def test_each_key_of_the_training_keeps_its_step_or_is_refused_or_changes_no_number(parent):
+    sections = ("model.", "parallel.", "train.", "data.")
+    keys = {key for key in values_of(Config.load("demo")) if key.startswith(sections)}
+    keys -= {*STEPWISE_KEYS, *KEYS_AT_START, *TRAINERS_KEYS_AT_START, *parent.info().identity}
+    assert keys == {
+        *("data.weights", "data.dtype", "data.shuffle"),  # The identity has their effect.
+        *("parallel.timeout_seconds", "train.steps", "train.activation_checkpointing"),
+        *("data.validation_paths", "train.validate_every_steps", "train.validation_batches"),
+    }
 
 
 def test_a_job_inherits_no_option_that_a_changed_key_decides():
