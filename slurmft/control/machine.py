@@ -186,6 +186,8 @@ class Machine:
 
         This is where a halt that every host has answered becomes the next generation.
         """
+        if decision := self._audits.undo_disputed(halted=not isinstance(self.phase, Running)):
+            self._recovery.carry_out(decision)
         if not isinstance(self._recovery.phase, Running):
             generation = self.record.generation
             self._recovery.advance()

@@ -244,6 +244,25 @@ def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(shows_in,
     assert not finish(world)
 
 
+@pytest.mark.parametrize("how", ["closed", "silent", "drained as a worker crashes"])
+def test_a_host_that_leaves_while_an_auditor_differs_has_its_work_undone(how):
+    """Only audits see the fault, and the host is gone before the second auditor has answered."""
+    world = Scenario("cluster.spares=1", seconds_of=lambda _: 6, timings={"audit_seconds": 20})
+    world.cause("wrong", "h1")
+    world.run(lambda: sum(isinstance(o, msg.Repeat) and o.host == "h1" for o in world.sent) == 2)
+    if how in ("closed", "silent"):
+        world.kill("h1", silently=how == "silent")
+    else:
+        world.find("h1", "drain")
+        world.crash(0)
+    world.run(lambda: world.record.generation == 2)
+    world.kill("h1")
+    assert not finish(world)
+    doubt = next(incident for incident in world.record.incidents if incident.kind == "sdc")
+    assert (doubt.hosts, doubt.suspects) == ([], ("h1",))
+    assert sum(row.step == 1 for row in world.rows) == 2
+
+
 def test_a_wrong_spare_is_the_one_cordoned_and_training_never_stops():
     world = Scenario()
     world.cause("wrong", "h4")

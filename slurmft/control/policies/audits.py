@@ -3,7 +3,8 @@
 A host records a sample of one step's matrix products, and another repeats them while training goes
 on. If the two differ, a third decides which is wrong. An audited step is slower however many hosts
 record it, so a quarter of them do at once. A host is also audited when it has taken over a node
-rank, and on the last step before it leaves the run.
+rank, and on the last step before it leaves the run. One that is lost has passed the self-test up
+to its last snapshot, so its work is kept, unless an auditor had begun to disagree with it.
 """
 
 import math
@@ -14,7 +15,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurmft.control.decisions import EvictHost, Rollback, Verdict
+from slurmft.control.decisions import EvictHost, RestartNow, Rollback, Verdict
 from slurmft.control.events import Send
 from slurmft.control.shared_state import Component, ControllerState
 from slurmft.history.entries import Audited
@@ -51,6 +52,7 @@ class AuditPolicy(Component):
         self._costs: deque[float] = deque(maxlen=3)  # in steps
         self._seconds: deque[float] = deque(maxlen=9)  # of steps with no audit
         self._open: set[str] = set()  # hosts that are recording, or whose case is not closed
+        self._disputed: set[str] = set()  # hosts that an auditor differs from, with no verdict yet
         self._helpers = deque[str]()
         self._vetted: set[str] = set()  # hosts that have repeated a case, and agreed
         self._candidates: dict[str, int] = {}  # those that wait to, each with its errors so far
@@ -153,6 +155,19 @@ class AuditPolicy(Component):
             self._spares = deque(self._hosts.warm_spares())
         self.assign()
 
+    def undo_disputed(self, halted: bool) -> RestartNow | None:
+        """A host that has left cannot be cleared, so the run goes back to its last clean audit."""
+        steps, hosts = [], self._hosts
+        for host in sorted(self._disputed):
+            if hosts.is_member(host) and not (halted and host in hosts.draining):
+                continue
+            self._disputed.remove(host)
+            if (step := self.audited_step(host)) is not None:
+                summary = f"an auditor differed from {host}, which left before a third could decide"
+                self._context.note_incident(Verdict("sdc", summary, suspects=(host,)))
+                steps.append(step)
+        return RestartNow(None, rollback=Rollback(min(steps))) if steps else None
+
     def assign(self) -> None:
         """Gives the waiting cases to auditors.
 
@@ -241,6 +256,7 @@ class AuditPolicy(Component):
         if not more and right == claimed:
             self._close(case, clean=True)
         elif not more:
+            self._disputed.add(case.host)
             self._waiting.appendleft(case)
         elif more[0][1].checksums == right:
             # Some products may never come out in a replay as they did in training, on any host.
@@ -251,6 +267,7 @@ class AuditPolicy(Component):
             if proven or (own and own.checksums != right):
                 return self._convict(case.host, claimed, right, case)
             if own:
+                self._disputed.discard(case.host)
                 self._give_up(case, "its products differ from every replay of them, even its own")
             else:
                 self._waiting.appendleft(case)
@@ -258,6 +275,7 @@ class AuditPolicy(Component):
             self._close(case, clean=True)
             return self._convict(first, right, claimed, case)
         else:
+            self._disputed.discard(case.host)
             self._give_up(case, "three hosts gave three answers, so the products do not repeat")
         return None
 
@@ -290,6 +308,7 @@ class AuditPolicy(Component):
         (host,), fail = verdict.hosts, ""
         if not self._hosts.is_member(host):
             return None
+        self._disputed.discard(host)
         if not self._hosts.may_cordon(host, verdict.summary):
             verdict = replace(verdict, summary=f"{verdict.summary}, and no more may be cordoned")
             fail = f"{verdict.summary}; it needs a person"
@@ -298,6 +317,7 @@ class AuditPolicy(Component):
 
     def _leave_unsettled(self, case: Case) -> None:
         hosts = [case.host, *case.opinions]
+        self._disputed.discard(case.host)
         summary = f"{' and '.join(hosts)} compute different numbers, and no third host can decide"
         if case.opinions and all(i.summary != summary for i in self._record.incidents[-20:]):
             self._context.note_incident(Verdict("sdc", summary, suspects=tuple(hosts)))
@@ -311,6 +331,8 @@ class AuditPolicy(Component):
 
     def _close(self, case: Case, clean: bool) -> None:
         self._open.discard(case.host)
+        if clean:
+            self._disputed.discard(case.host)
         claimed, step = case.claim.checksums, case.claim.step - 1
         agreed = [host for host, other in case.opinions.items() if other.checksums == claimed]
         for host in agreed:
