@@ -48,12 +48,13 @@ LAYOUTS = {
     "dp3, replicas, bf16": ("pp=1 dp=3 dp_replicas=3", "bf16", False),
     "tp2 pp2 dp2, FSDP, fp32": ("tp=2 pp=2 dp=2", "fp32", False),
 }
-CUT_PRODUCT_BYTES, CUT_FLOOR = 2048, 1.5e5
+CUT_PRODUCT_BYTES, CUT_FLOOR, CUT_PERIOD = 2048, 1.5e5, 32
 FLIP, SMALL = "a flipped bit in the state", "products of small values only"
+BAND = "values of one magnitude, in one form"
 PRODUCTS = ("all products", "one form of product", "1 product in 20")
 # Each kind of fault, and for how many steps it lasts. 0 is a single product.
 FAULTS = [
-    *((kind, math.inf) for kind in (*PRODUCTS, SMALL, FLIP, FLIP)),
+    *((kind, math.inf) for kind in (*PRODUCTS, SMALL, BAND, FLIP, FLIP)),
     *itertools.product(PRODUCTS[:2], [0]),
     *itertools.product(PRODUCTS, (1, 4)),
 ]
@@ -137,7 +138,8 @@ class Rank(AbstractContextManager):
         return [getattr(tensor, "_local_tensor", tensor).detach() for tensor in tensors]
 
     def _cause(self, fault: Fault) -> Callable[[], None] | None:
-        chance, forms, struck = random.Random(fault.place), set(), []
+        chance, forms, struck = random.Random(fault.place), {}, []
+        side = chance.choice([-2, -1])
         if fault.kind == FLIP:
             tensors = [tensor for tensor in self._tensors() if tensor.numel() > 1]
             if self._config.parallel.dp_replicas > 1:
@@ -152,11 +154,12 @@ class Rank(AbstractContextManager):
             form = tuple((tensor.shape, tensor.stride()) for tensor in operands)
             direction = "backward" if torch._C._current_graph_task_id() >= 0 else "forward"
             if self._training and direction == fault.direction and chance.random() < 0.3:
-                forms.update([form] * (not forms))
+                forms.update({} if forms else {form: chance.choice(exponents(operands[side]))})
             strikes = {
                 PRODUCTS[0]: lambda: True,
                 PRODUCTS[1]: lambda: form in forms,
                 PRODUCTS[2]: lambda: chance.random() < 0.05,
+                BAND: lambda: form in forms and forms[form] in exponents(operands[side]),
                 SMALL: lambda: any(operand.abs().max() < 0.5 for operand in operands),
             }[fault.kind]() and not (struck and fault.steps == 0)
             struck.extend([True] * (strikes and not struck))
@@ -164,6 +167,10 @@ class Rank(AbstractContextManager):
             return strikes
 
         return corrupt_products(fault.bit, fault.place, when)
+
+
+def exponents(tensor: torch.Tensor) -> list[int]:
+    return torch.frexp(tensor.detach().float()).exponent.flatten().tolist()
 
 
 def run_rank(config: Config, rank: int, port: int, pipe, is_cut: bool) -> None:
@@ -282,12 +289,14 @@ def play(run: Run, fault: Fault, step: int) -> tuple[list[Finding], int, int | N
 
 def trials(layout: str, count: int, seed: int, counts: Counter, rows: dict) -> None:
     chance, number = random.Random(f"{layout} {seed}"), 0
+    is_new = is_cut = LAYOUTS[layout][2]
     with start(layout, counts) as (run, config):
         while number < count:
-            # After the first, these healthy steps also run the large forms, and are compared.
-            for step in (1, 3200):
+            # The last of these healthy steps is compared. In a new process, each large form runs.
+            for step in (1, *range(3201 - (CUT_PERIOD if is_new else 1), 3201)):
                 counts["wrong verdicts"] += len(run.step(step, None))
             fault = draw(chance, config, number)
+            is_new = is_cut and fault.is_new_process
             found, step, struck_in = play(run, fault, chance.randrange(2000, 18_000))
             run.generation += 1
             host = fault.rank // config.parallel.tp
@@ -480,7 +489,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--only", choices=["detection", "cost"], help="run one half")
-    parser.add_argument("--trials", type=positive, default=84, help="corruptions")
+    parser.add_argument("--trials", type=positive, default=90, help="corruptions")
     parser.add_argument("--seed", type=int, default=0, help="of the corruptions")
     for name, default, meaning in (
         ("step-seconds", 6, "assumed"),

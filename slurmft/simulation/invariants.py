@@ -194,10 +194,10 @@ class Invariants:
         self._check_is_sound(id)
 
     def _check_is_sound(self, id: SnapshotId) -> None:
-        """A fault that each step's self-test shows is never kept, whatever becomes of its host."""
+        """A fault that has lasted until a self-test is never kept, whatever becomes of its host."""
         cluster = self._cluster
-        if cluster.hardware.shows_in != "audits" and cluster.timings.test_period_steps == 1:
-            require(not cluster.states[id].corrupted_by, f"{id} holds a wrong host's work")
+        if cluster.config.numerics.self_test:
+            require(not cluster.states[id].is_wrong_in_a_test, f"{id} holds a wrong host's work")
 
     def _convicted(self) -> set[str]:
         """A person may uncordon a convicted host, whose work is then new and awaits its audit."""

@@ -56,6 +56,7 @@ def settings(seed: int) -> Config:
         "health.start_seconds": 60,
         "health.stop_seconds": 30,
         "numerics.audit_every_steps": 3,
+        "numerics.self_test": "false" if seed % 8 == 5 else "true",  # so that audits convict too
         "hardware.poll_seconds": 0.5,
         "assume.step_seconds": 1,
         "assume.restart_seconds": pick([1, 4]),
@@ -103,8 +104,6 @@ class Trial:
         world.cluster.hardware.shows_in = "training's products" if seed % 2 else "any product"
         if seed % 4 == 3 and not world.config.cluster.min_dp:  # Only a second host can see this.
             world.cluster.hardware.shows_in = "some values"
-        elif seed % 8 == 5:
-            world.cluster.hardware.shows_in = "audits"
         world.cluster.is_reentrant = seed % 3 != 0
         world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
         self.say: Callable[[str], None] = lambda line: None

@@ -14,6 +14,7 @@ class State(NamedTuple):
     gaps: tuple[Span, ...] = ()  # the earlier batches that were skipped
     corrupted_by: frozenset[str] = frozenset()  # the wrong hosts that have had a part in it
     spiked_at: int | None = None
+    is_wrong_in_a_test: bool = False  # in a step after which a self-test could show it
 
     def advance(self, step: int, overrides: ScheduleOverrides) -> Self:
         batch = overrides.batch_of(step)

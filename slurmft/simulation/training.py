@@ -93,7 +93,11 @@ class Job:
     def advance(self, step: int) -> None:
         self.state = self.state.advance(step, self.start.overrides)
         if wrong := self.wrong_hosts():
-            self.state = self.state._replace(corrupted_by=self.state.corrupted_by | wrong)
+            is_tested = self.state.is_wrong_in_a_test or step % self.timings.test_period_steps == 0
+            wrong |= self.state.corrupted_by
+            self.state = self.state._replace(
+                corrupted_by=frozenset(wrong), is_wrong_in_a_test=is_tested
+            )
 
     def _together(self, call: Callable[..., None], *arguments: object) -> None:
         """A collective ends only when every host can be reached."""

@@ -79,15 +79,59 @@ def test_processes_agree_unless_one_errs_on_some_values_from_its_start():
 
 def test_large_forms_are_cut_down_at_each_step_and_run_whole_in_time(small_budget):
     test, struck = learn(train), forms_in(train)[0]
-    assert test.run(1, 1)().new and test.period > 2
-    assert struck not in forms_in(lambda: test.run(1, 2))
-    whole = test.run(1, test.period)()
-    assert (len(whole.new), whole.clean_step) == (5, 0)
+    first = test.run(1, 1)()
+    period, whole = test.period, forms_in(train)
+    rest = [test.run(1, step)() for step in range(2, period + 1)]
+    assert period > 2 and {result.clean_step for result in [first, *rest] if result.new} == {0}
+    steps = range(period + 1, 2 * period + 1)
+    ran = {step: forms_in(lambda step=step: test.run(1, step)) for step in steps}
+    turns = [[step for step in steps if form in ran[step]] for form in whole]
+    assert {*map(len, turns)} == {1} and len({turn for (turn,) in turns}) > 1
     with faulty(when=lambda *operands: form_of(operands) == struck):
-        assert not test.run(1, test.period + 1)().failure
-        assert test.run(1, 2 * test.period)().failure.clean_step == test.period
+        failures = {step: test.run(1, step + period)().failure for step in steps}
+    assert {step: f.clean_step for step, f in failures.items() if f} == {turns[0][0]: turns[0][0]}
     with faulty():
-        assert test.run(1, 2 * test.period + 1)().failure
+        assert all(test.run(1, step)().failure for step in steps)
+
+
+def exponents(tensor):
+    return set(torch.frexp(tensor[tensor != 0].float()).exponent.tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("loss_scale", [2.0**-20, 1, 2.0**10])
+def test_a_fault_on_any_magnitude_that_training_has_fails_the_test_too(dtype, loss_scale):
+    """An audit sees a fault on training's own values, so a lost host's test must see it as well."""
+
+    def work():
+        torch.manual_seed(0)
+        layers = [nn.Linear(48, 96), nn.ReLU(), nn.Linear(96, 48, bias=False)]
+        inputs = (30 * torch.randn(64, 48, dtype=dtype)).requires_grad_()
+        (nn.Sequential(*layers).to(dtype)(inputs).square().mean() * loss_scale).backward()
+
+    def magnitudes_in(work):
+        """Each form's values on the left, on the right and in the product."""
+        found = {}
+
+        def note(*operands):
+            left, right = (operand.detach().double().numpy() for operand in operands[-2:])
+            for part, values in enumerate([left, right, left @ right]):
+                found.setdefault((str(form_of(operands)), part), []).append(torch.tensor(values))
+
+        with faulty(when=note):
+            work()
+        return found
+
+    test = learn(work)
+    test.run(1, 1)()
+    trained, tested = magnitudes_in(work), magnitudes_in(lambda: test.run(1, 2))
+    assert len(trained) >= 15
+    for place, tensors in trained.items():
+        for values in tensors:
+            sizes = values[values != 0].abs().float()
+            usual = exponents(sizes[sizes > sizes.quantile(0.01)])
+            assert usual <= exponents(tested[place][0]), place
+            assert place[1] == 2 or (tested[place][0] == 0).any()
 
 
 def test_the_rarer_a_fault_the_further_back_it_may_have_begun():
@@ -110,9 +154,13 @@ def test_odd_products_repeat_and_leave_the_generators_alone(device, is_cut, requ
     chance = random.Random(0)
     products = [odd_product(chance, torch.device(device)) for _ in range(2 * MAX_FORMS)]
     test, state = learn(lambda: [product() for product in products], device), torch.get_rng_state()
-    results = [test.run(1, 1)(), *(test.run(1, n * test.period)() for n in (2, 3))]
-    assert not any(result.failure for result in results) and not results[2].new
-    assert len(results[0].new + results[1].new) >= MAX_FORMS
+    results = [test.run(1, 1)()]
+    turns = sorted({large.turn + test.period for large in test._whole})
+    results += [test.run(1, step)() for step in turns]
+    again = [test.run(1, step + test.period)() for step in [*turns, 1]]
+    assert not any(result.failure for result in results + again)
+    assert sum(len(result.new) for result in results) >= MAX_FORMS
+    assert not any(result.new for result in again)
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -1,13 +1,14 @@
 """Runs training's own kinds of matrix product after every step, on operands that never change.
 
-A fault may show in only one kernel, or only on values with full mantissas, and so pass the known
-products. Here each form of product that training uses gets the same random operands at every step
-and on every host. Its answer must be what it was the first time. That first answer is vouched for
-twice: the form must then also get a known answer right, and the controller compares it with other
-hosts'.
+An audit needs its host to be there, so this test stands in for it before each snapshot, and must
+see what an audit would. A fault may show in only one kernel, or only on some values. So each form
+of product that training uses gets random operands of every magnitude, the same at every step and on
+every host. Its answer must be what it was the first time. That first answer is vouched for twice:
+the form must then also get a known answer right, and the controller compares it with other hosts'.
 
 Forms that cost too much are cut down, which keeps their operator, types, transposes and settings.
-The library may choose another kernel for those, so they also run whole, every so many steps.
+The library may choose another kernel for those, so they also run whole, each in its turn. A fault
+that shows in any large product is then seen at the next turn of any.
 """
 
 import functools
@@ -25,6 +26,7 @@ from slurmft.checkpoint._copy import crc32c
 from slurmft.health.corruption import kernel_test_budget, kernel_test_period
 from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import checksum, digest
+from slurmft.worker.guards.magnitudes import spread
 from slurmft.worker.guards.product import is_plain, span
 from slurmft.worker.guards.readback import start_copy
 from slurmft.worker.guards.self_test import MAX_STEPS_UNSEEN, steps_unseen
@@ -32,8 +34,10 @@ from slurmft.worker.guards.self_test import MAX_STEPS_UNSEEN, steps_unseen
 MAX_FORMS = 32  # those that take the most of a step
 FLOPS_PER_BYTE = {"cpu": 8, "cuda": 250}  # what moving a byte costs, in FLOPs
 TILE = 65_537  # random values, which repeat; a prime, so that no two rows are alike
+ZERO_EVERY = 29  # of those values
 GAP = 4096  # elements between the starts of two operands
 SHORTEST_SIDE = 8
+KEPT_BYTES = 4 << 20  # Larger operands are made each time, since training needs the memory.
 LEARNING_STEPS = 3  # If these show no product, only audited steps are looked at.
 
 
@@ -107,7 +111,8 @@ class Result(NamedTuple):
 class _Test(NamedTuple):
     key: int
     form: Form
-    operands: list[Tensor] | None  # None for a large form, whose operands are made each time
+    turn: int | None = None  # of a large form: its steps leave this remainder over the period
+    operands: list[Tensor] | None = None
     is_known: bool = False  # It counts the wrong elements of a product whose answer is known.
 
 
@@ -120,12 +125,11 @@ class KernelTest:
         self._learnt: set[tuple[Any, ...]] = set()
         self._each_step: list[_Test] = []
         self._whole: list[_Test] = []
-        self._values: dict[torch.dtype, Tensor] = {}
         self._answers: dict[int, int] = {}
         self._untried: dict[int, int] = {}  # each form of the first step, with its period
         self._told: set[int] = set()
         self._generation: int | None = None
-        self.period = 1  # the steps between runs of the large forms
+        self.period = 1  # the steps between runs of each large form
         self._runs = 0
         self._may_have_changed = False
 
@@ -157,7 +161,7 @@ class KernelTest:
             self._untried = {test.key: 1 for test in self._each_step}
             self._untried |= {test.key: self.period for test in self._whole}
         self._runs += 1
-        tests = self._each_step + self._whole if step % self.period == 0 else self._each_step
+        tests = self._each_step + [test for test in self._whole if test.turn == step % self.period]
         # A first answer counts only if it comes twice: some kernel may not repeat on any chip.
         new = [test for test in tests if test.key not in self._answers]
         tests = [*tests, *new, *(test._replace(is_known=True) for test in new)]
@@ -171,29 +175,31 @@ class KernelTest:
         self._may_have_changed = False
         if self._learnt.issuperset(kinds):
             return
-        self._learnt, self._each_step, self._whole = set(kinds), [], []
+        self._learnt, self._each_step = set(kinds), []
         left = budget = kernel_test_budget(sum(costs.values()), device.type)
         forms: list[Form] = []
+        large: dict[int, Form] = {}
         # The small forms go first, and what they leave is shared among the rest.
         for form in sorted((seen[kind][0] for kind in kinds), key=lambda form: form.cost(device)):
             cut = form.cut_to(max(left / (len(kinds) - len(forms)), budget / MAX_FORMS), device)
             left -= cut.cost(device)
             forms.append(cut)
             if cut is not form:
-                self._whole.append(_Test(self._key(form), form, None))
+                large[self._key(form)] = form
         for form in sorted(forms, key=lambda form: -form.length):
-            if len(self._values.get(form.dtype, ())) < form.length:
-                self._values[form.dtype] = _values(form.dtype, device, form.length)
             if all(test.form != form for test in self._each_step):
-                operands = _operands(form, self._values[form.dtype])
-                self._each_step.append(_Test(self._key(form), form, operands))
-        self.period = kernel_test_period(sum(t.form.cost(device) for t in self._whole), budget)
+                is_kept = form.length * form.dtype.itemsize <= KEPT_BYTES
+                operands = _operands(form, device) if is_kept else None
+                self._each_step.append(_Test(self._key(form), form, None, operands))
+        self.period = kernel_test_period(sum(form.cost(device) for form in large.values()), budget)
+        # A form has the same turn on every rank, so that no step waits for more than its own.
+        self._whole = [_Test(key, form, key % self.period) for key, form in large.items()]
         keys = {test.key for test in self._each_step + self._whole}
         self._answers = {key: answer for key, answer in self._answers.items() if key in keys}
         self._told &= keys
 
     def _key(self, form: Form) -> int:
-        return digest(matmul_settings.machine(self._device), TILE, GAP, *form)
+        return digest(matmul_settings.machine(self._device), TILE, ZERO_EVERY, GAP, *form)
 
     def _compute(self, tests: list[_Test]) -> Callable[[], Iterator[tuple[_Test, int]]]:
         device, done, sums = self._device, [], []
@@ -211,7 +217,7 @@ class KernelTest:
         form = test.form
         if test.is_known:
             return _count_wrong(form, self._device)
-        operands = test.operands or _operands(form, _values(form.dtype, self._device, form.length))
+        operands = test.operands or _operands(form, self._device)
         output = getattr(torch, form.operator)(*operands, **form.scalars)
         if output.is_cuda:
             return checksum(output)
@@ -241,8 +247,8 @@ class KernelTest:
         return 0 if test.is_known else self._answers.get(test.key)
 
     def _diagnose(self, failed: _Test, step: int) -> Failure:
-        tests = self._each_step if failed.operands and not failed.is_known else [failed]
-        period = 1 if failed.operands else self.period
+        tests = self._each_step if failed.turn is None and not failed.is_known else [failed]
+        period = 1 if failed.turn is None else self.period
         if failed.is_known and failed.key not in self._untried:  # It may have been in use for long.
             period = max(period, MAX_STEPS_UNSEEN)
 
@@ -261,11 +267,8 @@ kernel_test_of = functools.cache(KernelTest)  # Its answers hold for as long as 
 @functools.cache
 def _tile(dtype: torch.dtype, device: torch.device) -> Tensor:
     values = np.random.RandomState(0).standard_normal(TILE)  # numpy never changes this stream.
+    values[::ZERO_EVERY] = 0
     return torch.from_numpy(values).to(dtype).to(device)
-
-
-def _values(dtype: torch.dtype, device: torch.device, length: int) -> Tensor:
-    return _tile(dtype, device).repeat(math.ceil(length / TILE))
 
 
 def _count_wrong(form: Form, device: torch.device) -> Tensor:
@@ -284,5 +287,6 @@ def _count_wrong(form: Form, device: torch.device) -> Tensor:
     return torch.count_nonzero(output != rows.index_select(-2, picks))
 
 
-def _operands(form: Form, values: Tensor) -> list[Tensor]:
-    return [values.as_strided(*operand, GAP * n) for n, operand in enumerate(form.operands)]
+def _operands(form: Form, device: torch.device) -> list[Tensor]:
+    values = _tile(form.dtype, device).repeat(math.ceil(form.length / TILE))
+    return spread([values.as_strided(*each, GAP * n) for n, each in enumerate(form.operands)])
