@@ -97,7 +97,10 @@ def survey(config: Config, resuming: bool = False) -> Survey:
         except InputError as error:
             raise InputError(f"{period.label}{error}") if period.label else error from None
         names.append(_name(samples, hashes[paths]))
-    return Survey(names[0], catalog, names[1:], PhasedSamples(config, catalog))
+    phased = PhasedSamples(config, catalog)
+    for number in range(len(names)) if config.train.validates and fraction else ():
+        phased.validation(number)
+    return Survey(names[0], catalog, names[1:], phased)
 
 
 def _name(samples: Samples, digest: str) -> str:

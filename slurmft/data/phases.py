@@ -199,7 +199,7 @@ class PhasedSamples:
     def validation(self, number: int) -> tuple[Mix, dict[str, Mix]]:
         """A period's held-out samples: as it blends them, and of each source if there are several.
 
-        A source with less held out than one sample is left out of the latter.
+        A source with less held out than one sample is left out.
         """
         config, (parts, blend) = self._periods[number].config, self._blends[number]
         seq_len = config.data.seq_len
@@ -213,7 +213,13 @@ class PhasedSamples:
         else:
             each, shares = self._validated, Counter[Tape]()
             for part, weight in zip(parts, blend.weights, strict=True):
-                shares[self._held_out[part.key]] += weight  # A stream's paths share its end.
+                if (held_out := self._held_out[part.key]).tokens > seq_len:
+                    shares[held_out] += weight  # A stream's paths share its end.
+            if not shares:
+                raise InputError(
+                    f"{self._periods[number].label}too little data: no source has a whole sample "
+                    "held out; raise data.validation_fraction, or give data.validation_paths"
+                )
             whole = mix(
                 list(shares), blend if len(shares) == len(parts) else Blend([*shares.values()])
             )

@@ -269,6 +269,18 @@ def test_each_source_is_validated_on_its_own_tokens_in_every_phase(sources):
         assert 0.75 * SIZES[number] <= (inputs - APART * number).min() < SIZES[number]
 
 
+def test_a_source_with_less_than_a_sample_held_out_is_left_out_of_the_validation(sources):
+    def run(seq_len):
+        later = [{"start_step": 9, "data.paths": sources, "data.seq_len": seq_len}]
+        held = {"data_validation_fraction": 0.1, "train_validate_every_steps": 5}
+        return config(sources[2:], later, train_global_batch=2, train_micro_batch=1, **held)
+
+    whole = survey(run(24)).samples.validation(1)[0]
+    assert [tape.name for tape in whole.tapes] == ["c.npy"]
+    with pytest.raises(InputError, match="from step 9, too little data: no source has a whole"):
+        survey(run(36))
+
+
 def test_a_stream_that_is_taken_apart_keeps_its_held_out_end_and_counts_its_epochs(sources):
     later = [{"start_step": 20, "data.weights": [1, 1, 2]}]
     held = {"data_validation_fraction": 0.2, "train_validate_every_steps": 5, "train_steps": 28}
