@@ -36,12 +36,14 @@ def begin(
     ended_as, by_hand = record.state, False
     if record.exit_plan and ended_as in LIVE_STATES and record.exit_plan[0] != "completed":
         ended_as = record.exit_plan[0]  # Slurm killed the launch before it could end that way
+    # The last job may have been killed before its first generation reached the journal.
+    has_begun = record.generation or (allocation.requeued and record.accounted_until is not None)
     cause: str | None
     if ended_as == "requeued":
         cause = "queue_wait"
     elif record.exit_plan and record.exit_plan[0] == "recovering":
         cause = "restart"
-    elif record.generation and ended_as in LIVE_STATES:
+    elif has_begun and ended_as in LIVE_STATES:
         context.open_incident(Verdict("run_killed", "the whole run was killed"), outage=True)
         cause = "downtime"
     else:

@@ -77,6 +77,18 @@ def test_out_of_spares_a_job_saves_requeues_and_accounts_for_its_wait():
     assert again.record.incidents[-1].lost_seconds > 100
 
 
+def test_a_job_that_is_preempted_before_its_journal_has_a_generation_loses_no_seconds():
+    world = Scenario(**JOB)
+    written = list(world.entries)  # The run directory is then moved, and the controller dies.
+    world.run(lambda: world.record.generation)
+    world.entries = written
+    again = Scenario(after=world, requeued=True, **JOB)
+    again.run()
+    assert (again.record.state, again.kinds()) == ("completed", ["run_killed"])
+    wall = again.record.accounted_until - world.began_at
+    assert sum(again.record.seconds.values()) == pytest.approx(wall) and wall > 100
+
+
 def test_with_no_spare_a_run_that_may_shrink_saves_in_order_to():
     world = Scenario("cluster.spares=0", min_hosts=2, **JOB)
     world.run_to(17)
