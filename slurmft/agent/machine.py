@@ -128,7 +128,7 @@ class AgentMachine:
             self.group.begin(order, waiting=True)
         elif ranks or self._survivors:
             # Only a new process has the initial weights, so a start from step 0 forks every rank.
-            may_stay = order.in_place and order.restore
+            may_stay = order.in_place and order.restore and order.restore.id.step
             kept = sorted(self._survivors.intersection(ranks)) if may_stay else []
             self._survivors = set()
             if ranks:

@@ -66,7 +66,7 @@ class WorkerGroup:
         """Enters a generation. Workers that are `waiting` in Worker.restore need not ask again."""
         self._start, self.generation, plan = start, start.generation, start.restore
         self._barriers = defaultdict[str, Barrier[int, Any]](lambda: Barrier(self._workers))
-        self._snapshots = SnapshotBarrier(self._workers, start.resume_step)
+        self._snapshots = SnapshotBarrier(self._workers, start.retain.floor)
         self._last_steps: dict[type, int] = {}  # of reports that one rank makes for all
         self._section = (0, 0.0)  # the step, and until when the controller has been told to wait
         self._restoring: dict[int, RestoreState] = {}

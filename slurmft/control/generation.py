@@ -66,7 +66,7 @@ class Generation:
                 fork=fork,
                 master=master,
                 restore=plan,
-                resume_step=retain.floor,
+                resume_step=restore.step if restore else 0,
                 mirrors=[(addresses[other], ranks[other]) for other in ring.mirrored_by(host)],
                 retain=retain,
                 overrides=overrides,

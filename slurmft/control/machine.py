@@ -301,12 +301,10 @@ class Machine:
     def _on_save(self, message: msg.CheckpointWanted) -> None:
         """Records a script's save. It counts during a halt too, as the run may resume after it."""
         uploads, restored = self._state.uploads, self._state.pins.restore_point
-        if message.step > self.record.resume_step:
-            uploads.saves.request(SnapshotId(message.generation, message.step))
-        elif restored:  # The state is still the one that was restored.
+        if restored and message.step <= restored.step:  # The state is still the restored one.
             uploads.saves.request(restored)
-        else:  # Step 0 has no snapshot, since the script builds it anew.
-            uploads.want_next()
+        else:
+            uploads.saves.request(SnapshotId(message.generation, message.step))
 
     def _ask_holdings(self, host: str) -> None:
         self._context.act(ev.Send(host, msg.Halt(self.record.generation, True, self.record.step)))

@@ -106,6 +106,8 @@ class Trial:
             world.cluster.hardware.shows_in = "some values"
         world.cluster.is_reentrant = seed % 3 != 0
         world.cluster.misses_deadline = partial(_one_in_ten, random.Random(f"survivors {seed}"))
+        if seed % 5 == 2:
+            world.cluster.save_steps.add(0)
         self.say: Callable[[str], None] = lambda line: None
         self.pages = self._late_pages = 0
         seconds = self._calm_at = 0.0
@@ -244,9 +246,9 @@ class Trial:
 
     def do_job_killed(self, host: str) -> None:
         record = self._controller.record
-        if record.generation and record.state in LIVE_STATES:
+        if record.state in LIVE_STATES:
             self._controller.die()
-            stopping = _is_idle(self._controller.record)
+            stopping = _is_stopping(self._controller.record)
             self._supervisor.kill_job(requeue=not stopping)
             if stopping:
                 self._start_again(stopped=True)
@@ -375,9 +377,14 @@ class Trial:
         self._clock.at(self._for_a_while(20), self._ask, requests.Uncordon(host))
 
 
+def _is_stopping(record: RunRecord) -> bool:
+    return bool(record.exit_plan and record.exit_plan[0] == "stopped")
+
+
 def _is_idle(record: RunRecord) -> bool:
-    """Whether the time until the next launch is not the run's: it is stopping, or never began."""
-    return not record.generation or bool(record.exit_plan and record.exit_plan[0] == "stopped")
+    """Whether the time until a launch by hand is not the run's: it is stopping, or never began."""
+    never_began = not record.generation and not record.exit_plan and record.state in LIVE_STATES
+    return never_began or _is_stopping(record)
 
 
 def replay(seed: int) -> None:

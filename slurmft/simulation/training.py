@@ -311,6 +311,9 @@ class Worker:
     def _loaded(self) -> None:
         self.send(local.Loaded(b""))
         self.send(local.Reserve(0))
+        if not self.state.step and 0 in self._cluster.save_steps:
+            self.send(msg.CheckpointWanted(self._generation, 0))
+            self._is_saving = not self.job.start.restore
         self.proceed()
 
     def _report(self, outcome: Outcome) -> None:

@@ -48,6 +48,7 @@ class Generation:
     trace_step: int | None = None
     snapshot_every_steps: int = 1
     snapshot_step: int = 0  # the step of the newest snapshot, taken or restored
+    has_snapshot: bool = False  # Step 0 has one only if the script has saved it.
 
 
 class Runtime:
@@ -158,7 +159,7 @@ class Runtime:
         step = source.id.step if source.id else 0
         link.generation, link.cadence = source.generation, None
         self.generation = Generation(
-            source.overrides, source.trace_step, source.snapshot_every_steps, step
+            source.overrides, source.trace_step, source.snapshot_every_steps, step, bool(source.id)
         )
         link.send(local.Loaded(unclaimed.pack(self.snapshotter.unclaimed)))
         self.snapshotter.unclaimed = set()

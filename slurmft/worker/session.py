@@ -185,21 +185,26 @@ class Session:
         """A required snapshot waits for a slot. It is never lazy, since any code may follow it."""
         if required:
             self._settle()
-        began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
-        generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
-        data_state = {"next_batch": self.batch_of(step + 1)} | self._runtime.repeats.data_state()
-        kept, lazy = self._runtime.verdicts.last, self._lazy and not required
-        if step <= generation.snapshot_step or step == self._unresumable_step:
-            self._snapshotter.fence()
-        elif self._runtime.slots.take(id, data_state, kept, lazy=lazy, required=required):
-            generation.snapshot_step = step
-        counted = self._snapshotter.fence_seconds - fenced
-        self._stall_seconds += time.perf_counter() - began_at - counted
+        self._snapshot(step, required, is_new=step > self._runtime.generation.snapshot_step)
 
     def checkpoint(self, step: int) -> None:
         self._settle()
         self._link.send(msg.CheckpointWanted(self._link.generation, step))
-        self.snapshot(step, required=True)
+        generation = self._runtime.generation
+        is_new = step > generation.snapshot_step or not generation.has_snapshot
+        self._snapshot(step, required=True, is_new=is_new)
+
+    def _snapshot(self, step: int, required: bool, is_new: bool) -> None:
+        began_at, fenced = time.perf_counter(), self._snapshotter.fence_seconds
+        generation, id = self._runtime.generation, SnapshotId(self._link.generation, step)
+        data_state = {"next_batch": self.batch_of(step + 1)} | self._runtime.repeats.data_state()
+        kept, lazy = self._runtime.verdicts.last, self._lazy and not required
+        if not is_new or step == self._unresumable_step:
+            self._snapshotter.fence()
+        elif self._runtime.slots.take(id, data_state, kept, lazy=lazy, required=required):
+            generation.snapshot_step, generation.has_snapshot = step, True
+        counted = self._snapshotter.fence_seconds - fenced
+        self._stall_seconds += time.perf_counter() - began_at - counted
 
     def end_loop(self, step: int) -> None:
         self._checks.abandon_step()

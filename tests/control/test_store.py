@@ -121,6 +121,21 @@ def test_a_new_controller_writes_the_saves_that_ranks_are_waiting_for():
     assert (run.record.state, run.stored_steps()) == ("completed", [*range(3, 15), 40])
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [lambda run: run.crash(1), lambda run: run.kill("h1"), lambda run: run.replace_controller()],
+    ids=["crash", "lost host", "new controller"],
+)
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_save_of_step_0_is_written_as_step_0(fault, replicas):
+    run = saving([0], f"checkpoint.peer_replicas={replicas}", timings={"store_seconds": 6})
+    run.run_to(9)
+    fault(run)
+    run.run()
+    assert (run.record.state, run.stored_steps()) == ("completed", [0, 40])
+    assert "storage" not in run.kinds()
+
+
 def test_one_save_holds_nothing_up():
     run = saving([5], timings={"store_seconds": 50})
     run.run_to(39)

@@ -181,6 +181,7 @@ def test_a_script_saves_and_restores_for_itself(new_run):
     assert run.metrics("step", "loss") == [(step, step) for step in range(1, 6)]
     assert (status["incidents"], status["checkpoints"][-1]["step"]) == ([], 5)
     assert listed(run.path / "checkpoints") == [
+        (0,),
         (1,),
         (2,),
         (3,),

@@ -27,6 +27,11 @@ class Saves:
         if is_new and id not in record.saves and all(c.id != id for c in record.checkpoints):
             self._context.journal(SaveRequested(self._context.now, id))
 
+    def on_fresh_start(self) -> None:
+        """The script builds step 0 anew, and asks again if it wants that saved."""
+        for id in list(self._record.saves):
+            self._context.journal(SaveDropped(self._context.now, id))
+
     def oldest(self, up_to_step: int) -> SnapshotId | None:
         return next((id for id in self._record.saves if id.step <= up_to_step), None)
 

@@ -23,7 +23,8 @@ class SnapshotTracker:
         self._pinned = uploads.pins.snapshots
         self._generation = context.record.generation
         newest = self._pinned["newest"]
-        self._barrier: SnapshotBarrier[str] = SnapshotBarrier(writers, newest.step if newest else 0)
+        floor = newest.step if newest else -1  # A script may save step 0.
+        self._barrier: SnapshotBarrier[str] = SnapshotBarrier(writers, floor)
         self._in_memory = False  # whether every active host holds the newest snapshot
         self._offered: SnapshotId | None = None  # the last one that the peers were told to copy
         self._copied: Barrier[str, bool] = Barrier(())  # whether each peer has succeeded with it

@@ -72,7 +72,9 @@ class Uploads:
         self._seen_step = step
         # After a rollback, the store's newest must soon be of the new branch.
         self._owed_after = step if self._context.record.rollback_step is not None else None
-        if self.current and self.current.id.step > step:
+        if not self.pins.restore_point:
+            self.saves.on_fresh_start()
+        if self.current and (self.current.id.step > step or not self.pins.restore_point):
             self._set_current(None, owed=True)
 
     def on_adopted(self) -> None:
@@ -81,9 +83,6 @@ class Uploads:
 
     def want_now(self) -> None:
         self._owed = True
-
-    def want_next(self) -> None:
-        self.want_after(self._seen_step)
 
     def want_after(self, step: int) -> None:
         self._owed_after = step

@@ -10,6 +10,7 @@ import slurmft
 rank = int(os.environ["RANK"])
 state = {"total": torch.zeros(1)}
 with slurmft.Worker(state) as worker:
+    worker.save(0)
     seen = []
     for step in worker.steps(4):
         state["total"] += step + rank
