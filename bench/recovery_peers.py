@@ -91,10 +91,11 @@ def restart_in_process(train: Callable[[], None], config: Config) -> None:
         monitor_process_interval=often,
         heartbeat_interval=often,
         progress_watchdog_interval=often,
-        last_call_wait=often,
+        last_call_wait=often / 10,
         heartbeat_timeout=timedelta(seconds=3),  # as long as torchrun waits for keep-alives
     )
     def wrapped(call: inprocess.CallWrapper = None) -> None:
+        groups.hang_up()
         os.environ["BENCH_ITERATION"] = str(call.iteration)
         try:
             train()

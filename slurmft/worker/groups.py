@@ -12,16 +12,24 @@ import torch.distributed as dist
 from slurmft.torch_private import optional
 
 _TIMEVAL_BYTES = 16
+_held: list[socket.socket] = []  # copies of the sockets that gloo has been made to close
 
 
 def abort() -> None:
     """Makes each collective end, now and from now on. Any thread may call it.
 
-    An aborted NCCL collective gives wrong numbers and no error.
+    An aborted NCCL collective gives wrong numbers and no error. Under gloo, other ranks notice
+    nothing until `hang_up`.
     """
     _shut_gloo_down()
     if torch.cuda.is_initialized() and dist.is_initialized():
         optional.abort_groups()
+
+
+def hang_up() -> None:
+    """Closes the connections that an abort has left open."""
+    while _held:
+        _held.pop().close()
 
 
 def destroy() -> None:
@@ -32,21 +40,23 @@ def destroy() -> None:
 
 
 def _shut_gloo_down() -> None:
-    """gloo has no abort, but its operations fail once their sockets are shut down.
+    """gloo has no abort, but its operations fail once it reads the end of their sockets.
 
     They are the sockets that an epoll loop watches and that also have the kernel's timeouts, which
-    no other event loop sets, since they mean nothing to one.
+    no other event loop sets, since they mean nothing to one. A send that meets a closed connection
+    is never failed, and waits for its timeout. So only reading is shut down, and a copy of each
+    socket keeps the connection open for the ranks that have not aborted yet.
     """
     for fd in _polled():
         with suppress(OSError), open(os.dup(fd), "rb", buffering=0) as copy:
             # Naming the type spares Python a change of the blocking mode, which copies share.
-            end = socket.socket(
-                type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy.fileno()
-            )
+            kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+            end = socket.socket(type=kind, fileno=copy.fileno())
             try:
                 options = (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO)
                 if all(any(end.getsockopt(socket.SOL_SOCKET, o, _TIMEVAL_BYTES)) for o in options):
-                    end.shutdown(socket.SHUT_RDWR)
+                    _held.append(socket.socket(type=kind, fileno=os.dup(copy.fileno())))
+                    end.shutdown(socket.SHUT_RD)
             finally:
                 end.detach()
 

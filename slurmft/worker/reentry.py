@@ -26,6 +26,7 @@ from slurmft.worker.runtime import runtime_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+HALT_SECONDS = 0.25  # After a death, the order to leave comes sooner than this.
 
 
 def in_place(train: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -75,7 +76,9 @@ def _is_victim(agent: link.Link, error: Exception) -> bool:
     if (failure := describe(error)).communication:
         show(failure)
         agent.send(Failed(agent.generation, failure))
-        agent.abort()  # The ranks that wait for this one notice, as they would if it had exited.
+        agent.abort()
+        if not agent.leaving.wait(HALT_SECONDS):
+            groups.hang_up()  # The ranks that wait for this one notice, as if it had exited.
     return failure.communication
 
 
@@ -91,6 +94,7 @@ def _await_next_generation(agent: link.Link) -> None:
         sys.stderr.flush()
         os.kill(os.getpid(), signal.SIGKILL)
     order = agent.await_rejoin()
+    groups.hang_up()  # By now every other rank has left its step, or has been killed.
     os.environ.update(order.env)
     introspection.forget_past()
     print(f"slurmft: generation {order.generation}, pid {os.getpid()}, in place", flush=True)

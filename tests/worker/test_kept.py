@@ -1,5 +1,9 @@
 """What a survivor keeps is put back as a new process would have it, or else is refused."""
 
+import select
+import socket
+import struct
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -56,3 +60,20 @@ def test_a_mesh_whose_groups_were_not_made_again_is_refused(kept):
         kept.enter(state)
     dist.new_group([0])
     kept.enter(state)
+
+
+def test_an_abort_ends_reading_and_lets_the_other_rank_send_until_the_hang_up():
+    """gloo never fails a send that meets a closed connection. This socket is set up as its are."""
+    with socket.create_server(("127.0.0.1", 0)) as server, select.epoll() as loop:
+        other = socket.create_connection(server.getsockname(), 60)
+        with other, server.accept()[0] as ours:
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 60, 0))
+            loop.register(ours)
+            groups.abort()
+            assert ours.recv(1) == b"" and ours.send(b"x") == 1
+            ours.close()
+            assert [other.send(b"x") for _ in range(3)] == [1] * 3 and other.recv(1) == b"x"
+            groups.hang_up()
+            with pytest.raises(ConnectionResetError):
+                other.recv(1)
