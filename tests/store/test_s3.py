@@ -1,5 +1,6 @@
 """S3 through a proxy that breaks things, in front of a real MinIO."""
 
+import gc
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -329,3 +331,14 @@ def test_the_proxy_variables_are_followed(scheme, minio, s3_uri, tmp_path, monke
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
         assert same(read(open_store(s3_uri), "shard"), DATA) and gateway.seen == []
+
+
+def test_on_request_a_store_keeps_one_connection_whatever_it_has_done(s3_uri, caplog):
+    writer, store = open_store(s3_uri, "none"), open_store(s3_uri, "none")
+    write(writer, "shard", DATA)
+    store.keep_one_connection()
+    gc.collect()  # Earlier tests' stores must not close theirs meanwhile.
+    before = psutil.Process().num_fds()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: same(read(store, "shard"), DATA), range(8)))
+    assert psutil.Process().num_fds() <= before + 1 and not caplog.records

@@ -47,6 +47,9 @@ class Store(ABC):
     def create(self) -> None:  # noqa: B027
         """Makes the store's own folder, if it is of a kind that has one."""
 
+    def keep_one_connection(self) -> None:  # noqa: B027
+        """Asks that others be closed after their request, for a process that seldom needs two."""
+
     @abstractmethod
     def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
         """Writes a small object, atomically and durably.

@@ -143,6 +143,9 @@ class S3Store(RemoteStore):
         self._negotiating = threading.Lock()
         self._bucket = Bucket(self._bucket_name, self._window)
 
+    def keep_one_connection(self) -> None:
+        self._bucket.keep_one_connection()
+
     def put(self, key: str, data: bytes, exclusive: bool = False) -> bool:
         try:
             self._bucket.call(

@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _STALL_SECONDS = 30.0
 _REDIRECT_SECONDS = 60.0
 _URL_LIFETIME_SECONDS = 900
+_POOL_CONNECTIONS = 32
 _BROKEN_EXCHANGE = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -48,11 +50,11 @@ if not logging.getLogger("botocore").level:
 
 class Clients(NamedTuple):
     boto: Any
-    curl: _transfer.Client
+    curl: Callable[[], _transfer.Client]
     max_attempts: int
 
 
-def _make_clients(region: str | None) -> Clients:
+def _make_clients(region: str | None, pooled: bool) -> Clients:
     session = botocore.session.Session()
     ca_bundle = (
         session.get_config_variable("ca_bundle")
@@ -64,7 +66,7 @@ def _make_clients(region: str | None) -> Clients:
         connect_timeout=_STALL_SECONDS,
         read_timeout=_STALL_SECONDS,
         retries={"total_max_attempts": 1},
-        max_pool_connections=32,
+        max_pool_connections=_POOL_CONNECTIONS if pooled else 1,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
@@ -75,8 +77,14 @@ def _make_clients(region: str | None) -> Clients:
     )
     endpoint = boto.meta.endpoint_url
     proxy = get_environ_proxies(endpoint).get(urlsplit(endpoint).scheme, "")
-    curl = _transfer.Client(ca_bundle, proxy, _STALL_SECONDS)
-    return Clients(boto, curl, session.get_config_variable("max_attempts") or MAX_ATTEMPTS)
+    # A client keeps three descriptors for each transfer that it has had in flight at once.
+    curl = partial(_transfer.Client, ca_bundle, proxy, _STALL_SECONDS)
+    shared, attempts = curl(), session.get_config_variable("max_attempts") or MAX_ATTEMPTS
+    return Clients(boto, (lambda: shared) if pooled else curl, attempts)
+
+
+def _is_news(line: logging.LogRecord) -> bool:
+    return not str(line.msg).startswith("Connection pool is full")
 
 
 class _Redirected(Exception):
@@ -105,6 +113,12 @@ class Bucket:
         self._clients: Clients | None = None
         self._region: str | None = None
         self._located = False
+        self._pooled = True
+
+    def keep_one_connection(self) -> None:
+        logging.getLogger("urllib3.connectionpool").addFilter(_is_news)
+        self._pooled = False
+        self._renew()
 
     def call(
         self,
@@ -183,7 +197,7 @@ class Bucket:
         with self._lock:
             if not self._clients:
                 try:
-                    self._clients = _make_clients(self._region)
+                    self._clients = _make_clients(self._region, self._pooled)
                 except (exceptions.BotoCoreError, RuntimeError, ValueError) as error:
                     raise StoreError(f"cannot use s3://{self.name}: {error}") from None
                 events = self._clients.boto.meta.events

@@ -110,7 +110,7 @@ class _Job:
     ) -> int:
         transfer, upload = self.transfer, self.transfer.crc is not None
         self.url = bucket.presign(action, transfer.operation, transfer.parameters, cancel)
-        curl, ask_first = bucket.clients().curl, upload and self.retry.failures > 0
+        curl, ask_first = bucket.clients().curl(), upload and self.retry.failures > 0
         return batch.start(curl, self.url, transfer.headers, upload, transfer.data, ask_first)
 
     def failure(self, response: _transfer.Response, bucket: Bucket, action: str) -> Failure | None:

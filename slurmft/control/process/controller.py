@@ -102,6 +102,7 @@ class Controller:
         self._settings = run.info().settings or Settings(values={})
         self._identity = run.info().identity | {"settings": self._settings.for_checkpoints()}
         self._repository = Repository(run.checkpoint_uri(config.checkpoint.uri), token=launch.claim)
+        self._repository.store.keep_one_connection()
         # The wall clock may jump, so it is read once and a steady one counts from there.
         self._clock_offset = time.time() - time.monotonic()
         rows = []
