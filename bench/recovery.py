@@ -137,7 +137,7 @@ class Observer:
 
 
 def measure(job: Job, counts: dict[str, int], losses: dict[int, float]) -> list[Recovery]:
-    observer, found = Observer(job, losses), []
+    observer, found, kind = Observer(job, losses), [], "start"
     try:
         while job.launcher == "slurmft":  # As in a long run, no fault comes in the first moments.
             observer.settle()
@@ -215,20 +215,25 @@ def report(workload: str, results: dict[tuple[str, str], list[Recovery]]) -> dic
     return ours
 
 
-def plan_of(options: argparse.Namespace) -> list[tuple[str, Counter, int]]:
+def plan_of(options: argparse.Namespace, workload: str) -> list[tuple[str, Counter, int]]:
     """Each job's launcher, its faults, and its spares."""
-    staying = Counter({"worker kill": options.kills, "hang": options.hangs})
-    moving = Counter({"host loss": options.losses})
-    plan = [("slurmft", staying + moving, options.losses)]
+    kills, losses = Counter({"worker kill": options.kills}), Counter({"host loss": options.losses})
+    hangs = Counter({"hang": options.hangs})
+    plan = [("slurmft", kills + hangs + losses, options.losses)]
+    if options.brief:
+        losses = Counter({"host loss": 1})
     for peer in options.peers:
+        # The wrapper uses up a spare for each fault. It has no hangs, since it would end one by a
+        # timeout that also applies to a rank that waits for a compiler.
         if peer == "inprocess":
-            # Each fault uses up a spare. It has no hangs, since it would end one by a timeout that
-            # also applies to a rank that waits for a compiler.
-            kills = Counter({"worker kill": options.kills})
-            plan += [(peer, kills, options.kills), (peer, moving, options.losses)]
+            plan += [(peer, kills, options.kills)]
+        # A launcher restarts soonest with one agent for all ranks. It has more only to lose some.
+        elif options.brief:
+            few = Counter({"worker kill": min(options.kills, 2), "hang": int(workload == "toy")})
+            plan += [(peer, few, 0)]
         else:
-            # A peer restarts soonest with one agent for all ranks. It has more only to lose some.
-            plan += [(peer, staying, 0), (peer, moving, options.losses)]
+            plan += [(peer, kills + hangs, 0)]
+        plan += [(peer, losses, losses.total())]
     return plan
 
 
@@ -242,6 +247,11 @@ def main() -> None:
     parser.add_argument("--kills", type=positive, default=3, help="worker kills")
     parser.add_argument("--hangs", type=positive, default=2, help="hangs")
     parser.add_argument("--losses", type=positive, default=2, help="host losses")
+    parser.add_argument(
+        "--brief",
+        action="store_true",
+        help="peers lose one host; those that restart have two kills, and one hang on the toy",
+    )
     parser.add_argument("--hang-seconds", type=positive, default=3, help="everyone's timeout")
     parser.add_argument("--dir", default=tempfile.gettempdir(), help="where checkpoints go")
     options = parser.parse_args()
@@ -255,7 +265,7 @@ def main() -> None:
     with workspace(options) as folder:
         for workload in options.workloads:
             results, losses = defaultdict(list), {}
-            for index, (launcher, counts, spares) in enumerate(plan_of(options)):
+            for index, (launcher, counts, spares) in enumerate(plan_of(options, workload)):
                 where = Path(folder, f"{workload}-{index}").resolve()
                 settings = (spares, options.hang_seconds, *options.set)
                 with Job(launcher, where, *settings, workload=workload) as job:

@@ -67,6 +67,9 @@ class Job:
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "",  # or else a peer would compile at every restart
+            # torch looks up the name of each store's address: as it connects, and whenever a wait
+            # times out, as NVIDIA's polling does all the time. A lost answer would cost 5 s.
+            "RES_OPTIONS": "attempts:0",
         }
         if self.launcher == "slurmft":
             command, count = ["-m", "slurmft", "run", str(config), "--"], 1
