@@ -6,7 +6,12 @@ import sys
 
 import pytest
 
+from bench.gpu import FRAMEWORKS, parts
 from tests.support import REPO
+
+# On CPUs each of these only repeats another part, with other numbers. The drills on the pipelined
+# trainer are also in test_in_place.py.
+REPEATS = {"drills-pp", "checkpoint-6gb", "llama-eager"}
 
 
 def gpu_sh(*arguments, **env):
@@ -16,11 +21,12 @@ def gpu_sh(*arguments, **env):
 
 @pytest.mark.timeout(2400)
 def test_every_part_passes(tmp_path):
-    status = gpu_sh("--out", tmp_path)
+    names = [name for name in parts(rehearse=True) if name not in {*FRAMEWORKS, *REPEATS}]
+    status = gpu_sh(*names, "--out", tmp_path)
     report = (tmp_path / "report.md").read_text()
     assert status == 0, report
-    assert report.startswith("# Rehearsal on CPUs") and report.count("| passed") == 13
-    assert report.count("ok     both end as") == 5
+    assert report.startswith("# Rehearsal on CPUs") and report.count("| passed") == 10
+    assert report.count("ok     both end as") == 4
 
 
 def test_it_goes_on_after_a_part_fails(tmp_path):

@@ -44,16 +44,6 @@ def test_each_kind_of_hang_names_its_rank_on_either_stage(new_run, unbroken_demo
     assert (run.history(), run.digest()) == (unbroken_demo.history(), unbroken_demo.digest())
 
 
-def test_a_slow_host_is_replaced_with_no_step_lost(new_run, unbroken_demo):
-    run = new_run(*DROPOUT, "faults=slow:rank=1,step=3,factor=3").start().finish()
-    status = run.status()
-    (incident,) = status["incidents"]
-    assert (incident["kind"], incident["ranks"], incident["hosts"]) == ("straggler", [1], ["host1"])
-    assert incident["resumed_step"] == incident["step"]
-    assert [host["id"] for host in status["hosts"] if host["state"] == "cordoned"] == ["host1"]
-    assert (run.history(), run.digest()) == (unbroken_demo.history(), unbroken_demo.digest())
-
-
 def test_a_failed_check_a_drill_and_an_operator_each_move_the_run_on(
     new_run, unbroken_loop, tmp_path
 ):

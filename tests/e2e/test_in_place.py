@@ -9,6 +9,7 @@ import re
 from itertools import cycle, groupby, islice
 from operator import itemgetter
 
+from bench import drills as matrix
 from tests.e2e.harness import SCRIPTS
 from tests.runs import TWO_RANKS
 
@@ -101,3 +102,16 @@ def test_a_replicated_trainer_goes_through_every_fire_drill_in_place(new_run):
     skips = f"data.skip_batches={json.dumps(status['skipped_batches'])}"
     unbroken = new_run(*keys, "cluster.ranks_per_host=4", skips).start().finish()
     assert (run.history(), run.digest()) == (unbroken.history(), unbroken.digest())
+
+
+def test_each_fire_drill_in_a_phase_of_its_own_is_named_and_changes_nothing():
+    """One of the six runs that between them put every drill in every phase."""
+    passed, status = matrix.rotate(1, {})
+    assert passed
+    _, lost, _, slow, *_, flip, _ = status["incidents"]
+    assert (lost["hosts"], lost["restored_from"]) == (["host2"], ["memory", "peer"])
+    assert lost["step"] - lost["resumed_step"] <= 2
+    assert (slow["hosts"], slow["resumed_step"]) == (["host0"], slow["step"])
+    assert flip["hosts"] == ["host3"] and "one bit of rank 3's" in flip["evidence"]
+    assert 60 <= flip["resumed_step"] <= 69
+    assert [host["state"] for host in status["hosts"]] == ["cordoned"] * 4 + ["active"] * 4

@@ -94,14 +94,6 @@ def test_a_wrong_host_that_leaves_before_its_turn_leaves_no_work_behind(
     assert_same_training(run, unbroken_loop)
 
 
-def test_a_flipped_bit_in_a_shard_with_no_replica_is_traced_to_its_host(new_run, unbroken_demo):
-    run = new_run(*DROPOUT, "faults=flip:rank=3,step=24").start().finish()
-    (incident,) = run.status()["incidents"]
-    assert (incident["kind"], incident["hosts"]) == ("sdc", ["host3"])
-    assert "one bit of rank 3's" in incident["evidence"] and 10 <= incident["resumed_step"] <= 22
-    assert_same_training(run, unbroken_demo)
-
-
 def test_a_flipped_bit_in_one_replica_is_traced_to_its_host(new_run, tmp_path):
     common = (*TWO_RANKS, "parallel.dp=3", "numerics.compare_every_steps=6")
     script = [SCRIPTS / "loop.py", tmp_path]

@@ -61,18 +61,6 @@ def test_three_workers_killed_from_outside_change_nothing(new_run, unbroken):
         assert incident["step"] + 1 - incident["resumed_step"] <= 2
 
 
-def test_a_lost_host_resumes_on_the_spare_from_peer_memory(new_run, unbroken):
-    run = new_run(*DROPOUT, "faults=kill-host:rank=2,step=25").start().finish()
-    assert_same_training(run, unbroken)
-    status = run.status()
-    (incident,) = status["incidents"]
-    assert (incident["kind"], incident["hosts"], incident["ranks"]) == ("host_lost", ["host2"], [2])
-    assert incident["restored_from"] == ["memory", "peer"]
-    assert 25 - incident["resumed_step"] <= 2
-    states = {host["id"]: host["state"] for host in status["hosts"]}
-    assert (states["host2"], states["host4"]) == ("cordoned", "active")
-
-
 def test_a_run_killed_whole_then_interrupted_resumes_exactly(new_run, unbroken):
     run = new_run(*DROPOUT, "cluster.spares=0").start()
     run.until(lambda s: s["checkpoints"] and s["step"] >= 13, "a checkpoint")
