@@ -6,6 +6,7 @@
 #include "copy/populate.h"
 #include "copy/tensors.h"
 #include "copy/trees.h"
+#include "copy/witness.h"
 #include "crc32c/crc32c.h"
 
 namespace slurmft {
@@ -48,12 +49,24 @@ PYBIND11_MODULE(_copy, module) {
   module.def("checksums", checksums, "data"_a, "chunk_bytes"_a);
   module.def("populate", populate_buffer, "buffer"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "kind"_a);
+  module.def("small_bytes", small_bytes, "tensor"_a, "kind"_a, "most_bytes"_a);
   module.def("maybe_not_finite", maybe_not_finite, "tensors"_a, "kind"_a);
   module.def("lane_sums", lane_sums, "tensors"_a, "kind"_a, "most_lanes"_a);
   module.def("descendants", descendants, "root"_a, "attribute"_a, "once"_a = false);
   module.def("entries", entries, "owners"_a, "attribute"_a);
   module.def("unwrap", unwrap, "items"_a, "kind"_a, "attribute"_a, "keep_others"_a = true);
 
+  py::class_<Witness>(module, "Witness")
+      .def(py::init<>())
+      .def("start", &Witness::start, "roots"_a)
+      .def("attributes", &Witness::attributes, "owners"_a, "name"_a)
+      .def("lookups", &Witness::lookups, "dicts"_a, "names"_a)
+      .def("items", &Witness::items, "containers"_a, "loose"_a = py::tuple())
+      .def("tensors", &Witness::tensors, "tensors"_a, "kind"_a)
+      .def("prefetch_native", &Witness::prefetch_native, "tensor"_a, "address"_a)
+      .def("numbers", &Witness::numbers, "objects"_a)
+      .def("close", &Witness::close)
+      .def("holds", &Witness::holds, "stage"_a, "roots"_a, "found"_a);
   py::class_<PyPlan>(module, "Plan")
       .def(py::init<const PyPlan::Rows&, uint64_t, uint64_t, int>(), "segments"_a, "size"_a,
            "chunk_bytes"_a, "device"_a = -1);

@@ -10,10 +10,19 @@ namespace {
 
 // With less to copy than this, waking a thread costs more than it saves.
 constexpr uint64_t kBytesPerThread = 1 << 20;
+constexpr ptrdiff_t kPiecesAhead = 8;
 
 uint32_t save_chunk(const Plan& plan, size_t chunk, char* region) {
   uint32_t crc = 0;
   for (const Piece* piece = plan.begin(chunk); piece != plan.end(chunk); ++piece) {
+    // The processor finds out too late that a tiny tensor is about to be read.
+    if (plan.end(chunk) - piece > kPiecesAhead) {
+      const Piece& later = piece[kPiecesAhead];
+      for (uint64_t at = 0; later.address && at < std::min<uint64_t>(later.size, 1024); at += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(later.address) + at);
+      }
+      __builtin_prefetch(region + later.offset, 1);
+    }
     char* target = region + piece->offset;
     if (piece->address) {
       crc = crc32c_copy(target, reinterpret_cast<const char*>(piece->address), piece->size, crc);

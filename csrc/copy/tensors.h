@@ -6,6 +6,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <numeric>
@@ -35,11 +36,14 @@ struct DlExchange {
   int (*view)(void* object, DlTensor* out);  // may be null
 };
 
+constexpr int32_t kCpu = 1;
+
 // Describes the instances of one class. A description lasts until its tensor is next changed.
 class Viewer {
  public:
   explicit Viewer(const py::type& kind) : kind_(reinterpret_cast<PyTypeObject*>(kind.ptr())) {
-    const py::capsule capsule = kind.attr("__dlpack_c_exchange_api__");
+    static const py::handle name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    const py::capsule capsule = kind.attr(name);
     exchange_ = capsule.get_pointer<DlExchange>();
     while (exchange_ && exchange_->major != 1) exchange_ = exchange_->older;
   }
@@ -59,6 +63,18 @@ class Viewer {
   const DlExchange* exchange_;
 };
 
+// Calls `visit` with the numbers that say where a tensor's elements are, and of what type.
+template <class Visit>
+void each_word(const DlTensor& tensor, const Visit& visit) {
+  visit(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
+  visit(int64_t{tensor.device_type} << 32 | static_cast<uint32_t>(tensor.device_id));
+  visit(int64_t{tensor.ndim} << 32 | int64_t{tensor.lanes} << 16 | tensor.bits << 8 | tensor.code);
+  for (int32_t dim = 0; dim < tensor.ndim; ++dim) {
+    visit(tensor.shape[dim]);
+    visit(tensor.strides[dim]);
+  }
+}
+
 inline py::object fingerprint(const py::list& tensors, const py::type& kind) {
   const Viewer viewer(kind);
   std::vector<int64_t> words;
@@ -66,16 +82,35 @@ inline py::object fingerprint(const py::list& tensors, const py::type& kind) {
   for (const py::handle item : tensors) {
     DlTensor tensor{};
     if (!viewer.view(item, tensor)) return py::none();
-    words.push_back(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
-    words.push_back(int64_t{tensor.device_type} << 32 | static_cast<uint32_t>(tensor.device_id));
-    words.push_back(int64_t{tensor.ndim} << 32 | int64_t{tensor.lanes} << 16 | tensor.bits << 8 |
-                    tensor.code);
-    for (int32_t dim = 0; dim < tensor.ndim; ++dim) {
-      words.push_back(tensor.shape[dim]);
-      words.push_back(tensor.strides[dim]);
-    }
+    each_word(tensor, [&](int64_t word) { words.push_back(word); });
   }
   return py::bytes(reinterpret_cast<const char*>(words.data()), sizeof(int64_t) * words.size());
+}
+
+// The size of a tensor on the CPU whose bytes are its elements in row-major order, or else 0.
+inline size_t dense_bytes(const DlTensor& tensor) {
+  if (tensor.device_type != kCpu || !tensor.data) return 0;
+  int64_t count = 1;
+  for (int32_t dim = tensor.ndim; dim-- > 0; count *= tensor.shape[dim]) {
+    if (tensor.shape[dim] != 1 && tensor.strides[dim] != count) return 0;
+  }
+  return count * tensor.bits * tensor.lanes / 8;
+}
+
+inline py::object small_bytes(py::handle item, const py::type& kind, size_t most_bytes) {
+  DlTensor tensor{};
+  const size_t size = Viewer(kind).view(item, tensor) ? dense_bytes(tensor) : 0;
+  if (!size || size > most_bytes || tensor.bits % 8) return py::none();
+  return py::bytes(static_cast<const char*>(tensor.data) + tensor.byte_offset, size);
+}
+
+// The hardware's own prefetcher stops at the end of each page, and of each tensor.
+constexpr size_t kRowBytes = 256, kPrefetchBytes = 2048;
+
+__attribute__((always_inline)) inline void prefetch(const void* data, size_t size) {
+  for (size_t at = 0; at < std::min(size, kPrefetchBytes); at += 64) {
+    __builtin_prefetch(static_cast<const char*>(data) + at);
+  }
 }
 
 // The bits of the exponents in a word of floats, or 0 for any other dtype.
@@ -91,14 +126,23 @@ inline uint64_t exponent_bits(const DlTensor& tensor) {
 
 // Adding one to an exponent carries into the sign only if it is all ones, as in a NaN or infinity.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-__attribute__((target_clones("avx2", "default")))
+__attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 static bool all_finite(const char* data, size_t size, uint64_t exponents) {
   const uint64_t ones = exponents & ~(exponents << 1);
-  uint64_t carries = 0, last = 0;
-  for (size_t at = 0; at < size / 8; ++at) {
-    uint64_t word;
-    std::memcpy(&word, data + 8 * at, 8);
+  uint64_t row[kRowBytes / 8] = {}, carries = 0, last = 0, word;
+  size_t at = 0;
+  for (; at + kRowBytes <= size; at += kRowBytes) {
+    prefetch(data + at + kPrefetchBytes, kRowBytes);
+#pragma GCC unroll 32
+    for (size_t lane = 0; lane < kRowBytes / 8; ++lane) {
+      std::memcpy(&word, data + at + 8 * lane, 8);
+      row[lane] |= (word & exponents) + ones;
+    }
+  }
+  for (const uint64_t lane : row) carries |= lane;
+  for (; at + 8 <= size; at += 8) {
+    std::memcpy(&word, data + at, 8);
     carries |= (word & exponents) + ones;
   }
   std::memcpy(&last, data + size - size % 8, size % 8);
@@ -106,68 +150,92 @@ static bool all_finite(const char* data, size_t size, uint64_t exponents) {
   return !(carries & (exponents + ones));
 }
 
+// Memory to be read later in the same call. The tensor's owner keeps it alive.
+struct Span {
+  const char* data;
+  size_t size;
+};
+
 inline py::list maybe_not_finite(const py::list& tensors, const py::type& kind) {
-  constexpr int32_t kCpu = 1;
   const Viewer viewer(kind);
-  const auto is_finite = [&](py::handle item) {
-    DlTensor tensor{};
-    if (!viewer.view(item, tensor) || tensor.device_type != kCpu || !tensor.data) return false;
-    int64_t count = 1;
-    for (int32_t dim = tensor.ndim; dim-- > 0; count *= tensor.shape[dim]) {
-      if (tensor.shape[dim] != 1 && tensor.strides[dim] != count) return false;
-    }
-    const uint64_t exponents = exponent_bits(tensor);
-    const size_t size = count * tensor.bits / 8;
-    std::optional<WithoutGil> released;
-    if (size >= (4 << 20)) released.emplace();
-    return exponents &&
-           all_finite(static_cast<char*>(tensor.data) + tensor.byte_offset, size, exponents);
-  };
-  py::list rest;
+  std::vector<std::pair<Span, uint64_t>> spans;
+  spans.reserve(tensors.size());
   for (const py::handle item : tensors) {
-    if (!is_finite(item)) rest.append(item);
+    DlTensor tensor{};
+    const size_t size = viewer.view(item, tensor) ? dense_bytes(tensor) : 0;
+    const Span span{static_cast<const char*>(tensor.data) + tensor.byte_offset, size};
+    spans.emplace_back(span, size ? exponent_bits(tensor) : 0);
+  }
+  py::list rest;
+  for (size_t at = 0; at < spans.size(); ++at) {
+    if (at + 1 < spans.size()) prefetch(spans[at + 1].first.data, spans[at + 1].first.size);
+    const auto [span, exponents] = spans[at];
+    std::optional<WithoutGil> released;
+    if (span.size >= (4 << 20)) released.emplace();
+    const bool is_finite = exponents && all_finite(span.data, span.size, exponents);
+    released.reset();
+    if (!is_finite) rest.append(tensors[at]);
   }
   return rest;
 }
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-__attribute__((target_clones("avx2", "default")))
+__attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 static void add_rows(const uint32_t* words, size_t count, uint32_t* __restrict sums, size_t lanes) {
+  constexpr size_t kUsual = kRowBytes / 4;  // With a known width, the sums stay in registers.
+  if (lanes == kUsual) {
+    uint32_t own[kUsual] = {};
+    for (const uint32_t* row = words; row < words + count; row += kUsual) {
+      prefetch(row + kPrefetchBytes / 4, kRowBytes);
+#pragma GCC unroll 64
+      for (size_t lane = 0; lane < kUsual; ++lane) own[lane] += row[lane];
+    }
+    std::memcpy(sums, own, sizeof own);
+    return;
+  }
   for (const uint32_t* row = words; row < words + count; row += lanes) {
     for (size_t lane = 0; lane < lanes; ++lane) sums[lane] += row[lane];
   }
 }
 
 inline py::object lane_sums(const py::list& tensors, const py::type& kind, size_t most_lanes) {
-  constexpr int32_t kCpu = 1;
   if (!most_lanes) throw py::value_error("most_lanes must be positive");
   const Viewer viewer(kind);
-  std::vector<uint32_t> sums;
+  const auto is_whole = [](const Span& span) {
+    return span.size % 4 == 0 && reinterpret_cast<uintptr_t>(span.data) % 4 == 0;
+  };
+  std::vector<std::pair<Span, size_t>> spans;
+  spans.reserve(tensors.size());
+  size_t total = 0;
   for (const py::handle item : tensors) {
     DlTensor tensor{};
     if (!viewer.view(item, tensor) || tensor.device_type != kCpu || !tensor.data) return py::none();
-    int64_t count = 1, span = 1;
+    int64_t count = 1, reach = 1;
     for (int32_t dim = 0; dim < tensor.ndim; ++dim) {
       count *= tensor.shape[dim];
-      span += (tensor.shape[dim] - 1) * tensor.strides[dim];
+      reach += (tensor.shape[dim] - 1) * tensor.strides[dim];
     }
-    const auto* data = static_cast<const uint8_t*>(tensor.data) + tensor.byte_offset;
-    const size_t size = count * tensor.bits * tensor.lanes / 8;
-    if (span != count || !size) return py::none();
-    const bool is_whole = size % 4 == 0 && reinterpret_cast<uintptr_t>(data) % 4 == 0;
-    const size_t words = is_whole ? size / 4 : size, lanes = std::gcd(words, most_lanes);
-    sums.resize(sums.size() + lanes);
-    uint32_t* const own = sums.data() + sums.size() - lanes;
+    const Span span{static_cast<const char*>(tensor.data) + tensor.byte_offset,
+                    size_t(count * tensor.bits * tensor.lanes / 8)};
+    if (reach != count || !span.size) return py::none();
+    spans.emplace_back(span, std::gcd(is_whole(span) ? span.size / 4 : span.size, most_lanes));
+    total += spans.back().second;
+  }
+  py::bytearray sums(nullptr, 4 * total);
+  auto* own = static_cast<uint32_t*>(std::memset(PyByteArray_AS_STRING(sums.ptr()), 0, 4 * total));
+  for (size_t at = 0; at < spans.size(); own += spans[at++].second) {
+    if (at + 1 < spans.size()) prefetch(spans[at + 1].first.data, spans[at + 1].first.size);
+    const auto [span, lanes] = spans[at];
     std::optional<WithoutGil> released;
-    if (size >= (4 << 20)) released.emplace();
-    if (is_whole) {
-      add_rows(reinterpret_cast<const uint32_t*>(data), words, own, lanes);
+    if (span.size >= (4 << 20)) released.emplace();
+    if (is_whole(span)) {
+      add_rows(reinterpret_cast<const uint32_t*>(span.data), span.size / 4, own, lanes);
     } else {
-      for (size_t at = 0; at < words; ++at) own[at % lanes] += data[at];
+      for (size_t byte = 0; byte < span.size; ++byte) own[byte % lanes] += uint8_t(span.data[byte]);
     }
   }
-  return py::bytearray(reinterpret_cast<const char*>(sums.data()), 4 * sums.size());
+  return sums;
 }
 
 }  // namespace slurmft

@@ -4,7 +4,7 @@ It takes addresses and sizes, knows nothing of torch, and releases the GIL for a
 Buffers must be contiguous. Bad arguments raise ValueError, and CUDA failures RuntimeError.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from typing_extensions import Buffer
@@ -28,6 +28,12 @@ def fingerprint(tensors: list[Any], kind: type) -> bytes | None:
 
     `kind` is a base class of them all that has DLPack's C exchange API. None if that cannot
     describe one of them.
+    """
+
+def small_bytes(tensor: Any, kind: type, most_bytes: int) -> bytes | None:
+    """A copy of its memory. None unless it is contiguous, on the CPU, not empty and small enough.
+
+    `kind` and the storage are as for `maybe_not_finite`.
     """
 
 def maybe_not_finite(tensors: list[Any], kind: type) -> list[Any]:
@@ -61,6 +67,40 @@ def descendants(
 
 def unwrap(items: list[Any], kind: Any, attribute: str, keep_others: bool = True) -> list[Any]:
     """The `attribute` of each item whose class is just `kind`. Others stay, or else become None."""
+
+class Witness:
+    """Facts about the objects that can be reached from some roots, to be checked in one pass.
+
+    Each fact must be about a root, or about an object that an earlier fact has found. If not, or
+    if it cannot be recorded, that is a KeyError. Every object's address and class are facts too.
+    An object is kept alive only if nothing else is recorded of it, so record all that matters of
+    one, or nothing.
+    """
+
+    def start(self, roots: list[Any]) -> None:
+        """Begins a stage. Other code may run between the checks of two stages."""
+
+    def attributes(self, owners: list[Any], name: str) -> None: ...
+    def lookups(self, dicts: list[Any], names: tuple[str, ...]) -> None:
+        """What each dict has under these names, or that it has nothing."""
+
+    def items(self, containers: list[Any], loose: Collection[Any] = ()) -> None:
+        """The names and values, in order. Under a `loose` name or index, only the value's class."""
+
+    def tensors(self, tensors: list[Any], kind: type) -> None:
+        """What `fingerprint` tells of them."""
+
+    def prefetch_native(self, tensor: Any, address: int) -> None:
+        """Has a tensor's native object prefetched for the last fact. It changes no result."""
+
+    def numbers(self, objects: list[Any]) -> list[int]:
+        """Where `holds` will put these objects."""
+
+    def close(self) -> None:
+        """Ends the recording."""
+
+    def holds(self, stage: int, roots: list[Any], found: list[Any]) -> bool:
+        """Checks a stage, and adds its objects to `found`, which has those of earlier stages."""
 
 class Plan:
     """One region of a slot, cut into equal chunks whatever the tensors' edges. Build it once.

@@ -53,20 +53,37 @@ class Capture(Walk):
     """Owns one save's list of tensors and its encoded plain values.
 
     A `survey` leaves out what only an object's own `state_dict` can tell, as that may have effects.
+    `trees` has the states of objects that have been asked already. With no state it stays empty.
     """
 
-    def __init__(self, state: Mapping[Any, Any], survey: bool = False) -> None:
+    def __init__(
+        self,
+        state: Mapping[Any, Any] | None,
+        survey: bool = False,
+        trees: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.values: Values = []
         self.opaque: list[str] = []  # Tensor subclasses that can be filled, but not made.
+        self.trees = {} if trees is None else trees
+        self.groups: list[tuple[list[str], dict[str, Any]]] = []  # Each with its keys.
+        self.fields: list[tuple[str, Any, Any]] = []  # Optimizers' state that is not a tensor.
+        if state is None:
+            return
         self.walk(state)
         names = self.names()
-        for key, owner in () if survey else self.objects.items():
-            self.tree(key, {key: objects.state_dict(owner)}, key)
+        if not survey:
+            self.ask_objects(self.trees)
         for key, optimizer in self.optimizers:
             self._optimizer(key, optimizer, names)
         for key, owner in () if survey else self.outer_optimizers():
             self._loose_parameters(key, owner, names)
+
+    def ask_objects(self, trees: dict[str, Any]) -> None:
+        for key, owner in self.objects.items():
+            if key not in trees:
+                trees[key] = objects.state_dict(owner)
+            self.tree(key, trees, key)
 
     def value(self, key: str, container: Any, name: Any) -> None:
         self._save(key, container[name])
@@ -134,7 +151,8 @@ class Capture(Walk):
         named = parameter_names((group["params"] for group in groups), names)
         for number, (group, members) in enumerate(zip(groups, named, strict=True)):
             encoded = values.encode(hyperparameters(group), f"{key}/param_groups")
-            self.values.append((group_keys(key, number, members), encoded))
+            self.groups.append((group_keys(key, number, members), group))
+            self.values.append((self.groups[-1][0], encoded))
             for name, item in group.items():
                 if isinstance(item, Tensor):  # A scheduler changes it without a fence.
                     self.add([f"{key}/param_groups/[{number}]/{segment(name)}"], [item], EAGER)
@@ -149,11 +167,13 @@ class Capture(Walk):
         if all_tensors(items):
             self.add(keys, items, LAZY)
             return
-        for field_key, item in zip(keys, items, strict=True):
+        places = ((state, name) for state in states for name in state)
+        for field_key, item, (state, name) in zip(keys, items, places, strict=True):
             if isinstance(item, Tensor):
                 self.add([field_key], [item], LAZY)
             else:
-                self.tree(field_key, {field_key: item}, field_key)
+                self.fields.append((field_key, state, name))
+                self.tree(field_key, state, name)
 
     def _loose_parameters(self, key: str, optimizer: Optimizer, names: dict[int, str]) -> None:
         """Saves the parameters that nothing else in the state has, such as master weights."""

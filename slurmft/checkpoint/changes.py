@@ -150,12 +150,8 @@ class History:
 
     def notes(self, capture: Capture, layout: object) -> Values:
         """They are worked out again only if the layout is another, or some structure in it is."""
-        optimizers = self.optimizers(capture).values()
-        groups = [list(map(id, group["params"])) for o in optimizers for group in o.param_groups]
-        seen: tuple[Any, ...] = layout, list(capture.kinds.items()), capture.trainable, groups
-        settings = [list(group) for o in optimizers for group in o.param_groups]
-        schedules = list(map(objects.schedule, capture.objects.values()))
-        seen += self._still_shared(capture), settings, schedules, self._frozen()
+        seen: tuple[Any, ...] = layout, list(capture.kinds.items()), capture.trainable
+        seen += self._still_shared(capture), self.unwalked(capture)
         seen += _aliases(capture), list(map(_training, capture.descendants))
         if seen != self._seen:
             keys: dict[Note, list[str]] = {}
@@ -167,6 +163,14 @@ class History:
             ]
             self._seen = seen
         return self._notes
+
+    def unwalked(self, found: walk.Walk) -> object:
+        """What the notes depend on that a walk may not have read, since objects can hide it."""
+        if not (found.objects or found.optimizers or self.unnamed):
+            return None
+        groups = [group for o in self.optimizers(found).values() for group in o.param_groups]
+        members = [(list(map(id, group["params"])), list(group)) for group in groups]
+        return members, list(map(objects.schedule, found.objects.values())), self._frozen()
 
     def _names(self, found: walk.Walk) -> dict[int, str]:
         return {id(t): key for key, t in reversed((found.owned() | self.unnamed).items())}

@@ -7,7 +7,7 @@ has changed: if addresses alone, the plans are made again, and otherwise the lay
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -35,6 +35,10 @@ _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 def _round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
+
+
+def kinds_of(odd: Iterable[Tensor]) -> list[tuple[torch.dtype, bool]]:
+    return [(tensor.dtype, tensor.is_conj()) for tensor in odd]
 
 
 class Sources:
@@ -95,9 +99,9 @@ class Layout:
             raise InputError(f"cannot save two tensors under the key {key}: rename one")
         self._structure, self._geometry = sources.structure, sources.geometry
         self._devices = list(map(Tensor.get_device, held))
-        self._strided = [i for i, tensor in enumerate(held) if not tensors.is_dense(tensor)]
+        self.strided = [i for i, tensor in enumerate(held) if not tensors.is_dense(tensor)]
         # A fingerprint does not show conjugation, nor tell all the dtypes of one byte apart.
-        self._odd = [i for i, t in enumerate(held) if t.is_complex() or t.itemsize == 1]
+        self.odd = [i for i, t in enumerate(held) if t.is_complex() or t.itemsize == 1]
         self._odd_kinds = self._kinds(held)
         self._addresses: list[int] | None = None
         self._fingerprint: bytes | None = None  # Of the sources that the plans were made for.
@@ -153,14 +157,14 @@ class Layout:
 
     def plans(self, sources: Sources) -> tuple[list[Plan], list[Tensor]]:
         """A plan for each region, and the tensors that they read, which must outlive the copy."""
-        if self._unmoved(sources) and not self._strided:
+        if self._unmoved(sources) and not self.strided:
             return self._plans, sources.locals
         dense, addresses = sources.locals, sources.addresses
         if 0 in addresses and not self._unmoved(sources):
             sources.checked()  # Torch itself would crash in copying from a freed storage.
-        if self._strided:
+        if self.strided:
             dense, addresses = list(dense), list(addresses)
-            for i in self._strided:
+            for i in self.strided:
                 dense[i] = torch.empty_like(dense[i], memory_format=torch.contiguous_format)
                 dense[i].copy_(sources.locals[i].detach())
                 addresses[i] = dense[i].data_ptr()
@@ -171,7 +175,7 @@ class Layout:
         return self._plans, dense
 
     def _kinds(self, held: list[Tensor]) -> list[tuple[torch.dtype, bool]]:
-        return [(held[i].dtype, held[i].is_conj()) for i in self._odd]
+        return kinds_of(held[i] for i in self.odd)
 
     def _unmoved(self, sources: Sources) -> bool:
         return sources.fingerprint is not None and sources.fingerprint == self._fingerprint

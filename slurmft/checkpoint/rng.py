@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from slurmft.checkpoint.tensors import small_bytes
+
 
 @dataclass
 class PerRank:
@@ -28,7 +30,7 @@ def state_of(generator: Any) -> Any:
     if isinstance(generator, PerRank):
         return generator.value
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+        return small_bytes(state := generator.get_state()) or state.numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):

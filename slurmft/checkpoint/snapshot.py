@@ -5,7 +5,7 @@ changes, so a loop that forgets to fence gets an error instead of a torn snapsho
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ class Snapshot:
         self._lock = threading.Lock()
         self._copies: list[tuple[Copy, int]] = []
         self._storages: list[object] = []
-        self._watched: list[Tensor] = []
+        self._watched: Sequence[Tensor] = []
         self._keys: list[str] = []
         self._versions: list[int] = []
         self._changed: str | None = None
@@ -36,11 +36,11 @@ class Snapshot:
     def sealed(self) -> bool:
         return self._length > 0
 
-    def hold(self, sources: list[Tensor]) -> None:
+    def hold(self, sources: Sequence[Tensor]) -> None:
         """Keeps the sources' memory alive until it is copied, even if the tensors are rebound."""
         self._storages = list(map(Tensor.untyped_storage, sources))
 
-    def watch(self, keys: list[str], sources: list[Tensor]) -> None:
+    def watch(self, keys: list[str], sources: Sequence[Tensor]) -> None:
         self._versions = list(map(required.version, sources))
         self._keys, self._watched = keys, sources
 

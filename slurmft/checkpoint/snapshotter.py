@@ -25,11 +25,12 @@ from slurmft.checkpoint import (
     tensors,
     values,
 )
-from slurmft.checkpoint._copy import Engine, Pinned, has_cuda
+from slurmft.checkpoint._copy import Engine, Pinned
 from slurmft.checkpoint.capture import Capture
 from slurmft.checkpoint.changes import Form, History
+from slurmft.checkpoint.contents import Finder
 from slurmft.checkpoint.ids import SnapshotId
-from slurmft.checkpoint.layout import Layout, Sources
+from slurmft.checkpoint.layout import Layout
 from slurmft.checkpoint.repository import Repository
 from slurmft.checkpoint.restore import Restore
 from slurmft.checkpoint.shard import CHUNK_BYTES, Sections, chunk_count
@@ -83,12 +84,12 @@ class Snapshotter:
         gradients.watch()
         self._begun = self._rebound = self._has_run = False
         self._first: dict[str, Form] | None = None  # as it was built, if it has started over
+        self._finder = Finder()
         self.bind(state)
         self.fence_seconds = 0.0
         self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
         self._world_size = world_size
         self._engine = Engine(threads or _automatic_threads())
-        self._layout: Layout | None = None
         self._snapshots: list[Snapshot] = []  # The newest, and older ones that are not sealed.
         self._pinned: dict[Slot, Pinned] = {}
         self._pinning = threading.Lock()
@@ -101,6 +102,7 @@ class Snapshotter:
             )
         loaders.adopt(state)
         self._state = state
+        self._finder.forget_walk()
         if state and self._rank == 0 and not self.declared:
             self.declared = declared.Declared(state)
         # What a script changes between two blocks is no part of training, and is never undone.
@@ -114,7 +116,7 @@ class Snapshotter:
         """Lets go of the state. The next one is the same run's, built anew or kept in part."""
         for slot in {snapshot.slot for snapshot in self._snapshots}:
             self._settle(slot)
-        self._first, self._layout = self._history.start, None
+        self._first, self._finder = self._history.start, Finder()
         self._begun = self._has_run = False
         buckets.forget()
         self.bind({})
@@ -140,8 +142,9 @@ class Snapshotter:
         """
         self.fence()
         self._begun, self._rebound, self._has_run = True, False, True
-        sources, layout, sections = self._describe(data_state, with_gradients=with_gradients)
-        plans, dense = layout.plans(sources)
+        contents = self._finder.find(self._state, self._history, with_gradients)
+        layout = contents.layout
+        sections = self._sections(layout, contents.values, data_state)
         nbytes = shard.length(layout.data_bytes, sections)
         if (slot := acquire(nbytes)) is None:
             return None
@@ -154,11 +157,13 @@ class Snapshotter:
         )
         snapshot = Snapshot(slot, seal)
         self._snapshots = [*(old for old in self._snapshots if not old.sealed), snapshot]
-        if layout.on_gpu:
-            snapshot.hold(dense)
+        if lazy or layout.on_gpu:
+            snapshot.hold(contents.read_later)
         if lazy:
-            self._guard(snapshot, sources, layout, dense)
-        for region, plan in zip(layout.regions, plans, strict=True):
+            snapshot.watch(contents.watched_keys, contents.watched)
+            _fence_optimizers()
+            _lazy.add(self)
+        for region, plan in zip(layout.regions, contents.plans, strict=True):
             table = layout.data_bytes + 4 * (region.start // CHUNK_BYTES)
             copy = self._engine.save(
                 plan,
@@ -180,17 +185,15 @@ class Snapshotter:
 
     def nbytes(self) -> int:
         """The size of a shard of the state as it is now."""
-        _, layout, sections = self._describe(None)
-        return shard.length(layout.data_bytes, sections)
+        return self._nbytes(Capture(self._state))
 
     def expected_nbytes(self) -> int:
         """`nbytes`, plus the moments that fresh optimizers will make in their first step.
 
         Before the first save or restore it leaves objects out, so as not to call their methods.
         """
-        sources, layout, sections = self._describe(None, survey=not self._has_run)
-        total = shard.length(layout.data_bytes, sections)
-        for _, optimizer in sources.walk.optimizers:
+        total = self._nbytes(capture := Capture(self._state, survey=not self._has_run))
+        for _, optimizer in capture.optimizers:
             for group in optimizer.param_groups:
                 moments = 2 if "betas" in group else bool(group.get("momentum"))
                 for parameter in group["params"]:
@@ -214,6 +217,7 @@ class Snapshotter:
     def close(self) -> None:
         for slot in {*(snapshot.slot for snapshot in self._snapshots), *self._pinned}:
             self.forget(slot)
+        self._finder.forget_walk()
         _lazy.discard(self)
 
     def load(self, shard: memoryview) -> dict[str, Any]:
@@ -255,49 +259,28 @@ class Snapshotter:
 
     def _target(self) -> restore.Target:
         self._begun = self._has_run = True
+        self._finder.forget_walk()
         history = None if self._rebound else self._history
         return restore.Target(self._state, self._rank, self._world_size, self._engine, history)
 
-    def _describe(
-        self, data_state: dict[str, Any] | None, survey: bool = False, with_gradients: bool = False
-    ) -> tuple[Sources, Layout, Sections]:
+    def _nbytes(self, capture: Capture) -> int:
+        _, layout, encoded = self._finder.lay_out(capture, self._history)
+        return shard.length(layout.data_bytes, self._sections(layout, encoded, None))
+
+    def _sections(
+        self, layout: Layout, plain_values: bytes, data_state: dict[str, Any] | None
+    ) -> Sections:
         if self.declared and self.declared.at_start:
             data_state = (data_state or {}) | {declared.KEY: self.declared.at_start}
         if listed := corpora.in_use():
             data_state = (data_state or {}) | {corpora.KEY: listed}
-        capture = Capture(self._state, survey)
-        if with_gradients:
-            capture.add_pending_gradients()
-        sources = Sources(capture)
-        if self._layout is None or not self._layout.holds(sources):
-            layout = Layout(sources)
-            if layout.on_gpu and not has_cuda:
-                raise InputError(
-                    "the state has GPU tensors, but slurmft was built without CUDA: "
-                    "reinstall it with nvcc on the PATH"
-                )
-            self._layout = layout
         generators = rng.capture() | {"ddp": self._history.buckets.capture()}
-        sections = Sections(
-            self._layout.entries,
-            msgspec.msgpack.encode(capture.values + self._history.notes(capture, self._layout)),
+        return Sections(
+            layout.entries,
+            plain_values,
             values.encode(generators, "the RNG states"),
             msgspec.json.encode(data_state or {}),
         )
-        return sources, self._layout, sections
-
-    def _guard(
-        self, snapshot: Snapshot, sources: Sources, layout: Layout, dense: list[torch.Tensor]
-    ) -> None:
-        members, walk = layout.lazy_members, sources.walk
-        if not layout.on_gpu:
-            snapshot.hold([dense[i] for i in members])
-        keys, watched = [walk.keys[i] for i in members], [walk.tensors[i] for i in members]
-        if sources.locals is not walk.tensors:  # A DTensor and its local tensor have two versions.
-            keys, watched = keys * 2, watched + [sources.locals[i] for i in members]
-        snapshot.watch(keys, watched)
-        _fence_optimizers()
-        _lazy.add(self)
 
     def _settle(self, slot: Slot) -> None:
         """Ends earlier snapshots' use of a slot, so that none of them writes to it later."""
@@ -308,7 +291,7 @@ class Snapshotter:
             self._snapshots.remove(snapshot)
 
     def _pin(self, slot: Slot) -> None:
-        if (layout := self._layout) and layout.on_gpu and slot not in self._pinned:
+        if (layout := self._finder.layout) and layout.on_gpu and slot not in self._pinned:
             # A new thread starts on GPU 0, where it would make a context that this rank never uses.
             device = max(region.device for region in layout.regions)
             with self._pinning, torch.cuda.device(device):

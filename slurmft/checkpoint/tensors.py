@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slurmft.checkpoint import _copy
 from slurmft.checkpoint.boxes import Box
 from slurmft.errors import InputError
 from slurmft.torch_private import required
 
 ORDINARY = frozenset({Tensor, nn.Parameter})
+SMALL_BYTES = 1 << 20
 
 
 class Piece(Tensor):
@@ -100,6 +102,14 @@ def as_bytes(dense: Tensor) -> Tensor:
     """The same memory, with a last dimension for the bytes of an item."""
     flat = dense.detach().as_strided((dense.numel(),), (1,))
     return flat.view(torch.uint8).view(*dense.shape, dense.itemsize)
+
+
+def small_bytes(tensor: Tensor) -> bytes | None:
+    """The memory of a small, contiguous and ordinary tensor on the CPU. None for any other.
+
+    After a step has emptied the processor's caches, the way through numpy takes ten times as long.
+    """
+    return _copy.small_bytes(tensor, Tensor, SMALL_BYTES) if type(tensor) is Tensor else None
 
 
 def stream(device: int) -> int:

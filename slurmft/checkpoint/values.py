@@ -114,7 +114,8 @@ def _defaultdict_fields(value: defaultdict[Any, Any]) -> Iterable[Any]:
 def _array_fields(array: np.ndarray) -> Iterable[Any]:
     if array.dtype.hasobject:
         raise TypeError("a numpy array of Python objects is not a plain value")
-    return [_pack(dtype_to_descr(array.dtype)), _pack(array.shape), array.tobytes()]
+    descr = array.dtype.str if array.dtype.kind in "iuf" else dtype_to_descr(array.dtype)
+    return [_pack(descr), _pack(array.shape), array.tobytes()]
 
 
 def _array(fields: list[Any]) -> np.ndarray:

@@ -3,9 +3,9 @@
 Saving and restoring are subclasses of one `Walk`, so they cannot disagree about a name. A key is
 a path joined by "/": `model/norm.weight`, `buffers/[0]`, `optimizer/state/model/norm.weight/step`.
 
-Every save walks the state afresh, so no change can go unnoticed, and the walk must be quick. It
-reads the dicts of modules and optimizers directly wherever `state_dict()` would do only that.
-Only keys are cached, as pure functions of the names that the walk has just read.
+The walk must be quick, so it reads the dicts of modules and optimizers directly wherever
+`state_dict()` would do only that. A save skips it while all that it has read is unchanged: whatever
+it is made to read in future must also be recorded in `contents.py`.
 """
 
 import ast
@@ -235,6 +235,7 @@ class Walk(ABC):
         self.containers: dict[str, Any] = {}
         self.kinds: dict[str, Any] = {}  # Of all but tensors: a word, or an object's class.
         self.trainable: list[bool] = []  # For each parameter of a module.
+        self.asked_a_module = False  # Whether any module's `state_dict` had to be called.
         self._owned: list[tuple[list[str], Iterable[Tensor]]] = []
 
     def walk(self, state: Mapping[Any, Any]) -> None:
@@ -288,7 +289,7 @@ class Walk(ABC):
 
     def container(self, prefix: str, container: Any) -> None:
         if isinstance(container, Mapping) and all_tensors(container.values()):
-            self.own(_keys(prefix, container), container.values(), BY_SIZE)
+            self.own(_keys(prefix, container), list(container.values()), BY_SIZE)
         else:
             for name, item in children(container):
                 self.item(prefix + segment(name), container, name, item)
@@ -347,6 +348,7 @@ class Walk(ABC):
         self.descendants += modules
         if found := _gather(modules, tree):
             return *found, None
+        self.asked_a_module = True
         takes_keywords = type(module).state_dict is nn.Module.state_dict
         contents = module.state_dict(keep_vars=True) if takes_keywords else module.state_dict()
         parameters: dict[str, Tensor] = {}

@@ -42,7 +42,8 @@ MODULE_HOOKS_BEFORE_SAVE = _name("torch.nn:Module", "_state_dict_pre_hooks")
 MODULE_HOOKS_AFTER_SAVE = _name("torch.nn:Module", "_state_dict_hooks")
 module_children: Callable[[Any], Any] = attrgetter(MODULE_CHILDREN)
 module_tensors: Callable[[Any], Any] = attrgetter(MODULE_PARAMETERS, MODULE_BUFFERS)
-module_unsaved_buffers = _getter("torch.nn:Module", "_non_persistent_buffers_set")
+MODULE_UNSAVED = _name("torch.nn:Module", "_non_persistent_buffers_set")
+module_unsaved_buffers: Callable[[Any], Any] = attrgetter(MODULE_UNSAVED)
 module_load_hooks = _getter(
     "torch.nn:Module", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
 )
@@ -74,6 +75,8 @@ COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 CHECKPOINTED_HOOK = "ActivationWrapper._post_state_dict_hook"
 # Nor is this: under another name, FSDP2's modules would be asked for their state dicts.
 RESHARDING_HOOK = "FSDPParamGroup._register_state_dict_hooks.<locals>.to_sharded_hook"
+# Nor this: it is the address of a tensor's native object, and only makes a check faster.
+NATIVE = "_cdata"
 
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 DDP_BEFORE_FORWARD = _name(_DDP, "_pre_forward")

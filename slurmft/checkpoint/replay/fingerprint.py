@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from slurmft.checkpoint._copy import crc32c
+from slurmft.checkpoint.tensors import small_bytes
 
 PIECES, PIECE_BYTES = 256, 4096  # Of a larger array, only so many evenly spaced pieces are read.
 MAX_DEPTH = 8
@@ -79,6 +80,9 @@ def _add_tensor(tensor: torch.Tensor, crc: int) -> int:
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if not tensor.is_cpu or tensor.is_quantized or wraps or not tensor.numel():
         return crc
+    is_as_stored = not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr()
+    if is_as_stored and (data := small_bytes(tensor)) and len(data) <= PIECES * PIECE_BYTES:
+        return crc32c(data, crc)
     flat = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg().reshape(-1)
     flat = flat.contiguous().as_strided((len(flat),), (1,))
     return _add_bytes(flat.view(torch.uint8).numpy(), crc)

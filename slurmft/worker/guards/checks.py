@@ -56,6 +56,7 @@ class Checks:
         self._config = config
         self._state = state
         self._guards = Guards(state if config.audit or config.compare_every_steps else {})
+        self._trained = nans.Trained() if config.check_finite else None
         self._during_step = ExitStack()
         self._tracer: nans.Tracer | None = None
         self._tracing = Switch("the tracing of NaNs")
@@ -93,7 +94,7 @@ class Checks:
         begun, self._begun = self._begun, False
         self._during_step.close()
         readings = self._guards.end_step() if begun else None
-        suspects = nans.suspects(self._state, scalars) if self._config.check_finite else {}
+        suspects = nans.suspects(self._state, scalars, self._trained) if self._trained else {}
         found: dict[str, Number] = {}
         generation, tracer, kernels = self._link.generation, self._tracer if begun else None, None
         if (tests := self._self_tests()) and not tracer:

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from slurmft.checkpoint._copy import crc32c
+from slurmft.checkpoint.tensors import small_bytes
 from slurmft.health.corruption import kernel_test_budget, kernel_test_period
 from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import checksum, digest
@@ -203,7 +204,7 @@ class KernelTest:
 
     def _compute(self, tests: list[_Test]) -> Callable[[], Iterator[tuple[_Test, int]]]:
         device, done, sums = self._device, [], []
-        with torch.autocast(device.type, enabled=False):
+        with matmul_settings.without_autocast(device.type):
             for settings, alike in groupby(tests, lambda test: test.form.settings):
                 with matmul_settings.applied(device.type, settings):
                     for test in alike:
@@ -221,7 +222,7 @@ class KernelTest:
         output = getattr(torch, form.operator)(*operands, **form.scalars)
         if output.is_cuda:
             return checksum(output)
-        return crc32c(output.reshape(-1).view(torch.uint8).numpy())
+        return crc32c(small_bytes(output) or output.reshape(-1).view(torch.uint8).numpy())
 
     def _judge(
         self, generation: int, step: int, wait: Callable[[], Iterator[tuple[_Test, int]]]

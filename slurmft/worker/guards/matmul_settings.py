@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +83,18 @@ def current(device_type: str) -> Settings:
     return {name: get() for name, (get, _) in _KNOBS[device_type].items()}
 
 
-@contextmanager
-def applied(device_type: str, settings: Settings) -> Iterator[None]:
+def without_autocast(device_type: str) -> AbstractContextManager[object]:
+    is_on = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
+
+
+def applied(device_type: str, settings: Settings) -> AbstractContextManager[None]:
     """Applies the settings that differ. In the process that recorded them, usually none does."""
+    return nullcontext() if current(device_type) == settings else _changed(device_type, settings)
+
+
+@contextmanager
+def _changed(device_type: str, settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         for name, (get, put) in _KNOBS[device_type].items():
             if (before := get()) != settings[name]:

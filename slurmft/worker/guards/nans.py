@@ -11,8 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
-from slurmft.checkpoint import foreign
-from slurmft.checkpoint._copy import descendants, entries, maybe_not_finite, unwrap
+from slurmft.checkpoint import facts, foreign
+from slurmft.checkpoint._copy import Witness, descendants, entries, maybe_not_finite, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import models_in, tensors_in, values_in
@@ -35,7 +35,9 @@ def _local(found: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         ]
 
 
-def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[str, Number]:
+def suspects(
+    state: Mapping[str, Any], scalars: Mapping[str, Number], parameters: "Trained | None" = None
+) -> dict[str, Number]:
     """The numbers that must be finite after a step, by the words for what each stands for.
 
     Under a GradScaler an overflow is ordinary, and only the parameters count.
@@ -43,7 +45,8 @@ def suspects(state: Mapping[str, Any], scalars: Mapping[str, Number]) -> dict[st
     scaled = any(map(_scales_loss, values_in(state)))
     named = () if scaled else (("loss", "the loss"), ("grad_norm", "the gradient norm"))
     found = {words: scalars[name] for name, words in named if name in scalars}
-    if trained := _local(_unproven(list(models_in(state)))):
+    unproven = (parameters or Trained()).unproven(list(models_in(state)))
+    if trained := unproven and _local(unproven):
         # The largest magnitude cannot overflow, and is NaN if any element is. Weights on the CPU
         # are kept apart, since a copy to or from there would wait for the GPU.
         parts = ([w for w in trained if w.is_cpu == on_cpu] for on_cpu in (True, False))
@@ -61,18 +64,52 @@ def first_not_finite(suspects: Mapping[str, float]) -> str:
     return next((words for words, value in suspects.items() if not math.isfinite(value)), "")
 
 
-def _unproven(models: list[torch.nn.Module]) -> list[torch.Tensor]:
-    """The trained parameters' local parts, less those that one native pass finds to be finite."""
+class Trained:
+    """Finds the parameters that are being trained. It owns the record of its last walk."""
+
+    def __init__(self) -> None:
+        self._recording = facts.Recording[tuple[Witness, facts.Pick]]()
+
+    def unproven(self, models: list[torch.nn.Module]) -> list[torch.Tensor]:
+        """Their local parts, less those that one native pass finds to be finite."""
+        found: list[Any] = []
+        if (last := self._recording.last) and last[0].holds(0, models, found):
+            unproven = maybe_not_finite(list(last[1](found)), torch.Tensor)
+            if not unproven or last[0].holds(1, [], found):
+                self._recording.on_hit()
+                return unproven
+        trained = list(filter(attrgetter("requires_grad"), _parameters(models)))
+        found = unwrap(trained, DTensor, required.LOCAL_TENSOR)
+        if not ORDINARY.issuperset(map(type, found)):
+            found = _local(found)
+        try:  # FSDP's first version leaves views of memory that it has freed.
+            sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, found)))
+        except NotImplementedError:  # A sparse tensor has no storage.
+            return found
+        found = list(compress(found, sizes))
+        self._recording.on_miss(lambda: _record(models, trained, found))
+        return maybe_not_finite(found, torch.Tensor)
+
+
+def _parameters(models: list[torch.nn.Module]) -> list[torch.Tensor]:
     modules = [m for model in models for m in descendants(model, required.MODULE_CHILDREN, True)[0]]
-    found = entries(modules, required.MODULE_PARAMETERS)[0]
-    found = unwrap(list(filter(attrgetter("requires_grad"), found)), DTensor, required.LOCAL_TENSOR)
-    if not ORDINARY.issuperset(map(type, found)):
-        found = _local(found)
-    try:  # FSDP's first version leaves views of memory that it has freed.
-        sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, found)))
-    except NotImplementedError:  # A sparse tensor has no storage.
-        return found
-    return maybe_not_finite(list(compress(found, sizes)), torch.Tensor)
+    return entries(modules, required.MODULE_PARAMETERS)[0]
+
+
+def _record(
+    models: list[torch.nn.Module], trained: list[torch.Tensor], readable: list[torch.Tensor]
+) -> tuple[Witness, facts.Pick]:
+    witness = Witness()
+    witness.start(models)
+    for model in models:
+        facts.of_modules(witness, model, (required.MODULE_PARAMETERS,))
+    facts.of_freezing(witness, [p for p in _parameters(models) if not p.requires_grad])
+    facts.of_tensors(witness, trained)
+    witness.start([])  # Whether one has been frozen since matters only if it is not proven finite.
+    facts.of_freezing(witness, trained)
+    pick = facts.pick(witness, readable)
+    witness.close()
+    return witness, pick
 
 
 class Tracer:

@@ -8,12 +8,17 @@ every partial sum is exact: the answer is the same on any chip, in any order, an
 import math
 from collections.abc import Callable
 from functools import reduce
+from operator import add
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from slurmft.checkpoint.tensors import small_bytes
+from slurmft.worker.guards import matmul_settings
+
 SIDE, DEPTH = 64, 256
+RIGHT_SCALE = 2.0**-16  # It is exact, and makes one operand as small as weights are.
 GPU_REPEATS = 32  # of the rows and of the columns, so that every multiprocessor gets a tile
 TRIALS = 32  # of a test that has failed, to learn how often it does
 MISS_CHANCE = 1e-4
@@ -46,16 +51,21 @@ class KnownProduct:
 
     def __init__(self, dtype: torch.dtype, device: torch.device, repeats: int) -> None:
         left, right = exact_operands(dtype, SIDE)
-        self._left, self._right = (
+        right = right * RIGHT_SCALE
+        self._left, rows = (
             torch.from_numpy(np.tile(operand, (repeats, 1))).to(device, dtype)
             for operand in (left, right)
         )
+        self._right, self._device_type = rows.T, device.type
         self._answer = torch.from_numpy(left @ right.T).to(device, dtype).view(1, SIDE, 1, SIDE)
         self._tiles = (repeats, SIDE, repeats, SIDE)
+        self._answer_bytes = small_bytes(self._answer)
 
-    def count_wrong(self) -> Tensor:
-        with torch.autocast(self._left.device.type, enabled=False):
-            output = torch.mm(self._left, self._right.T)
+    def count_wrong(self) -> Tensor | int:
+        with matmul_settings.without_autocast(self._device_type):
+            output = torch.mm(self._left, self._right)
+        if self._answer_bytes and small_bytes(output) == self._answer_bytes:
+            return 0
         return torch.count_nonzero(output.view(self._tiles) != self._answer)
 
 
@@ -67,6 +77,6 @@ class SelfTest:
         dtypes = (torch.float32, torch.bfloat16) if on_gpu else (torch.float32,)
         self._products = [KnownProduct(d, device, GPU_REPEATS if on_gpu else 1) for d in dtypes]
 
-    def count_wrong(self) -> Tensor:
+    def count_wrong(self) -> Tensor | int:
         """How many elements come out wrong. The count stays on the device."""
-        return reduce(torch.add, (product.count_wrong() for product in self._products))
+        return reduce(add, [product.count_wrong() for product in self._products])

@@ -11,7 +11,7 @@ import logging
 import math
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, chain, groupby
@@ -27,7 +27,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from slurmft.checkpoint._copy import fingerprint, lane_sums, unwrap
+from slurmft.checkpoint import facts
+from slurmft.checkpoint._copy import Witness, fingerprint, lane_sums, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.checkpoint.walk import all_tensors
 from slurmft.torch_private import required
@@ -73,6 +74,7 @@ class _Watch:
     def __init__(self) -> None:
         self.layout: _Layout | None = None
         self.last: _Sums | None = None  # since its last step
+        self.recording = facts.Recording[tuple[Witness, facts.Pick, facts.Pick]]()
         self.rewritten: set[int] = set()  # the places of tensors that the script changes unseen
 
 
@@ -127,25 +129,48 @@ class StateCheck:
                 hook(optimizer, self._watches.setdefault(optimizer, _Watch()))
 
     def _remember(self, optimizer: Optimizer, watch: _Watch) -> None:
-        held, watch.last = self._held(optimizer), None
-        layout, summed = _lay_out(held, watch)
+        watch.last = None
+        layout, wholes, summed = self._find(optimizer, watch)
         if summed:  # The versions are read first, since summing empties the processor's caches.
-            versions = _versions(held, layout, summed)
+            versions = _versions(wholes, summed)
             watch.last = _Sums(self._step, layout, versions, _sum(summed, layout))
 
     def _compare(self, optimizer: Optimizer, watch: _Watch) -> None:
         old, watch.last = watch.last, None
         if not old:
             return
-        layout, summed = _lay_out(held := self._held(optimizer), watch)
+        layout, wholes, summed = self._find(optimizer, watch)
         if layout is not old.layout:
             return
         if _are_equal_on_host(values := _sum(summed, layout), old.values):
             return
         change = values - old.values
         moves = start_copy(change) if change.is_cuda else change.tolist
-        versions = _versions(held, layout, summed)
+        versions = _versions(wholes, summed)
         self._pending.append(partial(self._judge, optimizer, watch, old, versions, moves))
+
+    def _find(
+        self, optimizer: Optimizer, watch: _Watch
+    ) -> tuple[_Layout, Sequence[Tensor], list[Tensor]]:
+        """The layout, its tensors as the optimizer holds them, and their local tensors."""
+        found: list[Any] = []
+        if watch.layout and (last := watch.recording.last) and last[0].holds(0, [optimizer], found):
+            watch.recording.on_hit()
+            return watch.layout, last[1](found), list(last[2](found))
+        layout, summed = _lay_out(held := self._held(optimizer), watch)
+        wholes = [held[place] for place in layout.places]
+
+        def record() -> tuple[Witness, facts.Pick, facts.Pick]:
+            witness = Witness()
+            witness.start([optimizer])
+            facts.of_optimizer(witness, optimizer)
+            facts.of_tensors(witness, held)
+            picks = facts.pick(witness, wholes), facts.pick(witness, summed)
+            witness.close()
+            return witness, *picks
+
+        watch.recording.on_miss(record)
+        return layout, wholes, summed
 
     def _held(self, optimizer: Optimizer) -> list[Any]:
         own = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
@@ -224,10 +249,9 @@ def _identity(parts: list[Tensor]) -> object:
     return [(part.data_ptr(), part.numel()) if is_plain(part) else None for part in parts]
 
 
-def _versions(held: list[Any], layout: _Layout, summed: list[Tensor]) -> list[int]:
+def _versions(wholes: Sequence[Tensor], summed: list[Tensor]) -> list[int]:
     """A DTensor and its local tensor each count their own changes."""
-    whole = [held[place] for place in layout.places]
-    return list(map(add, map(required.version, whole), map(required.version, summed)))
+    return list(map(add, map(required.version, wholes), map(required.version, summed)))
 
 
 def _are_equal_on_host(one: Tensor, other: Tensor) -> bool:
