@@ -4,6 +4,7 @@
 
 #include "copy/objects.h"
 #include "copy/populate.h"
+#include "copy/scans.h"
 #include "copy/tensors.h"
 #include "copy/trees.h"
 #include "copy/witness.h"
@@ -50,8 +51,6 @@ PYBIND11_MODULE(_copy, module) {
   module.def("populate", populate_buffer, "buffer"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "kind"_a);
   module.def("small_bytes", small_bytes, "tensor"_a, "kind"_a, "most_bytes"_a);
-  module.def("maybe_not_finite", maybe_not_finite, "tensors"_a, "kind"_a);
-  module.def("lane_sums", lane_sums, "tensors"_a, "kind"_a, "most_lanes"_a);
   module.def("descendants", descendants, "root"_a, "attribute"_a, "once"_a = false);
   module.def("entries", entries, "owners"_a, "attribute"_a);
   module.def("unwrap", unwrap, "items"_a, "kind"_a, "attribute"_a, "keep_others"_a = true);
@@ -79,6 +78,9 @@ PYBIND11_MODULE(_copy, module) {
       .def("save", &PyEngine::save, "plan"_a, "region"_a, "crcs"_a, "lazy"_a = false,
            "stream"_a = 0)
       .def("load", &PyEngine::load, "plan"_a, "region"_a, "crcs"_a, "stream"_a = 0);
+  module.def("maybe_not_finite", maybe_not_finite, "tensors"_a, "kind"_a, "engine"_a = nullptr,
+             "meanwhile"_a = py::none());
+  module.def("lane_sums", lane_sums, "tensors"_a, "kind"_a, "most_lanes"_a, "engine"_a = nullptr);
   py::class_<PyPinned>(module, "Pinned")
       .def(py::init<const py::buffer&>(), "buffer"_a)
       .def("close", &PyPinned::close);

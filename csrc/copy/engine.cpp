@@ -65,8 +65,16 @@ std::vector<size_t> CpuEngine::load(const Plan& plan, const char* region, const 
   return mismatches(found.data(), crcs, found.size());
 }
 
+void CpuEngine::help(const std::shared_ptr<Job>& job, uint64_t bytes) {
+  pool_.submit(job, threads_for(bytes) - 1);
+}
+
+size_t CpuEngine::threads_for(uint64_t bytes) const {
+  return std::clamp<size_t>(bytes / kBytesPerThread, 1, threads_);
+}
+
 void CpuEngine::start(const std::shared_ptr<Job>& job, const Plan& plan, bool lazy) {
-  const size_t threads = std::clamp<size_t>(plan.size / kBytesPerThread, 1, threads_);
+  const size_t threads = threads_for(plan.size);
   pool_.submit(job, lazy ? threads : threads - 1);
   if (!lazy) job->fence(0);
 }

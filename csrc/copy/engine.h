@@ -19,8 +19,11 @@ class CpuEngine {
   std::shared_ptr<Copy> save(std::shared_ptr<const Plan> plan, char* region, char* crcs, bool lazy);
   // Returns the chunks that do not match their checksums.
   std::vector<size_t> load(const Plan& plan, const char* region, const char* crcs);
+  // Lends threads to a job over that many bytes, which the caller is going to fence.
+  void help(const std::shared_ptr<Job>& job, uint64_t bytes);
 
  private:
+  size_t threads_for(uint64_t bytes) const;
   void start(const std::shared_ptr<Job>& job, const Plan& plan, bool lazy);
 
   const size_t threads_;

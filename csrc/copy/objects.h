@@ -148,11 +148,12 @@ class PyEngine {
     return engine->load(*plan.plan, buffers.region.data(), buffers.crcs.data());
   }
 
- private:
   std::shared_ptr<CpuEngine> cpu() {
     if (!cpu_.get()) cpu_.reset(std::make_shared<CpuEngine>(threads_));
     return cpu_.get();
   }
+
+ private:
   std::shared_ptr<cuda::GpuEngine> gpu(int device) {
     auto& engine = gpus_[device];
     if (!engine.get()) engine.reset(std::make_shared<cuda::GpuEngine>(cuda::open_gpu(device)));

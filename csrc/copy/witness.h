@@ -12,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -140,7 +141,8 @@ class Witness {
   // Nearly all the time goes in waiting for memory. A stale address does no harm here.
   // The compiler would drop a call of it, as having no effect.
   __attribute__((always_inline)) void prefetch(const Fact& fact) const {
-    __builtin_prefetch(nodes_[fact.subject].address);
+    // An object's dict is found just before it, and a dict's version just after its head.
+    slurmft::prefetch(reinterpret_cast<char*>(nodes_[fact.subject].address) - 32, 65);
     if (fact.slot)
       __builtin_prefetch(reinterpret_cast<char*>(nodes_[fact.subject].address) + fact.slot);
     if (!fact.native) return;
@@ -230,6 +232,8 @@ class Witness {
       expect(is_loose ? word_of(Py_TYPE(value)) | kLoose : word_of(value));
     });
     if (!is_same || next != end) return false;
+    // A dict that is written with what it had, as FSDP2 does, is read again at the next check.
+    if (version && fact.version) fact.native = reinterpret_cast<PyDictObject*>(subject)->ma_keys;
     fact.version = version;
     return true;
   }

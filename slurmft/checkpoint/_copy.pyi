@@ -4,7 +4,7 @@ It takes addresses and sizes, knows nothing of torch, and releases the GIL for a
 Buffers must be contiguous. Bad arguments raise ValueError, and CUDA failures RuntimeError.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from typing_extensions import Buffer
@@ -36,18 +36,26 @@ def small_bytes(tensor: Any, kind: type, most_bytes: int) -> bytes | None:
     `kind` and the storage are as for `maybe_not_finite`.
     """
 
-def maybe_not_finite(tensors: list[Any], kind: type) -> list[Any]:
+def maybe_not_finite(
+    tensors: list[Any],
+    kind: type,
+    engine: Engine | None = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> list[Any]:
     """All but the contiguous floats on the CPU that it has read, and found to be finite.
 
-    `kind` is as for `fingerprint`. No tensor's storage may have been freed.
+    `kind` is as for `fingerprint`. No tensor's storage may have been freed. The engine's threads
+    begin to read while this one calls `meanwhile`, which must leave the tensors alone.
     """
 
-def lane_sums(tensors: list[Any], kind: type, most_lanes: int) -> bytearray | None:
+def lane_sums(
+    tensors: list[Any], kind: type, most_lanes: int, engine: Engine | None = None
+) -> bytearray | None:
     """Each tensor's memory as rows of integers, and the u32 sum of each column, one after another.
 
     The integers have four bytes if the size and address allow, or else one. A row has the greatest
     common divisor of their number and `most_lanes`. None unless all are dense and on the CPU.
-    `kind` and the storages are as for `maybe_not_finite`.
+    The other arguments are as for `maybe_not_finite`.
     """
 
 def entries(owners: list[Any], attribute: str) -> tuple[list[Any], tuple[tuple[Any, ...], bytes]]:

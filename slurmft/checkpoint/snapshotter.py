@@ -89,7 +89,7 @@ class Snapshotter:
         self.fence_seconds = 0.0
         self.unclaimed: set[str] = set()  # the keys that the last load left for other ranks
         self._world_size = world_size
-        self._engine = Engine(threads or _automatic_threads())
+        self.engine = Engine(threads or _automatic_threads())
         self._snapshots: list[Snapshot] = []  # The newest, and older ones that are not sealed.
         self._pinned: dict[Slot, Pinned] = {}
         self._pinning = threading.Lock()
@@ -165,7 +165,7 @@ class Snapshotter:
             _lazy.add(self)
         for region, plan in zip(layout.regions, contents.plans, strict=True):
             table = layout.data_bytes + 4 * (region.start // CHUNK_BYTES)
-            copy = self._engine.save(
+            copy = self.engine.save(
                 plan,
                 slot.view[region.start : region.start + region.size],
                 slot.view[table : table + 4 * chunk_count(region.size)],
@@ -261,7 +261,7 @@ class Snapshotter:
         self._begun = self._has_run = True
         self._finder.forget_walk()
         history = None if self._rebound else self._history
-        return restore.Target(self._state, self._rank, self._world_size, self._engine, history)
+        return restore.Target(self._state, self._rank, self._world_size, self.engine, history)
 
     def _nbytes(self, capture: Capture) -> int:
         _, layout, encoded = self._finder.lay_out(capture, self._history)

@@ -29,7 +29,7 @@ class Session:
         self._state = state
         self._lazy = lazy
         self._timer = ComputeTimer(state if self._config.health.straggler_slowdown else {})
-        self._checks = Checks(self._link, self._config.numerics, state)
+        self._checks = Checks(self._link, self._config.numerics, state, self._snapshotter.engine)
         self._total: int | None = None
         self._unresumable_step: int | None = None  # The run stopped there, amid an accumulation.
 

@@ -140,3 +140,18 @@ def test_lane_sums_are_those_that_torch_takes_on_a_gpu():
     assert found.equal(torch.cat([_lanes(t).sum(0, dtype=torch.int32) for t in tensors]))
     for odd in (memory[::2], memory[:1].expand(1 << 30), memory[:0], torch.eye(2).to_sparse()):
         assert _copy.lane_sums([odd], torch.Tensor, LANES) is None
+
+
+def test_threads_that_share_a_scan_find_what_one_would_whatever_happens_meanwhile():
+    engine, rng = _copy.Engine(4), random.Random(0)
+    tensors = [torch.rand(rng.choice([1, 7, 64, 1000, 100_003])) for _ in range(200)]
+    alone = _copy.lane_sums(tensors, torch.Tensor, LANES)
+    assert _copy.lane_sums(tensors, torch.Tensor, LANES, engine) == alone
+    spoiled, calls = [tensors[0], *tensors[17::31], tensors[-1]], []
+    for tensor in spoiled:
+        tensor[rng.randrange(len(tensor))] = math.nan
+    found = _copy.maybe_not_finite(tensors, torch.Tensor, engine, lambda: calls.append(1))
+    assert (list(map(id, found)), calls) == (list(map(id, spoiled)), [1])
+    assert _copy.maybe_not_finite([], torch.Tensor, engine) == []
+    with pytest.raises(ZeroDivisionError):
+        _copy.maybe_not_finite(tensors, torch.Tensor, engine, lambda: 1 / 0)

@@ -370,7 +370,7 @@ def test_sharded_parameters_are_followed_when_gathered_and_when_their_parts_chan
 @pytest.mark.parametrize("seed", range(3))
 def test_the_guards_find_the_tensors_that_a_walk_would(seed, monkeypatch):
     monkeypatch.setattr(facts, "MOST_WALKS_UNRECORDED", 1)
-    monkeypatch.setattr(nans, "maybe_not_finite", lambda found, _: found)
+    monkeypatch.setattr(nans, "maybe_not_finite", lambda found, *_: found)
     state, rng = build(), random.Random(seed)
     models, optimizer = [state["model"]], state["optimizer"]
     trained, watch = nans.Trained(), state_check._Watch()

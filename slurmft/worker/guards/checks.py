@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from slurmft.checkpoint._copy import Engine
 from slurmft.config.schema import Numerics
 from slurmft.health.spikes import SHIFT
 from slurmft.protocol import local
@@ -51,18 +52,21 @@ class Outcome(NamedTuple):
 class Checks:
     """Owns the rank's guards, and whatever is in force only during the current step."""
 
-    def __init__(self, link: Link, config: Numerics, state: dict[str, Any]) -> None:
+    def __init__(
+        self, link: Link, config: Numerics, state: dict[str, Any], engine: Engine | None = None
+    ) -> None:
+        """The engine's threads help to read a state that is on the CPU."""
         self._link = link
         self._config = config
         self._state = state
         self._guards = Guards(state if config.audit or config.compare_every_steps else {})
-        self._trained = nans.Trained() if config.check_finite else None
+        self._trained = nans.Trained(engine) if config.check_finite else None
         self._during_step = ExitStack()
         self._tracer: nans.Tracer | None = None
         self._tracing = Switch("the tracing of NaNs")
         self._tests: tuple[SelfTest, KernelTest] | None = None
         replicated = self._guards.replicated() if config.compare_every_steps else set()
-        self._state_check = StateCheck(state, replicated) if config.check_state else None
+        self._state_check = StateCheck(state, replicated, engine) if config.check_state else None
         self._begun = self._auditing = self._last = False
 
     def begin_step(self, step: int, lr_factor: float, trace: bool, last: bool) -> None:
@@ -94,13 +98,22 @@ class Checks:
         begun, self._begun = self._begun, False
         self._during_step.close()
         readings = self._guards.end_step() if begun else None
-        suspects = nans.suspects(self._state, scalars, self._trained) if self._trained else {}
         found: dict[str, Number] = {}
-        generation, tracer, kernels = self._link.generation, self._tracer if begun else None, None
-        if (tests := self._self_tests()) and not tracer:
-            found["wrong"], kernels = tests[0].count_wrong(), tests[1].run(generation, step)
-            if SHIFT in scalars:  # A new phase may have other shapes.
-                tests[1].expect_change()
+        generation, tracer = self._link.generation, self._tracer if begun else None
+        kernels: Callable[[], Result] | None = None
+
+        def test() -> None:
+            nonlocal kernels
+            if (tests := self._self_tests()) and not tracer:
+                found["wrong"], kernels = tests[0].count_wrong(), tests[1].run(generation, step)
+                if SHIFT in scalars:  # A new phase may have other shapes.
+                    tests[1].expect_change()
+
+        suspects: dict[str, Number] = {}
+        if self._trained:
+            suspects = nans.suspects(self._state, scalars, self._trained, meanwhile=test)
+        else:
+            test()
         flip = self._state_check.end_step(self._last) if self._state_check else None
         numbers, audited = Readback(scalars, suspects, found), begun and self._auditing
         return Measured(generation, step, numbers, readings, tracer, audited, kernels, flip)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from slurmft.checkpoint import facts, foreign
-from slurmft.checkpoint._copy import Witness, descendants, entries, maybe_not_finite, unwrap
+from slurmft.checkpoint._copy import Engine, Witness, descendants, entries, maybe_not_finite, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.torch_private import optional, required
 from slurmft.worker.blocks import models_in, tensors_in, values_in
@@ -36,16 +36,20 @@ def _local(found: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def suspects(
-    state: Mapping[str, Any], scalars: Mapping[str, Number], parameters: "Trained | None" = None
+    state: Mapping[str, Any],
+    scalars: Mapping[str, Number],
+    parameters: "Trained | None" = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> dict[str, Number]:
     """The numbers that must be finite after a step, by the words for what each stands for.
 
-    Under a GradScaler an overflow is ordinary, and only the parameters count.
+    Under a GradScaler an overflow is ordinary, and only the parameters count. `meanwhile` is
+    called once, if possible while other threads read the parameters.
     """
     scaled = any(map(_scales_loss, values_in(state)))
     named = () if scaled else (("loss", "the loss"), ("grad_norm", "the gradient norm"))
     found = {words: scalars[name] for name, words in named if name in scalars}
-    unproven = (parameters or Trained()).unproven(list(models_in(state)))
+    unproven = (parameters or Trained()).unproven(list(models_in(state)), meanwhile)
     if trained := unproven and _local(unproven):
         # The largest magnitude cannot overflow, and is NaN if any element is. Weights on the CPU
         # are kept apart, since a copy to or from there would wait for the GPU.
@@ -67,17 +71,22 @@ def first_not_finite(suspects: Mapping[str, float]) -> str:
 class Trained:
     """Finds the parameters that are being trained. It owns the record of its last walk."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine | None = None) -> None:
+        self._engine = engine
         self._recording = facts.Recording[tuple[Witness, facts.Pick]]()
 
-    def unproven(self, models: list[torch.nn.Module]) -> list[torch.Tensor]:
+    def unproven(
+        self, models: list[torch.nn.Module], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[torch.Tensor]:
         """Their local parts, less those that one native pass finds to be finite."""
         found: list[Any] = []
         if (last := self._recording.last) and last[0].holds(0, models, found):
-            unproven = maybe_not_finite(list(last[1](found)), torch.Tensor)
+            unproven = maybe_not_finite(list(last[1](found)), torch.Tensor, self._engine, meanwhile)
             if not unproven or last[0].holds(1, [], found):
                 self._recording.on_hit()
                 return unproven
+        else:
+            meanwhile()
         trained = list(filter(attrgetter("requires_grad"), _parameters(models)))
         found = unwrap(trained, DTensor, required.LOCAL_TENSOR)
         if not ORDINARY.issuperset(map(type, found)):
@@ -88,7 +97,7 @@ class Trained:
             return found
         found = list(compress(found, sizes))
         self._recording.on_miss(lambda: _record(models, trained, found))
-        return maybe_not_finite(found, torch.Tensor)
+        return maybe_not_finite(found, torch.Tensor, self._engine)
 
 
 def _parameters(models: list[torch.nn.Module]) -> list[torch.Tensor]:

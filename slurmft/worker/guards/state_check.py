@@ -28,7 +28,7 @@ from torch.optim.optimizer import (
 )
 
 from slurmft.checkpoint import facts
-from slurmft.checkpoint._copy import Witness, fingerprint, lane_sums, unwrap
+from slurmft.checkpoint._copy import Engine, Witness, fingerprint, lane_sums, unwrap
 from slurmft.checkpoint.tensors import ORDINARY
 from slurmft.checkpoint.walk import all_tensors
 from slurmft.torch_private import required
@@ -81,9 +81,11 @@ class _Watch:
 class StateCheck:
     """Owns the hooks around every optimizer's step, and the comparisons that await a verdict."""
 
-    def __init__(self, state: Mapping[str, Any], replicated: set[int]) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], replicated: set[int], engine: Engine | None = None
+    ) -> None:
         """`replicated` has the ids of the parameters that are compared between ranks instead."""
-        self._state, self._replicated = state, replicated
+        self._state, self._replicated, self._engine = state, replicated, engine
         self._watches = weakref.WeakKeyDictionary[Optimizer, _Watch]()
         self._pending: list[Callable[[], Flip | None]] = []
         self._step = 0
@@ -133,7 +135,7 @@ class StateCheck:
         layout, wholes, summed = self._find(optimizer, watch)
         if summed:  # The versions are read first, since summing empties the processor's caches.
             versions = _versions(wholes, summed)
-            watch.last = _Sums(self._step, layout, versions, _sum(summed, layout))
+            watch.last = _Sums(self._step, layout, versions, _sum(summed, layout, self._engine))
 
     def _compare(self, optimizer: Optimizer, watch: _Watch) -> None:
         old, watch.last = watch.last, None
@@ -142,7 +144,7 @@ class StateCheck:
         layout, wholes, summed = self._find(optimizer, watch)
         if layout is not old.layout:
             return
-        if _are_equal_on_host(values := _sum(summed, layout), old.values):
+        if _are_equal_on_host(values := _sum(summed, layout, self._engine), old.values):
             return
         change = values - old.values
         moves = start_copy(change) if change.is_cuda else change.tolist
@@ -236,8 +238,8 @@ def _lay_out(held: list[Any], watch: _Watch) -> tuple[_Layout, list[Tensor]]:
     return layout, [parts[place] for place in layout.places]
 
 
-def _sum(summed: list[Tensor], layout: _Layout) -> Tensor:
-    if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES)):
+def _sum(summed: list[Tensor], layout: _Layout, engine: Engine | None) -> Tensor:
+    if summed[0].is_cpu and (sums := lane_sums(summed, Tensor, LANES, engine)):
         return torch.frombuffer(sums, dtype=torch.int32)
     return torch.cat(list(_column_sums(layout.views or list(map(_lanes, summed)))))
 
