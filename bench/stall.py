@@ -209,13 +209,15 @@ def deep_model(rounds: int, folder: Path) -> None:
     rows = json.loads(result.read_text())
     print_table(
         "32 FSDP2 layers and AdamW, 1,536 tensors, saved after every step, in ms",
-        ["between steps", "of it, CPU", "fence", "update", "step"],
+        ["between steps", "of it, CPU", "fence", "update", "step", "in all"],
         rows,
     )
-    between, _, _, update, step = rows["slurmft Worker, lazy"]
+    between, _, _, update, step, total = rows["slurmft Worker, lazy"]
+    *_, bare_update, _, bare = rows["no Worker"]
     at_most("the Worker between steps, ms", between, 2)
     at_most("the same, in percent of the step", 100 * between / step, 1)
-    print(f"Its hooks add {update - min(row[3] for row in rows.values()):.2f} ms to the update")
+    print(f"Its hooks add {update - bare_update:.2f} ms to the update")
+    print(f"In all it adds {total - bare:.2f} ms, or {100 * (total / bare - 1):.1f}%, to a step")
 
 
 def main() -> None:

@@ -20,7 +20,8 @@ from torch.distributed.fsdp import fully_shard
 
 import slurmft
 
-LAYERS, WIDTH, WARM_UPS = 32, 64, 3
+LAYERS, WIDTH, WARM_UPS, STEPS_IN_TURN = 32, 64, 3, 10
+Rows = list[list[float]]
 PEERS = {
     "DCP tuned, thread": partial(savers.TunedDcp, process=False, lazy=False),
     "torch-checkpointing": savers.TorchCheckpointing,
@@ -65,18 +66,22 @@ class Training:
         fence: Callable[[], object],
         after: Callable[[], object],
         settle: Callable[[], object] = lambda: None,
-    ) -> list[float]:
-        """Medians: between steps (wall, CPU), the fence, the update with its hooks, the step."""
+    ) -> Rows:
+        """Between steps (wall, CPU), the fence, the update with its hooks, the step, all of it."""
         rows = []
         for _ in range(WARM_UPS + rounds):
             between, step, fenced = clocks(before), clocks(self.passes), clocks(fence)
             settle()
             step += (update := clocks(self.update))
             between += clocks(after)
-            rows.append([*between.tolist(), *(took[0].item() for took in (fenced, update, step))])
-        return [statistics.median(column) for column in zip(*rows[WARM_UPS:], strict=True)]
+            walls = (fenced, update, step, between + fenced + step)
+            rows.append([*between.tolist(), *(took[0].item() for took in walls)])
+        return rows[WARM_UPS:]
 
-    def with_worker(self, rounds: int) -> list[float]:
+    def alone(self, rounds: int) -> Rows:
+        return self.cost(rounds, lambda: None, lambda: None, lambda: None)
+
+    def with_worker(self, rounds: int) -> Rows:
         state = {"model": self.model, "optimizer": self.optimizer}
         with slurmft.Worker(state, lazy=True) as worker:
 
@@ -90,7 +95,7 @@ class Training:
 
             return self.cost(rounds, before, worker._session._snapshotter.fence, after)
 
-    def with_peer(self, rounds: int, saver: savers.Saver) -> list[float]:
+    def with_peer(self, rounds: int, saver: savers.Saver) -> Rows:
         """A peer cannot write as fast as steps come, and its wait for the disk is not counted."""
 
         def save() -> None:
@@ -118,8 +123,11 @@ def main() -> None:
             name: training.with_peer(rounds, make({}, result.with_name(str(number))))
             for number, (name, make) in enumerate(PEERS.items())
         }
-        rows["slurmft Worker, lazy"] = training.with_worker(10 * rounds)
-    result.write_text(json.dumps(rows))
+        for _ in range(rounds):  # They take turns, since the machine's speed drifts.
+            rows.setdefault("no Worker", []).extend(training.alone(STEPS_IN_TURN))
+            rows.setdefault("slurmft Worker, lazy", []).extend(training.with_worker(STEPS_IN_TURN))
+    medians = {n: list(map(statistics.median, zip(*own, strict=True))) for n, own in rows.items()}
+    result.write_text(json.dumps(medians))
 
 
 if __name__ == "__main__":

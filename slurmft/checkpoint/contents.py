@@ -117,12 +117,10 @@ class _Record:
         rest.ask_objects(capture.trees)
         self._keys, self._unwalked = rest.keys, history.unwalked(rest)
 
-        witness.start(_roots(rest))
+        witness.start(reached := _roots(rest))
         for _, optimizer in capture.optimizers:
-            facts.of_optimizer(witness, optimizer)
-        optimizers = [optimizer for _, optimizer in capture.outer_optimizers()]
-        parameters = [p for optimizer in optimizers for p in objects.parameters_of(optimizer)]
-        held = facts.of_tensors(witness, capture.tensors + parameters)
+            reached += facts.of_optimizer(witness, optimizer)
+        held = facts.of_tensors(witness, capture.tensors + reached)
         if not all(walk.is_plain(own[name]) for _, own, name in capture.fields):
             raise KeyError("an optimizer's state has tensors in containers")
         self._fields = [(key, *witness.numbers([own]), name) for key, own, name in capture.fields]

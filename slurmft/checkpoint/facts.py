@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from slurmft.checkpoint import tensors
+from slurmft.checkpoint import objects, tensors
 from slurmft.checkpoint._copy import Witness, descendants, unwrap
 from slurmft.torch_private import required
 
@@ -43,9 +43,9 @@ class Recording(Generic[T]):
                 self.last = record()
 
 
-def pick(witness: Witness, objects: list[Any]) -> Pick:
+def pick(witness: Witness, wanted: list[Any]) -> Pick:
     """What gets a sequence of these objects from all that the witness has found."""
-    numbers = witness.numbers(objects)
+    numbers = witness.numbers(wanted)
     if len(numbers) > 1:
         return itemgetter(*numbers)
     return itemgetter(slice(numbers[0], numbers[0] + 1) if numbers else slice(0))
@@ -78,8 +78,11 @@ def of_modules(
     return modules
 
 
-def of_optimizer(witness: Witness, optimizer: Optimizer) -> None:
-    """Records its groups and its state. Of what is no tensor there, it records only the class."""
+def of_optimizer(witness: Witness, optimizer: Optimizer) -> list[Tensor]:
+    """Records its groups and its state, where only the class counts of what is no tensor.
+
+    The tensors that it returns must be recorded too, or the witness would keep them alive.
+    """
     witness.attributes([optimizer], "param_groups")
     witness.attributes([optimizer], "state")
     of_containers(witness, [optimizer.param_groups, optimizer.state])
@@ -90,6 +93,9 @@ def of_optimizer(witness: Witness, optimizer: Optimizer) -> None:
         if not isinstance(state, dict):
             raise KeyError("an optimizer's state is not a dict")
         of_containers(witness, [state], _others(state))
+    tables = (*optimizer.param_groups, *optimizer.state.values())
+    held = [*optimizer.state, *(item for table in tables for item in table.values())]
+    return objects.parameters_of(optimizer) + [item for item in held if isinstance(item, Tensor)]
 
 
 def of_tensors(witness: Witness, found: list[Tensor]) -> list[Tensor]:

@@ -324,7 +324,9 @@ def test_a_record_keeps_no_tensor_alive_and_a_lazy_save_still_watches():
     snapshotter, trained = Snapshotter(state, 0, 1), nans.Trained()
     for _ in range(2):
         saved(snapshotter), trained.unproven([state["model"]])
-    assert snapshotter._finder._recording.last and trained._recording.last
+    check, watch = state_check.StateCheck({}, {id(state["model"][0].weight)}), state_check._Watch()
+    check._find(state["optimizer"], watch), check.close()
+    assert snapshotter._finder._recording.last and trained._recording.last and watch.recording.last
 
     slot = Slot.create(1 << 21, "test")
     snapshot = snapshotter.take(SnapshotId(1, 1), lambda _: slot, lazy=True)

@@ -165,13 +165,14 @@ class StateCheck:
         def record() -> tuple[Witness, facts.Pick, facts.Pick]:
             witness = Witness()
             witness.start([optimizer])
-            facts.of_optimizer(witness, optimizer)
-            facts.of_tensors(witness, held)
+            facts.of_tensors(witness, facts.of_optimizer(witness, optimizer))
             picks = facts.pick(witness, wholes), facts.pick(witness, summed)
             witness.close()
             return witness, *picks
 
-        watch.recording.on_miss(record)
+        watch.recording.last = None
+        if held:  # If all have replicas, the walk is the quicker.
+            watch.recording.on_miss(record)
         return layout, wholes, summed
 
     def _held(self, optimizer: Optimizer) -> list[Any]:
