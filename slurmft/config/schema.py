@@ -271,7 +271,12 @@ class Checkpoint(Section, frozen=True, kw_only=True):
         bool, Meta(description="The trainer overlaps each snapshot with the next step.")
     ] = True
     copy_threads: Annotated[
-        int, Meta(ge=0, le=256, description="Threads that copy a rank's CPU tensors. 0: automatic.")
+        int,
+        Meta(
+            ge=0,
+            le=256,
+            description="Threads that copy and check a rank's CPU tensors. 0: automatic.",
+        ),
     ] = 0
     peer_replicas: Annotated[
         int, Meta(ge=0, le=8, description="Other hosts that hold a copy of each snapshot.")
