@@ -359,7 +359,7 @@ class Recovery(Component):
     def _halt_now(self, fault_at: float | None = None, grace_seconds: float = 0.0) -> None:
         """Ends the generation now, and opens an incident if the evidence has a verdict."""
         phase, evidence, state = self.phase, self._evidence, self._state
-        if isinstance(phase, Saving):
+        if isinstance(phase, Saving | Done):
             return
         if evidence.incident is None and (verdict := evidence.verdict(self._crash_loops)):
             if evidence.detected and attribution.stands_alone(evidence.detected):
@@ -846,6 +846,9 @@ class Recovery(Component):
         record, uploads, now = self._record, self._state.uploads, self._context.now
         assert record.exit_plan
         state, reason = record.exit_plan
+        if state == "completed" and not record.is_completing:
+            undone = f"the steps after {record.rollback_step} are in doubt"
+            state, reason = "failed", f"{reason}, but {undone}: start it again to redo them"
         stored = [c.id for c in record.usable_checkpoints() if c.id not in uploads.rejected]
         best = phase.inventory.newest(
             lambda id: id not in uploads.rejected and record.allows(id.step)

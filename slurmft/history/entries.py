@@ -199,6 +199,13 @@ class Audited(Entry):
     hosts: tuple[str, ...] = ()  # those that agreed, and so are sound
 
 
+class Disputed(Entry):
+    """An auditor differs from this host, which puts its work after `clean_step` in doubt."""
+
+    host: str
+    clean_step: int | None  # None once the doubt is over
+
+
 class AnswersAgreed(Entry):
     """Several hosts got these checksums for the products of the kernel test, each with its key."""
 
@@ -293,6 +300,7 @@ AnyEntry = (
     | RollbackChosen
     | RollbackWithdrawn
     | Audited
+    | Disputed
     | AnswersAgreed
     | Compared
     | StateChanged

@@ -29,6 +29,7 @@ from slurmft.history.entries import (
     CheckpointRecord,
     CheckpointsDeleted,
     Compared,
+    Disputed,
     ExitPlanned,
     Forked,
     GenerationStarted,
@@ -122,6 +123,7 @@ class RunRecord(Struct, kw_only=True):
     clean_steps: dict[int, int] = {}  # the last step that passed an audit, for each node rank
     # Hosts that left a node rank before an audit, each with that node rank's clean step then.
     unaudited_hosts: dict[str, int] = field(default_factory=dict, name="doubts")
+    disputed_hosts: dict[str, int] = {}  # those with no verdict yet, each with its clean step
     # The node ranks whose training a replay has agreed with in this launch.
     proven_node_ranks: set[int] = field(default_factory=set, name="proven_seats")
     unaudited_from: int = 0  # the clean step of a node rank that has had no audit
@@ -230,6 +232,10 @@ class RunRecord(Struct, kw_only=True):
                     self.proven_node_ranks.add(entry.node_rank)
                 for agreed in entry.hosts:
                     self.unaudited_hosts.pop(agreed, None)
+            case Disputed(host=name, clean_step=None):
+                del self.disputed_hosts[name]
+            case Disputed(host=name, clean_step=int(clean_step)):
+                self.disputed_hosts[name] = clean_step
             case AnswersAgreed():
                 self.answers = dict([*self.answers.items(), *entry.answers][-MAX_ANSWERS:])
             case Compared():
@@ -267,6 +273,7 @@ class RunRecord(Struct, kw_only=True):
                 self.unaudited_hosts = {
                     h: c for h, c in self.unaudited_hosts.items() if c < entry.step
                 }
+                self.disputed_hosts = {h: min(c, self.step) for h, c in self.disputed_hosts.items()}
                 self.compared_step = min(self.compared_step, entry.step)
                 if not entry.step and not self.usable_checkpoints():
                     self.began_afresh, self.first_checkpoint_step = True, None
@@ -312,6 +319,12 @@ class RunRecord(Struct, kw_only=True):
     def has_trained(self) -> bool:
         """Without this, an earlier launch was a false start, or a script that has no Worker."""
         return bool(self.step or self.ever_checkpointed)
+
+    @property
+    def is_completing(self) -> bool:
+        """Whether the last step is done, and nothing is to take the run back."""
+        plan = self.exit_plan
+        return plan is not None and plan[0] == "completed" and self.rollback_step is None
 
     def error_counts(self) -> dict[str, dict[str, int]]:
         """For each host, how many incidents of each kind name it."""

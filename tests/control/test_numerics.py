@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmft.control import events as ev
+from slurmft.control.policies import audits
 from slurmft.history import requests
 from slurmft.protocol import messages as msg
 from slurmft.protocol.overrides import ScheduleOverrides
@@ -244,12 +245,17 @@ def test_a_wrong_host_that_is_lost_at_any_moment_leaves_no_work_behind(shows_in,
     assert not finish(world)
 
 
+def disputed(*settings):
+    """Only audits see h1's fault. One auditor has differed, and the second is at work."""
+    world = Scenario(*settings, seconds_of=lambda _: 6, timings={"audit_seconds": 20})
+    world.cause("wrong", "h1")
+    world.run(lambda: world.record.disputed_hosts)
+    return world
+
+
 @pytest.mark.parametrize("how", ["closed", "silent", "drained as a worker crashes"])
 def test_a_host_that_leaves_while_an_auditor_differs_has_its_work_undone(how):
-    """Only audits see the fault, and the host is gone before the second auditor has answered."""
-    world = Scenario("cluster.spares=1", seconds_of=lambda _: 6, timings={"audit_seconds": 20})
-    world.cause("wrong", "h1")
-    world.run(lambda: sum(isinstance(o, msg.Repeat) and o.host == "h1" for o in world.sent) == 2)
+    world = disputed()
     if how in ("closed", "silent"):
         world.kill("h1", silently=how == "silent")
     else:
@@ -261,6 +267,58 @@ def test_a_host_that_leaves_while_an_auditor_differs_has_its_work_undone(how):
     doubt = next(incident for incident in world.record.incidents if incident.kind == "sdc")
     assert (doubt.hosts, doubt.suspects) == ([], ("h1",))
     assert sum(row.step == 1 for row in world.rows) == 2
+
+
+@pytest.mark.parametrize("how", ["new controller", "batch host lost", "job killed", "no spare"])
+def test_a_dispute_outlasts_its_controller_and_its_launch(how):
+    world = disputed()
+    if how == "no spare":
+        world.kill("h4")
+        world.kill("h2")
+    elif how != "job killed":
+        world.replace_controller("h4" * (how == "batch host lost"))
+    if how == "new controller":
+        world.kill("h1")
+    else:
+        world.run(lambda: how == "job killed")
+        world = Scenario(after=world, excluded={"h1": ""})
+    assert not finish(world)
+    assert sum(i.suspects == ("h1",) for i in world.record.incidents) == 1
+    assert not world.record.disputed_hosts
+
+
+def test_a_disputed_host_that_then_fails_a_self_test_goes_back_to_its_audit():
+    world = disputed()
+    step = world.record.step
+    world.fleet.report("h1", msg.Miscomputed(1, step, 1, "got a wrong answer", step - 1))
+    assert not finish(world)
+    assert [(i.kind, i.hosts) for i in world.record.incidents] == [("sdc", ["h1"])]
+
+
+def test_a_run_does_not_complete_while_a_host_is_disputed():
+    settings = ("numerics.audit_every_steps=1000", "checkpoint.keep_last=1", "parallel.dp=2")
+    world = disputed(*settings)
+    while not world.is_over:  # Every further auditor fails.
+        for host in ("h0", "h2"):
+            world.fleet.report(host, msg.Repeated(1, "h1", 60, "", {}, "out of memory"))
+        world.run_for(5)
+    assert world.record.state == "failed" and "in doubt" in world.record.reason
+    again = Scenario(*settings, after=world, excluded={"h1": ""})
+    assert not finish(again)
+
+
+@pytest.mark.parametrize(("unaudited_steps", "replays"), [(5, 2), (1000, 5)])
+def test_products_that_never_repeat_undo_nothing_when_a_host_is_lost(
+    unaudited_steps, replays, monkeypatch
+):
+    """Either no audit has agreed for long, or an earlier one has shown why none can."""
+    monkeypatch.setattr(audits, "UNAUDITED_STEPS", unaudited_steps)
+    world = Scenario("train.steps=100", seconds_of=lambda _: 6, timings={"audit_seconds": 20})
+    world.claim_of = lambda worker: [worker.rank == 1]
+    world.run(lambda: sum(type(o) is msg.Repeat and o.host == "h1" for o in world.sent) == replays)
+    world.kill("h1")
+    world.run()
+    assert (world.record.state, world.kinds()) == ("completed", ["host_lost"])
 
 
 def test_a_wrong_spare_is_the_one_cordoned_and_training_never_stops():

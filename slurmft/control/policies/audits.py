@@ -18,7 +18,8 @@ from msgspec.structs import replace
 from slurmft.control.decisions import EvictHost, RestartNow, Rollback, Verdict
 from slurmft.control.events import Send
 from slurmft.control.shared_state import Component, ControllerState
-from slurmft.history.entries import Audited
+from slurmft.history.entries import Audited, Disputed
+from slurmft.history.record import UNAUDITED_STEPS
 from slurmft.protocol import messages as msg
 
 MIN_STEPS_BETWEEN, MAX_STEPS_BETWEEN = 10, 250
@@ -52,19 +53,19 @@ class AuditPolicy(Component):
         self._costs: deque[float] = deque(maxlen=3)  # in steps
         self._seconds: deque[float] = deque(maxlen=9)  # of steps with no audit
         self._open: set[str] = set()  # hosts that are recording, or whose case is not closed
-        self._disputed: set[str] = set()  # hosts that an auditor differs from, with no verdict yet
         self._helpers = deque[str]()
         self._vetted: set[str] = set()  # hosts that have repeated a case, and agreed
         self._candidates: dict[str, int] = {}  # those that wait to, each with its errors so far
         self._has_products = True
+        self._products_repeat = True  # until a case shows otherwise
         self.on_generation()
 
     def on_generation(self) -> None:
         """Hosts that are new to training, and those whose audit was cut short, go first."""
         self._last_step = min(self._last_step, self._record.resume_step)
-        active = self._hosts.active()
+        active, disputed = self._hosts.active(), self._record.disputed_hosts
         newcomers = set(active).difference(self._helpers or active)
-        self._urgent |= dict.fromkeys(sorted(newcomers | self._open))
+        self._urgent |= dict.fromkeys(sorted({*newcomers, *self._open, *disputed}))
         self._forget_departed()
         self._open = set()
         self._waiting: deque[Case] = deque()
@@ -156,13 +157,18 @@ class AuditPolicy(Component):
         self.assign()
 
     def undo_disputed(self, halted: bool) -> RestartNow | None:
-        """A host that has left cannot be cleared, so the run goes back to its last clean audit."""
-        steps, hosts = [], self._hosts
-        for host in sorted(self._disputed):
-            if hosts.is_member(host) and not (halted and host in hosts.draining):
+        """Goes back to the last clean audit of a disputed host that will train no more.
+
+        No later audit could clear it. The doubt stays in the journal until the rollback is there.
+        """
+        hosts, record, steps = self._hosts, self._record, []
+        for host, step in sorted(record.disputed_hosts.items()):
+            is_leaving = halted and (host in hosts.draining or record.exit_plan)
+            if hosts.is_member(host) and hosts.ranks(host) and not is_leaving:
                 continue
-            self._disputed.remove(host)
-            if (step := self.audited_step(host)) is not None:
+            if record.rollback_step is not None and record.rollback_step <= step:
+                self._end_dispute(host)
+            else:
                 summary = f"an auditor differed from {host}, which left before a third could decide"
                 self._context.note_incident(Verdict("sdc", summary, suspects=(host,)))
                 steps.append(step)
@@ -256,7 +262,7 @@ class AuditPolicy(Component):
         if not more and right == claimed:
             self._close(case, clean=True)
         elif not more:
-            self._disputed.add(case.host)
+            self._dispute(case.host)
             self._waiting.appendleft(case)
         elif more[0][1].checksums == right:
             # Some products may never come out in a replay as they did in training, on any host.
@@ -267,17 +273,33 @@ class AuditPolicy(Component):
             if proven or (own and own.checksums != right):
                 return self._convict(case.host, claimed, right, case)
             if own:
-                self._disputed.discard(case.host)
-                self._give_up(case, "its products differ from every replay of them, even its own")
+                self._excuse(case, "its products differ from every replay of them, even its own")
             else:
                 self._waiting.appendleft(case)
         elif more[0][1].checksums == claimed:
             self._close(case, clean=True)
             return self._convict(first, right, claimed, case)
         else:
-            self._disputed.discard(case.host)
-            self._give_up(case, "three hosts gave three answers, so the products do not repeat")
+            self._excuse(case, "three hosts gave three answers, so the products do not repeat")
         return None
+
+    def _dispute(self, host: str) -> None:
+        """A difference says nothing if products do not repeat, as when none has agreed for long."""
+        record, step = self._record, self.audited_step(host)
+        if step is None or host in record.disputed_hosts:
+            return
+        is_proven = self._hosts[host].node_rank in record.proven_node_ranks
+        if is_proven or (self._products_repeat and record.step - step <= 2 * UNAUDITED_STEPS):
+            self._context.journal(Disputed(self._context.now, host, step))
+
+    def _excuse(self, case: Case, why: str) -> None:
+        self._products_repeat = False
+        self._end_dispute(case.host)
+        self._give_up(case, why)
+
+    def _end_dispute(self, host: str) -> None:
+        if host in self._record.disputed_hosts:
+            self._context.journal(Disputed(self._context.now, host, None))
 
     def _convict(
         self, host: str, wrong: msg.Checksums, right: msg.Checksums, case: Case
@@ -308,16 +330,16 @@ class AuditPolicy(Component):
         (host,), fail = verdict.hosts, ""
         if not self._hosts.is_member(host):
             return None
-        self._disputed.discard(host)
         if not self._hosts.may_cordon(host, verdict.summary):
             verdict = replace(verdict, summary=f"{verdict.summary}, and no more may be cordoned")
             fail = f"{verdict.summary}; it needs a person"
-        known = [step for step in clean_steps if step is not None]
+        disputed = self._record.disputed_hosts.get(host)  # A self-test may have passed since then.
+        known = [step for step in (*clean_steps, disputed) if step is not None]
         return EvictHost(verdict, rollback=Rollback(min(known)) if known else None, fail=fail)
 
     def _leave_unsettled(self, case: Case) -> None:
         hosts = [case.host, *case.opinions]
-        self._disputed.discard(case.host)
+        self._end_dispute(case.host)
         summary = f"{' and '.join(hosts)} compute different numbers, and no third host can decide"
         if case.opinions and all(i.summary != summary for i in self._record.incidents[-20:]):
             self._context.note_incident(Verdict("sdc", summary, suspects=tuple(hosts)))
@@ -332,7 +354,7 @@ class AuditPolicy(Component):
     def _close(self, case: Case, clean: bool) -> None:
         self._open.discard(case.host)
         if clean:
-            self._disputed.discard(case.host)
+            self._end_dispute(case.host)
         claimed, step = case.claim.checksums, case.claim.step - 1
         agreed = [host for host, other in case.opinions.items() if other.checksums == claimed]
         for host in agreed:

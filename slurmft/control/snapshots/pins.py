@@ -76,7 +76,7 @@ class Pins:
         A bound that moves also holds the next checkpoint, which it will need when it gets there.
         """
         record, config = self._context.record, self._context.config
-        if record.exit_plan and record.exit_plan[0] == "completed":
+        if record.is_completing:
             return
         if record.rollback_step is not None:
             yield "the run is going back to it", record.rollback_step, False
