@@ -84,7 +84,7 @@ def test_large_forms_are_cut_down_at_each_step_and_run_whole_in_time(small_budge
     rest = [test.run(1, step)() for step in range(2, period + 1)]
     assert period > 2 and {result.clean_step for result in [first, *rest] if result.new} == {0}
     steps = range(period + 1, 2 * period + 1)
-    ran = {step: forms_in(lambda step=step: test.run(1, step)) for step in steps}
+    ran = {step: forms_in(lambda step=step: test.run(1, step)()) for step in steps}
     turns = [[step for step in steps if form in ran[step]] for form in whole]
     assert {*map(len, turns)} == {1} and len({turn for (turn,) in turns}) > 1
     with faulty(when=lambda *operands: form_of(operands) == struck):
@@ -92,6 +92,21 @@ def test_large_forms_are_cut_down_at_each_step_and_run_whole_in_time(small_budge
     assert {step: f.clean_step for step, f in failures.items() if f} == {turns[0][0]: turns[0][0]}
     with faulty():
         assert all(test.run(1, step)().failure for step in steps)
+
+
+def test_a_large_form_that_missed_its_turns_answers_for_every_step_since_it_ran(small_budget):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    test = learn(train)
+    test.run(1, 1)()
+    period, struck = test.period, forms_in(train)[0]
+    steps = range(2, period + 2)
+    (turn,) = (step for step in steps if struck in forms_in(lambda step=step: test.run(1, step)()))
+    with faulty(when=out_of_memory):
+        assert not test.run(1, turn + period)().failure
+    with faulty(when=lambda *operands: form_of(operands) == struck):
+        assert test.run(1, turn + 2 * period)().failure.clean_step == turn
 
 
 def exponents(tensor):

@@ -27,7 +27,7 @@ from slurmft.checkpoint.tensors import small_bytes
 from slurmft.health.corruption import kernel_test_budget, kernel_test_period
 from slurmft.worker.guards import matmul_settings
 from slurmft.worker.guards.checksum import checksum, digest
-from slurmft.worker.guards.magnitudes import spread
+from slurmft.worker.guards.magnitudes import EXPONENTS, FP16_EXPONENTS, spread
 from slurmft.worker.guards.product import is_plain, span
 from slurmft.worker.guards.readback import start_copy
 from slurmft.worker.guards.self_test import MAX_STEPS_UNSEEN, steps_unseen
@@ -128,6 +128,7 @@ class KernelTest:
         self._whole: list[_Test] = []
         self._answers: dict[int, int] = {}
         self._untried: dict[int, int] = {}  # each form of the first step, with its period
+        self._passed: dict[int, int] = {}  # the step of each large form's last test
         self._told: set[int] = set()
         self._generation: int | None = None
         self.period = 1  # the steps between runs of each large form
@@ -197,10 +198,12 @@ class KernelTest:
         self._whole = [_Test(key, form, key % self.period) for key, form in large.items()]
         keys = {test.key for test in self._each_step + self._whole}
         self._answers = {key: answer for key, answer in self._answers.items() if key in keys}
+        self._passed = {key: step for key, step in list(self._passed.items()) if key in keys}
         self._told &= keys
 
     def _key(self, form: Form) -> int:
-        return digest(matmul_settings.machine(self._device), TILE, ZERO_EVERY, GAP, *form)
+        values = TILE, ZERO_EVERY, GAP, EXPONENTS, FP16_EXPONENTS
+        return digest(matmul_settings.machine(self._device), *values, *form)
 
     def _compute(self, tests: list[_Test]) -> Callable[[], Iterator[tuple[_Test, int]]]:
         device, done, sums = self._device, [], []
@@ -228,13 +231,17 @@ class KernelTest:
         self, generation: int, step: int, wait: Callable[[], Iterator[tuple[_Test, int]]]
     ) -> Result:
         once: dict[int, int] = {}
-        for test, answer in wait():
+        answers = list(wait())
+        for test, answer in answers:
             if (expected := self._expected(test)) is None:
                 if once.get(test.key) == answer:
                     self._answers[test.key] = answer
                 once[test.key] = answer
             elif answer != expected:
                 return Result(self._diagnose(test, step), [], None)
+        for test, _ in answers:
+            if test.turn is not None or test.key in self._passed:
+                self._passed[test.key] = step
         if generation != self._generation:  # What it was told in an aborted step has been dropped.
             self._generation, self._told = generation, set()
         new = [pair for pair in self._answers.items() if pair[0] not in self._told]
@@ -250,6 +257,8 @@ class KernelTest:
     def _diagnose(self, failed: _Test, step: int) -> Failure:
         tests = self._each_step if failed.turn is None and not failed.is_known else [failed]
         period = 1 if failed.turn is None else self.period
+        # It may have missed turns for want of memory, or have had a longer period until now.
+        period = max(period, step - self._passed.get(failed.key, step))
         if failed.is_known and failed.key not in self._untried:  # It may have been in use for long.
             period = max(period, MAX_STEPS_UNSEEN)
 
