@@ -4,9 +4,11 @@ import functools
 import re
 from collections.abc import Mapping
 from importlib import metadata
+from typing import Any
 
 from slurmft.errors import InputError
 
+MAX_LIFT = 0.01  # of the peak learning rate
 # From the first minor version to the last. The extras in pyproject.toml state the same.
 VERSIONS = {
     "transformers": ((5, 17), (5, 27)),
@@ -35,6 +37,21 @@ def check_version(package: str) -> None:
     if not first <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= last:
         raise InputError(
             f"slurmft does not know {package} {version}: install '{requirement(package)}'"
+        )
+
+
+def check_rate(scheduler: Any, advice: str) -> None:
+    """Refuses a restored LambdaLR whose function now gives a higher rate than the run had reached.
+
+    A framework stretches its schedule over the steps that are added, though nobody asked for that.
+    """
+    if not (functions := getattr(scheduler, "lr_lambdas", None)):
+        return
+    peak, old = float(scheduler.base_lrs[0]), float(scheduler.get_last_lr()[0])
+    if (new := peak * functions[0](scheduler.last_epoch)) - old > MAX_LIFT * peak:
+        raise InputError(
+            f"this launch would lift the learning rate from {old:.3g} to {new:.3g} in one step. "
+            f"Name the schedule that you mean: {advice}"
         )
 
 

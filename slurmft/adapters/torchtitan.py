@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from slurmft.adapters.support import check_version, refuse
+from slurmft.adapters.support import check_rate, check_version, refuse
 
 check_version("torchtitan")  # Another version lacks what is imported and subclassed below.
 
@@ -88,6 +88,9 @@ class _Training:
         if trainer.config.validator.enable:
             steps.wrap(trainer.validator, "validate", self._validate)
         steps.enter(trainer.device, trainer.config.training.mixed_precision_param != "float32")
+        if steps.worker.step and trainer.config.lr_scheduler.total_steps is None:
+            advice = "set lr_scheduler.total_steps to the old number of steps, or to the new one"
+            check_rate(trainer.lr_schedulers.schedulers[0], advice)
 
     def _choose_checkpoint(self, stock: Stock) -> int:
         newest = stock()

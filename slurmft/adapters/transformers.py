@@ -28,7 +28,7 @@ from slurmft.adapters.attributes import (
     stateful_parts,
 )
 from slurmft.adapters.steps import Part, Steps, WentBack, number, start_persistent_workers
-from slurmft.adapters.support import check_version, refuse
+from slurmft.adapters.support import check_rate, check_version, refuse
 
 Stock = Callable[..., Any]
 
@@ -106,6 +106,7 @@ class _Training:
         self._unread = 0  # the batches before the place of the Trainer's own checkpoint
         self._is_exhausted = self._is_looping = False
         self._began_at_step = 0
+        self._restored_schedule: tuple[int, str] | None = None
         self._history = _LogHistory()
         self._begin_epoch = trainer.callback_handler.on_epoch_begin
         steps.wrap(trainer.callback_handler, "on_train_begin", self._start)
@@ -135,7 +136,21 @@ class _Training:
         # A callback that peeks into the data must not move the saved place.
         steps.replace(handler, "train_dataloader", copy.copy(loader))
         steps.enter(trainer.args.device, autocasts=trainer.args.bf16 or trainer.args.fp16)
+        self._check_length()
         return trainer.control
+
+    def _schedule(self) -> tuple[int, str]:
+        """The run's length, and the arguments that name a schedule."""
+        args = self._trainer.args
+        named = [args.lr_scheduler_type, args.lr_scheduler_kwargs, args.warmup_steps]
+        return self._trainer.state.max_steps, _json(named)
+
+    def _check_length(self) -> None:
+        trainer, (length, named) = self._trainer, self._schedule()
+        old_length, old_named = self._restored_schedule or (length, named)
+        if length != old_length and named == old_named and trainer._created_lr_scheduler:
+            advice = "change lr_scheduler_type, or give the Trainer a scheduler of your own"
+            check_rate(trainer.lr_scheduler, advice)
 
     def _take_over(self) -> None:
         trainer, steps = self._trainer, self._steps
@@ -279,6 +294,7 @@ class _Training:
         return {
             "place": (self._epoch, self._window, self._is_exhausted, self._ended_with),
             "progress": _json({name: getattr(trainer.state, name) for name in _PROGRESS}),
+            "schedule": self._schedule(),
             "log_history": self._history.save(trainer.state.log_history),
             "control": dict(vars(trainer.control)),
             "model": self._model.save(),
@@ -289,6 +305,7 @@ class _Training:
     def _load(self, saved: dict[str, Any]) -> None:
         trainer, state = self._trainer, self._trainer.state
         self._epoch, self._window, self._is_exhausted, self._ended_with = saved["place"]
+        self._restored_schedule = saved.get("schedule")  # The first version has none.
         progress = json.loads(saved["progress"])
         progress["stateful_callbacks"] = state.stateful_callbacks | progress["stateful_callbacks"]
         vars(state).update(progress)

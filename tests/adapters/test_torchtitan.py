@@ -1,11 +1,13 @@
 """torchtitan with slurmft's checkpoint manager ends as with its own, whichever steps are broken."""
 
+import dataclasses
 import importlib.util
 import math
 import runpy
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,8 +32,9 @@ def script(monkeypatch):
 
     monkeypatch.setattr(torchtitan.trainer, "time", Namespace(**vars(time) | {"sleep": id}))
 
-    def run(folder, manager=titan_llama.CheckpointManager, poisoned=0):
-        config = titan_llama.configure(Namespace(out=str(folder), text=Path(__file__), steps=5))
+    def run(folder, manager=titan_llama.CheckpointManager, poisoned=0, steps=5, **schedule):
+        config = titan_llama.configure(Namespace(out=str(folder), text=Path(__file__), steps=steps))
+        config.lr_scheduler = dataclasses.replace(config.lr_scheduler, **schedule)
         del config.model_spec.model.layers[1:]
         config.training.global_batch_size, config.validator.freq = 4, 2
         config.debug.deterministic = False
@@ -83,6 +86,14 @@ def test_a_nan_ends_its_step_and_its_batches_can_be_skipped(lives, script):
     assert found["counters"][0]["step"] == 5 and not lives.returns
     plain = script(lives.stock, script.stock)
     assert found["lines"][0] == plain["lines"][0] and found["lines"][2] != plain["lines"][2]
+
+
+def test_more_steps_do_not_lift_the_learning_rate_unless_a_schedule_is_named(lives, script):
+    decaying = partial(script, warmup_steps=0, decay_ratio=None)
+    lives.run(partial(decaying, steps=2))
+    with pytest.raises(InputError, match=r"lift the learning rate .* lr_scheduler\.total_steps"):
+        lives.run(partial(decaying, steps=3))
+    assert lives.run(partial(decaying, steps=3, total_steps=3))["counters"][0]["step"] == 3
 
 
 def test_another_version_is_refused_before_any_of_it_is_imported(monkeypatch):

@@ -78,6 +78,14 @@ def test_a_finished_run_goes_on_for_more_epochs(lives):
     assert (longer["weights"], longer["moments"]) == (expected["weights"], expected["moments"])
 
 
+def test_more_steps_do_not_lift_the_learning_rate_unless_a_schedule_is_named(lives):
+    lives.run(script(lr_scheduler_type="linear", max_steps=4))
+    with pytest.raises(InputError, match="lift the learning rate from 0 to"):
+        lives.run(script(lr_scheduler_type="linear", max_steps=8))
+    longer = lives.run(script(lr_scheduler_type="cosine", max_steps=8))
+    assert (lives.starts, longer["counters"]["global_step"]) == ([0, 4, 4], 8)
+
+
 class Masks:
     """A collator with a generator, which the Trainer wraps and also evaluates with."""
 
