@@ -1,6 +1,7 @@
 """A new run directory that continues from a copy of another run's checkpoint."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -45,6 +46,7 @@ _NOT_INHERITED: dict[str, Any] = {
     "export.prometheus_port": 0,
     "alerts.ping_from": "",
 }
+log = logging.getLogger(__name__)
 
 
 def fork(name: str, step: int, to: str, overrides: Sequence[str]) -> Config:
@@ -62,7 +64,13 @@ def fork(name: str, step: int, to: str, overrides: Sequence[str]) -> Config:
         manifest = source.manifest(id)
         saved = manifest.identity or parent.info().identity
         launch = _launch_like(parent, run, is_builtin=saved.get("trainer") == "built-in")
-        config, settings = _settings(parent, earlier, run, step, overrides, launch.script)
+        # The parent's later skips are kept too, so that a fork with no changes repeats it.
+        skips, branch = record.overrides, {}
+        if id not in catalog.surviving():
+            log.warning("%s has abandoned step %d: the fork goes on with that branch", name, step)
+            skips = msgspec.convert(saved.get("detours", {}), ScheduleOverrides)
+            earlier, branch = _on_branch(earlier, saved.get("settings"))
+        config, settings = _settings(parent, earlier, branch, run, step, overrides, launch.script)
         with contextlib.chdir(launch.cwd):
             check(config, launch.script)
         data = None if launch.script else _survey(config, parent)
@@ -75,10 +83,6 @@ def fork(name: str, step: int, to: str, overrides: Sequence[str]) -> Config:
         check_same_run(saved, info.identity, str(parent.path), step)
         if data:
             data.warn()
-        # The parent's later skips are kept too, so that a fork with no changes repeats it.
-        skips = record.overrides
-        if id not in catalog.surviving():
-            skips = msgspec.convert(saved.get("detours", {}), ScheduleOverrides)
         stored = {"settings": settings.for_checkpoints(), "detours": msgspec.to_builtins(skips)}
         job_id = record.job_id or (record.parent.job_id if record.parent else "")
         origin = entries.Parent(
@@ -115,9 +119,19 @@ def _launch_like(parent: RunDir, run: RunDir, is_builtin: bool) -> Launch:
     )
 
 
+def _on_branch(earlier: Settings, saved: dict[str, Any] | None) -> tuple[Settings, dict[str, Any]]:
+    """What the parent has changed since it left a branch is no part of that branch."""
+    if not saved:  # Checkpoints of the first release have no settings.
+        return earlier, {}
+    own = {k: v for k, v in saved.items() if k.startswith("train.") or k == "phases"}
+    changes = msgspec.convert(saved.get("changes", []), list[entries.Change])
+    return msgspec.structs.replace(earlier, values=earlier.values | own, changes=changes), own
+
+
 def _settings(
     parent: RunDir,
     earlier: Settings,
+    branch: dict[str, Any],
     run: RunDir,
     step: int,
     overrides: Sequence[str],
@@ -127,7 +141,7 @@ def _settings(
     if "run.dir" in named:
         raise InputError("a fork's directory is given with --to, not as run.dir")
     given = values_of(load(parent.config_file, overrides))
-    old = resume.with_fixed_values(values_of(load(parent.config_file)))
+    old = resume.with_fixed_values(values_of(load(parent.config_file)) | branch)
     new = {key: given[key] for key in named}
     values: dict[str, Any] = old | _NOT_INHERITED | {"run.dir": str(run.path)}
     if "phases" in new:

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from slurmft import Config
+from slurmft.checkpoint.ids import SnapshotId
+from slurmft.checkpoint.repository import Repository
 from slurmft.config.loading import values_of
 from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import InputError
@@ -74,6 +76,20 @@ def test_a_forks_keys_hold_from_its_next_step_and_other_data_is_a_phase(parent):
     )
     shown = json.loads(cli("status", "fork", "--json")[1])
     assert (shown["step"], shown["parent"]["step"], config.export.prometheus_port) == (1, 1, 0)
+
+
+def test_a_fork_of_an_abandoned_branch_takes_none_of_the_later_changes(caplog):
+    Path("a.txt").write_text("a" * 5000)
+    keys = ("data.paths=a.txt", "train.warmup_steps=0", "train.decay=constant")
+    plan = launch("demo", "run.dir=parent", *keys)
+    settings = plan.run.info().settings.for_checkpoints()
+    uri = save("parent/checkpoints", {"w": 1}, identity=plan.identity | {"settings": settings})
+    Repository(uri).reconcile({SnapshotId(1, 1): "tip"}, [SnapshotId(1, 1)], None)
+    launch("parent", "run.dir=parent", "train.lr=1e-5", "train.steps=7")
+    status, out, error = fork()
+    assert status == 0, error
+    assert "0.003 at step 1, 0.003 at step 2, 0.003 at step 60" in out
+    assert "has abandoned step 1" in error + caplog.text
 
 
 def test_an_ordinary_run_anneals_from_the_rate_that_it_had_reached_on_one_of_its_paths():
