@@ -343,12 +343,21 @@ def test_with_no_spare_active_hosts_audit_each_other():
     assert again.rows[0].step <= 15
 
 
-def test_two_hosts_that_disagree_convict_neither():
+@pytest.mark.parametrize("onset", [14, 55])
+@pytest.mark.parametrize("lasts", [True, False])
+def test_two_hosts_that_disagree_convict_neither_and_keep_none_of_that_work(lasts, onset):
     world = Scenario("cluster.spares=0", "parallel.dp=2")
-    world.run_to(14)
+    world.run_to(onset)
     world.cause("wrong", "h1")
+    world.run(lambda: world.kinds() and not lasts)
+    world.hardware.wrong.clear()
     world.run()
     assert (set(world.kinds()), world.cordoned()) == ({"sdc"}, [])
+    assert (world.record.state, "no third host" in world.record.reason) == (
+        "failed" if lasts else "completed",
+        lasts,
+    )
+    assert not finish(world, "cluster.spares=0", "parallel.dp=2")
 
 
 @pytest.mark.parametrize(("replicas", "cordoned"), [(4, ["h1"]), (2, [])])

@@ -58,6 +58,8 @@ class AuditPolicy(Component):
         self._candidates: dict[str, int] = {}  # those that wait to, each with its errors so far
         self._has_products = True
         self._products_repeat = True  # until a case shows otherwise
+        self._tie: RestartNow | None = None  # It waits for `undo_disputed`.
+        self._has_tied = False
         self.on_generation()
 
     def on_generation(self) -> None:
@@ -161,6 +163,9 @@ class AuditPolicy(Component):
 
         No later audit could clear it. The doubt stays in the journal until the rollback is there.
         """
+        if tie := self._tie:
+            self._tie = None
+            return tie
         hosts, record, steps = self._hosts, self._record, []
         for host, step in sorted(record.disputed_hosts.items()):
             is_leaving = halted and (host in hosts.draining or record.exit_plan)
@@ -338,11 +343,20 @@ class AuditPolicy(Component):
         return EvictHost(verdict, rollback=Rollback(min(known)) if known else None, fail=fail)
 
     def _leave_unsettled(self, case: Case) -> None:
+        """If the products have repeated before, one of the two is wrong, so neither is trusted."""
         hosts = [case.host, *case.opinions]
-        self._end_dispute(case.host)
         summary = f"{' and '.join(hosts)} compute different numbers, and no third host can decide"
-        if case.opinions and all(i.summary != summary for i in self._record.incidents[-20:]):
-            self._context.note_incident(Verdict("sdc", summary, suspects=tuple(hosts)))
+        verdict, record = Verdict("sdc", summary, suspects=tuple(hosts)), self._record
+        if case.opinions and self._hosts[case.host].node_rank in record.proven_node_ranks:
+            step = min(step for step in map(self.audited_step, hosts) if step is not None)
+            advice = "give the run a spare or, if both are sound, resume with numerics.audit=false"
+            fail = f"{summary}; it needs a person: {advice}" if self._has_tied else ""
+            self._tie = RestartNow(verdict, rollback=Rollback(step), fail=fail)
+            self._has_tied = True
+        elif case.opinions:
+            self._end_dispute(case.host)
+            if all(incident.summary != summary for incident in record.incidents[-20:]):
+                self._context.note_incident(verdict)
         self._close(case, clean=False)
 
     def _give_up(self, case: Case, why: str) -> None:
