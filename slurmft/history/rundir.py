@@ -68,6 +68,7 @@ class Launch(msgspec.Struct, kw_only=True):
     warm_start: tuple[str, SnapshotId] | None = None
     claim: tuple[int, str] | None = None  # its number and nonce, in the checkpoint store
     launched_at: float = msgspec.field(default_factory=time.time)
+    code_of: float | None = None  # the earlier launch whose copy of the script this one runs
 
 
 class RunDir:

@@ -99,6 +99,7 @@ def _run_here(
                 if not spread:  # On one machine, the keys say how many hosts there are.
                     allocation.domains = arrange(hosts, config.cluster, {})
                 lease.advance()
+                plan = dataclasses.replace(plan, is_relaunch=True)
                 record = _launch(plan, allocation, lease, job, site, bad_hosts, pool)
         if record.state == "completed":
             warm_start.release(plan.run)

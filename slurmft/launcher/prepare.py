@@ -51,6 +51,7 @@ class Plan:
     step: int = 0  # that it resumes from, and that changed keys hold after
     asked: tuple[str, ...] = ()  # the keys that `slurmft restart` named
     requests: tuple[str, ...] = ()  # the names of its requests
+    is_relaunch: bool = False  # The same `slurmft run` has made the last launch.
 
     @property
     def run(self) -> RunDir:
@@ -88,6 +89,7 @@ class Plan:
             controller_ip=controller_ip,
             one_machine=not allocation.hosts_per_srun,
             warm_start=origins.hold(run, id, self.warm_start, checkpoint.warm_start),
+            code_of=self._code_of(allocation),
         )
         files.replace_file(run.launch_file, encode(launch), private=True)
         info = RunInfo(
@@ -100,6 +102,18 @@ class Plan:
         # The claim names the run, so it comes after the run's id is durable.
         launch.claim = ownership.claim(run, run.checkpoint_uri(checkpoint.uri), self.standing)
         files.replace_file(run.launch_file, encode(launch), private=True)
+
+    def _code_of(self, allocation: Allocation) -> float | None:
+        """Only a person's launch takes up an edit, which may be meant for another run."""
+        run = self.run
+        if not self.script or not run.exists() or not files.exists(run.launch_file):
+            return None
+        settings = run.info().settings
+        is_requeue = allocation.requeued and settings and settings.job_id == allocation.job_id
+        if self.is_relaunch or (is_requeue and read_record(run).state not in ("failed", "stopped")):
+            last = run.launch()
+            return last.code_of or last.launched_at
+        return None
 
 
 def _pin_earlier_end(run: RunDir, config: Config) -> None:

@@ -1,7 +1,8 @@
 """Gives every process of a launch the same version of the user's code, whatever is edited later.
 
 The first process to read a file leaves a copy in the run directory, and the others follow the copy.
-Otherwise a replacement would train with newer code than the survivors beside it.
+Otherwise a replacement would train with newer code than the survivors beside it. A launch that
+nobody started by hand, such as a requeue, goes on with the last one's copies.
 """
 
 import hashlib
@@ -40,7 +41,7 @@ def pin(folder: Path) -> None:
         first = _first(folder, path, current if current is not None and may_add else None)
         if first is None or first == current:
             return None
-        print(f"slurmft: {path} has changed, which takes effect at the next launch", flush=True)
+        print(f"slurmft: {path} has changed, which holds once you launch the run again", flush=True)
         return first
 
     def pinned_code(loader: SourceFileLoader, name: str) -> CodeType | None:

@@ -30,6 +30,7 @@ class Warmth:
         self._config, self._script = Config.load(config_file), list(launch.script)
         self._folder = run.path / "code" / f"{launch.launched_at:.6f}"
         self._started = self._folder / "started.json"  # It has the names of a rank's variables.
+        self._code = run.path / "code" / f"{launch.code_of or launch.launched_at:.6f}"
         self._stand_ins: RankVariables | None = None
 
     @property
@@ -55,7 +56,7 @@ class Warmth:
         if self._script:
             names = msgspec.json.decode(sources.read_own(self._started), type=list[str])
             self._stand_ins = RankVariables(names)
-            sources.pin(self._folder)
+            sources.pin(self._code)
             fit = imports.find_fit(run_script, self._stand_ins)
         if fit:
             imports.pause_after(fit, serve)
@@ -71,7 +72,7 @@ class Warmth:
             self._stand_ins.fill(variables)
         os.environ.update(variables)
         if self._script:
-            sources.pin(self._folder)
+            sources.pin(self._code)
         if rank == 0 and self.is_wanted and not files.exists(self._started):
             announce = partial(self._announce_start, list(variables))
             threading.Thread(target=announce, name="slurmft_start", daemon=True).start()

@@ -151,6 +151,18 @@ def test_a_requeue_does_not_undo_what_was_changed_while_the_job_ran():
     assert launch("train.lr=1", job="8", resumes_at=50).train.lr == 1
 
 
+def test_only_a_persons_launch_takes_up_an_edit_of_the_script():
+    def code_of(job, requeued=False, is_relaunch=False):
+        allocation = Allocation(domains={}, job_id=job, requeued=requeued)
+        Plan(config, SCRIPT, {}, None, is_relaunch=is_relaunch).write(config, allocation, "")
+        return run.launch().code_of
+
+    config, run = launch(job="7"), RunDir("runs/my")
+    first = run.launch().launched_at
+    assert [code_of("7", is_relaunch=True), code_of("7", True), code_of("7", True)] == [first] * 3
+    assert [code_of("8", requeued=True), code_of("9"), code_of(""), code_of("")] == [None] * 4
+
+
 def test_an_override_of_the_phases_keeps_those_that_have_begun_and_the_blocks():
     def starts(*steps, **options):
         listed = ",".join(f"{{start_step={step}, data.seq_len={step}}}" for step in steps)
