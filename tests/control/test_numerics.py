@@ -343,7 +343,7 @@ def test_with_no_spare_active_hosts_audit_each_other():
     assert again.rows[0].step <= 15
 
 
-@pytest.mark.parametrize("onset", [14, 55])
+@pytest.mark.parametrize("onset", [24, 55])
 @pytest.mark.parametrize("lasts", [True, False])
 def test_two_hosts_that_disagree_convict_neither_and_keep_none_of_that_work(lasts, onset):
     world = Scenario("cluster.spares=0", "parallel.dp=2")

@@ -45,9 +45,9 @@ def test_each_checkpoint_that_a_rollback_could_need_is_held_with_its_reason():
 
 
 def test_a_completed_run_holds_nothing_for_rollbacks():
-    assert (
-        held(new_pins("numerics.audit=true", rollback_step=30, exit_plan=("completed", ""))) == {}
-    )
+    completed = {"exit_plan": ("completed", "")}
+    assert held(new_pins("numerics.audit=true", **completed)) == {}
+    assert 30 in held(new_pins(rollback_step=30, **completed)), "its last steps are in doubt"
 
 
 def spiking(*settings, batch):
