@@ -1,7 +1,7 @@
 """The keys whose changes keep their step, so that a run which goes back repeats itself.
 
-They say what the built-in trainer computes. A few more change its numbers and could not keep their
-step, so `slurmft restart` refuses them. Any other key's newest value holds wherever the run is.
+They say what the built-in trainer computes. Any other key says how, which changes at most the
+rounding, or how the run is looked after. Its newest value holds wherever the run is.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,6 @@ from slurmft.history.entries import Change
 _SCHEDULE = ("lr", "min_lr_fraction", "warmup_steps", "decay", "decay_start_step", "decay_steps")
 _OPTIMIZER = ("weight_decay", "beta1", "beta2", "eps", "clip_norm")
 STEPWISE_KEYS = tuple(f"train.{name}" for name in (*_SCHEDULE, *_OPTIMIZER, "micro_batch"))
-# These change the numbers too, but a process takes them up as it starts.
-KEYS_AT_START = ("parallel.tp", "parallel.pp", "parallel.dp", "checkpoint.warm_start")
-TRAINERS_KEYS_AT_START = (
-    *("parallel.dp_replicas", "parallel.stages_per_rank", "parallel.keep_gathered"),
-    *("train.dtype", "train.device", "train.compile", "train.deterministic"),
-)
 
 
 def standing(changes: Sequence[Change]) -> list[Change]:

@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import math
 import os
-import shlex
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,7 +15,6 @@ from slurmft.config.loading import parse_overrides, values_of, with_values
 from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import Error, InputError
 from slurmft.history import requests
-from slurmft.history.changes import KEYS_AT_START, TRAINERS_KEYS_AT_START
 from slurmft.history.jobs import read_entry
 from slurmft.history.journal import read_record
 from slurmft.history.record import LIVE_STATES, check_rollback
@@ -130,29 +128,17 @@ def _checked_values(
         check_rollback(record, step, request.skips)
     elif read_status(Target(run))["controller"]:
         step = record.step
-    if record.has_trained and request.from_step != 0:
-        _check_repeatable(run, values, is_builtin=not launch.script)
+    saved = _saved_config(run)
+    origin = saved.checkpoint.warm_start
+    if record.has_trained and values.get("checkpoint.warm_start", origin) != origin:
+        raise InputError(
+            "checkpoint.warm_start cannot change, since a run keeps the weights that it began "
+            "with, even from step 0: start a new run with it"
+        )
     with contextlib.chdir(launch.cwd if os.path.isdir(launch.cwd) else "."):
-        config, _ = carry_over(with_values(_saved_config(run), values), launch.script, step)
+        config, _ = carry_over(with_values(saved, values), launch.script, step)
         prepare(config, launch.script, step)
     return values
-
-
-def _check_repeatable(run: RunDir, values: dict[str, Any], is_builtin: bool) -> None:
-    """Refuses a change that would also reach the earlier steps, if the run went back to them."""
-    old = values_of(_saved_config(run))
-    for key in (*KEYS_AT_START, *(TRAINERS_KEYS_AT_START if is_builtin else ())):
-        if values.get(key, "auto") not in ("auto", old[key]):
-            advice = (
-                "Start a new run with it"
-                if key == "checkpoint.warm_start"
-                else f"Pass it to a fork: slurmft fork {shlex.quote(str(run.path))} --step N "
-                f"--to DIR {key}={str(values[key]).lower()}"
-            )
-            raise InputError(
-                f"{key} cannot change from a step on, so the run would no longer repeat its "
-                f"earlier steps if it went back. {advice}"
-            )
 
 
 def _leave_for_job(run: RunDir, rollback: requests.Restart | None, job_id: str) -> None:

@@ -13,9 +13,10 @@ from slurmft.checkpoint.repository import Repository
 from slurmft.config.loading import values_of
 from slurmft.control.hosts.placement import Allocation
 from slurmft.errors import InputError
-from slurmft.history.changes import KEYS_AT_START, STEPWISE_KEYS, TRAINERS_KEYS_AT_START, train_at
+from slurmft.history.changes import STEPWISE_KEYS, train_at
 from slurmft.history.journal import read_record
 from slurmft.history.rundir import RunDir
+from slurmft.launcher import operate
 from slurmft.launcher.operate import next_options
 from slurmft.launcher.prepare import prepare
 from slurmft.launcher.resume import carry_over
@@ -133,23 +134,26 @@ def test_a_fork_needs_an_empty_folder_and_a_sound_checkpoint(parent):
     assert not list(Path("store").rglob("*.shard"))
 
 
-def test_restart_sends_a_change_of_the_numbers_that_cannot_keep_its_step_to_a_fork(parent):
+def test_restart_takes_another_layout_or_type_but_no_other_warm_start(parent, monkeypatch):
+    launched = []
+    monkeypatch.setattr(operate, "_launch_again", lambda *given: launched.append(given[2].values))
     assert fork("train.dtype=bf16", "parallel.dp=1")[0] == 0
-    for key in ("train.dtype=fp32", "parallel.dp=2", "train.compile=true"):
-        status, _, error = cli("restart", "fork", key)
-        assert status == 2 and "slurmft fork" in error and error.strip().endswith(key)
-    assert "Start a new run" in cli("restart", "fork", "checkpoint.warm_start=parent")[2]
-    # A key that keeps its value is no change, so this is refused only for the last one.
-    same = ("train.dtype=bf16", "train.device=auto", "train.micro_batch=3")
-    assert "impossible layout" in cli("restart", "fork", *same)[2]
+    operate.restart("fork", None, (), ["train.dtype=fp32", "parallel.dp=2", "train.compile=true"])
+    assert launched == [{"train.dtype": "fp32", "parallel.dp": 2, "train.compile": True}]
+    for back in ((), ("--from-step", 0)):
+        status, _, error = cli("restart", "fork", *back, "checkpoint.warm_start=parent")
+        assert status == 2 and "start a new run" in error
 
 
-def test_each_key_of_the_training_keeps_its_step_or_is_refused_or_changes_no_number(parent):
+def test_each_key_of_the_training_keeps_its_step_or_is_refused_or_changes_only_rounding(parent):
     sections = ("model.", "parallel.", "train.", "data.")
     keys = {key for key in values_of(Config.load("demo")) if key.startswith(sections)}
-    keys -= {*STEPWISE_KEYS, *KEYS_AT_START, *TRAINERS_KEYS_AT_START, *parent.info().identity}
+    keys -= {*STEPWISE_KEYS, *parent.info().identity}
     assert keys == {
         *("data.weights", "data.dtype", "data.shuffle"),  # The identity has their effect.
+        *("parallel.tp", "parallel.pp", "parallel.dp", "parallel.dp_replicas"),
+        *("parallel.stages_per_rank", "parallel.keep_gathered"),
+        *("train.dtype", "train.device", "train.compile", "train.deterministic"),
         *("parallel.timeout_seconds", "train.steps", "train.activation_checkpointing"),
         *("data.validation_paths", "train.validate_every_steps", "train.validation_batches"),
     }
