@@ -123,9 +123,9 @@ class _Record:
         held = facts.of_tensors(witness, capture.tensors + reached)
         if not all(walk.is_plain(own[name]) for _, own, name in capture.fields):
             raise KeyError("an optimizer's state has tensors in containers")
-        self._fields = [(key, *witness.numbers([own]), name) for key, own, name in capture.fields]
+        self._fields = [(key, witness.numbers([own])[0], name) for key, own, name in capture.fields]
         self._groups = [
-            (msgspec.Raw(_encode(keys)), *witness.numbers([group]))
+            (msgspec.Raw(_encode(keys)), witness.numbers([group])[0])
             for keys, group in capture.groups
         ]
         self._optimizers = facts.pick(witness, [optimizer for _, optimizer in capture.optimizers])
@@ -196,7 +196,7 @@ class _Record:
                 modules.append(item)
             elif key in capture.kinds and key not in capture.containers and key not in recorded:
                 loose.add(name)
-                self._entries.append((key, *witness.numbers([container]), name))
+                self._entries.append((key, witness.numbers([container])[0], name))
         facts.of_containers(witness, [container], loose)
         for module in modules:
             self._record_module(module)
