@@ -65,7 +65,7 @@ def fork(name: str, step: int, to: str, overrides: Sequence[str]) -> Config:
         saved = manifest.identity or parent.info().identity
         launch = _launch_like(parent, run, is_builtin=saved.get("trainer") == "built-in")
         # The parent's later skips are kept too, so that a fork with no changes repeats it.
-        skips, branch = record.overrides, {}
+        skips, branch = record.overrides, dict[str, Any]()
         if id not in catalog.surviving():
             log.warning("%s has abandoned step %d: the fork goes on with that branch", name, step)
             skips = msgspec.convert(saved.get("detours", {}), ScheduleOverrides)
