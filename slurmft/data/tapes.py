@@ -16,10 +16,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slurmft.data.order import Blend, part_seed, positions_of, sample_at
+from slurmft.errors import InputError
 
 # Both count the blocks that the source began with.
 ONE_TILE_BLOCKS = 1 << 18
 TILE_BLOCKS = 1 << 12
+MAX_RECUTS = 12  # of a source of many tiles, where each sample looks through all the earlier ones
 _KEPT_TILES = 32
 _ESTIMATED_FROM_BLOCKS = 32
 
@@ -38,6 +40,10 @@ class Tape:
     def blocks(self) -> int:
         return max(0, self.tokens - 1) // self.block_len  # The last token is only a target.
 
+    @property
+    def recuts(self) -> int:
+        return 0
+
     def start(self, offset: int) -> int:
         """Where in the stream the token at this offset lies."""
         number, skipped = divmod(offset, self.block_len)
@@ -46,6 +52,12 @@ class Tape:
     def recut(self, block_len: int, earlier: "Tape", offset: int) -> "Recut":
         """These tokens in other blocks, after `earlier` has been read as far as `offset`."""
         blocks = ONE_TILE_BLOCKS if self.blocks <= ONE_TILE_BLOCKS else TILE_BLOCKS
+        if blocks < self.blocks and earlier.recuts >= MAX_RECUTS:
+            raise InputError(
+                f"the phases would cut {self.name} anew more than {MAX_RECUTS} times, and finding "
+                "its samples would slow each step: use fewer lengths, or ones that divide its "
+                f"blocks of {self.block_len:,} tokens"
+            )
         tile_blocks = max(1, blocks * self.block_len // block_len)
         seed = part_seed(self.seed, offset + 1)
         return Recut(
@@ -126,6 +138,10 @@ class Recut(Tape):
     earlier_offset: int
     tile_blocks: int
     _kept: dict[int, _Tile] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def recuts(self) -> int:
+        return self.earlier.recuts + 1
 
     def reads_between(self, edges: np.ndarray, offset: int) -> np.ndarray:
         before = self.earlier.reads_between(edges, self.earlier_offset)

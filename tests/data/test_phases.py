@@ -224,6 +224,19 @@ def test_a_path_of_trillions_of_tokens_goes_on_with_its_unread_blocks_at_once():
     assert shares_read(long, range(0, long.blocks // 20, long.blocks // 400)).mean() < 0.3
 
 
+def test_a_long_source_may_be_cut_anew_only_so_often_and_a_short_one_freely():
+    def cut(own, times):
+        tape = own
+        for number in range(times):
+            tape = own.recut(9 + number, tape, 10 * tape.block_len)
+        return tape
+
+    long, short = (Tape("a", 0, tokens, 8, seed=1) for tokens in (10**12, 10**4))
+    assert (cut(long, 12).recuts, cut(short, 100).recuts) == (12, 100)
+    with pytest.raises(InputError, match="cut a anew more than 12 times"):
+        cut(long, 13)
+
+
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=9), st.integers(0, 200))
 def test_a_blend_counts_its_draws_without_making_them(weights, positions):
     made = Counter(Blend(weights).at(position)[0] for position in range(positions))
