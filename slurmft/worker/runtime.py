@@ -49,6 +49,7 @@ class Generation:
     snapshot_every_steps: int = 1
     snapshot_step: int = 0  # the step of the newest snapshot, taken or restored
     has_snapshot: bool = False  # Step 0 has one only if the script has saved it.
+    is_entered_with_snapshot: bool = False  # The script runs its code before the loop again.
 
 
 class Runtime:
@@ -115,6 +116,7 @@ class Runtime:
             link.send(msg.Reached(link.generation, "build"))
             link.send(local.Open())
             self.await_restore()
+            self.generation.is_entered_with_snapshot = self.generation.has_snapshot
         elif step:
             self.rewind(step)
         elif self._left_by_error:

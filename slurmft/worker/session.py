@@ -189,6 +189,9 @@ class Session:
 
     def checkpoint(self, step: int) -> None:
         self._settle()
+        if not step and self._runtime.generation.is_entered_with_snapshot:
+            # What the script does `if worker.step == 0` was in the restored state already.
+            self.restore(0)
         self._link.send(msg.CheckpointWanted(self._link.generation, step))
         generation = self._runtime.generation
         is_new = step > generation.snapshot_step or not generation.has_snapshot

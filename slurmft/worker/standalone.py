@@ -46,6 +46,7 @@ class StandaloneSession:
             self._resources = self._resources.pop_all()
         self._last: SaveRef | None = None
         self._saved_step: int | None = None
+        self._is_entered_with_step_0 = False
 
     def _choose_place(self, models: list[Any]) -> str:
         """As under `slurmft run`, a later block with the same models continues the training."""
@@ -71,6 +72,7 @@ class StandaloneSession:
     def restore(self, step: int | None = None) -> int:
         """Restores `step`, or with None the newest checkpoint if there is one, and returns it."""
         self._saved_step = restored = self._checkpointer.restore(step)
+        self._is_entered_with_step_0 = step is None and restored == 0
         if step is not None and restored is None:
             raise InputError(f"cannot restore: {self._uri} has no checkpoint of step {step}")
         if step is None and self._coordinator.rank == 0:
@@ -118,6 +120,9 @@ class StandaloneSession:
             self.checkpoint(step)
 
     def checkpoint(self, step: int) -> None:
+        if not step and self._is_entered_with_step_0:
+            # What the script does `if worker.step == 0` was in the restored state already.
+            self.restore(0)
         if step == self._saved_step:
             return
         if self._last:

@@ -175,11 +175,13 @@ def test_a_script_saves_and_restores_for_itself(new_run):
         *TWO_RANKS,
         "cluster.ranks_per_host=2",
         "checkpoint.snapshot_every_steps=50",
+        'faults=["kill-worker:rank=1,step=1"]',
         script=[SCRIPTS / "rewind.py"],
     )
     status = run.start().finish().status()
     assert run.metrics("step", "loss") == [(step, step) for step in range(1, 6)]
-    assert (status["incidents"], status["checkpoints"][-1]["step"]) == ([], 5)
+    assert [incident["resumed_step"] for incident in status["incidents"]] == [0]
+    assert status["checkpoints"][-1]["step"] == 5
     assert listed(run.path / "checkpoints") == [
         (0,),
         (1,),

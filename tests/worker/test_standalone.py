@@ -104,3 +104,14 @@ def test_it_saves_now_and_then_unasked(monkeypatch):
     with pytest.raises(RuntimeError):
         train(1000, state, fails_at=700)
     assert list(stored().values()) == [[300, 600]]
+
+
+def test_what_precedes_a_save_of_step_0_counts_once(monkeypatch):
+    monkeypatch.setenv(standalone.URI_VARIABLE, "store")
+    for _ in range(2):
+        monkeypatch.setattr(standalone, "_trained", {})
+        state = {"sum": torch.zeros(())}
+        with Worker(state) as worker:
+            state["sum"] += 100
+            worker.save(0)
+            assert state["sum"] == 100
