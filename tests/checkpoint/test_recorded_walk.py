@@ -1,16 +1,19 @@
 """A snapshot that skips the walk must hold just what a walk would have found."""
 
+import copy
 import gc
 import random
 import weakref
 from collections import OrderedDict, deque
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.nn.utils import parametrizations, prune
 
 from slurmft.checkpoint import contents, facts
 from slurmft.checkpoint.ids import SnapshotId
@@ -252,6 +255,11 @@ def saved(snapshotter, lazy=False):
         slot.close()
 
 
+def by_key(found):
+    """The bytes of each tensor. A restore may change their order."""
+    return {key: found[0][entry.position :][: entry.nbytes] for key, entry in found[1].items()}
+
+
 class Pair:
     """Two snapshotters of one state, of which one walks it every time."""
 
@@ -366,6 +374,82 @@ def test_sharded_parameters_are_followed_when_gathered_and_when_their_parts_chan
         skipped, moment._spec = pair.skipped, whole._spec
         assert pair.compare() == changed and pair.skipped == skipped
     finally:
+        dist.destroy_process_group()
+
+
+def step(model, optimizer):
+    model(torch.rand(3, 4, dtype=next(model.parameters()).dtype)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def reallocate(tensor):
+    """As FSDP does. The allocator may well give the same address again."""
+    storage = tensor.untyped_storage()
+    nbytes = storage.nbytes()
+    storage.resize_(0), storage.resize_(nbytes), tensor.data.fill_(3)
+
+
+class Extra(nn.Linear):
+    def get_extra_state(self):
+        return self.bias.tolist()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s: s["model"].double(),
+        lambda s: s["model"].to_empty(device="cpu")[0].reset_parameters(),
+        lambda s: s["model"].load_state_dict(build()["model"].state_dict(), assign=True),
+        lambda s: s["optimizer"].load_state_dict(copy.deepcopy(build()["optimizer"].state_dict())),
+        lambda s: (s["optimizer"].state.clear(), step(s["model"], s["optimizer"])),
+        lambda s: s["optimizer"].add_param_group({"params": [s["dict"]["a"].requires_grad_()]}),
+        lambda s: s["dict"]["a"].set_(torch.rand(4, 4)),
+        lambda s: s["dict"]["a"].set_(s["dict"]["b"]),
+        lambda s: s["dict"]["a"].t_(),
+        lambda s: s["dict"]["a"].share_memory_().fill_(2),
+        lambda s: reallocate(s["model"][0].weight),
+        lambda s: parametrizations.weight_norm(s["model"][0]),
+        lambda s: prune.l1_unstructured(s["model"][0], "weight", 2),
+        lambda s: setattr(s["model"][0], "__class__", Extra),
+        lambda s: s["array"].fill(5),
+        lambda s: s["list"].reverse(),
+    ],
+)
+def test_what_torchs_own_functions_change_is_seen(change, monkeypatch):
+    pair = Pair(state := build() | {"array": np.zeros(3)}, monkeypatch)
+    before = pair.compare()[:3]
+    assert pair.compare()[:3] == before and pair.skipped == 1
+    change(state)
+    assert pair.compare()[:3] == pair.compare(lazy=True)[:3] != before
+
+
+@pytest.mark.parametrize("reshards", [True, False])
+def test_sharded_training_with_evaluations_and_restores_is_followed(reshards, monkeypatch):
+    slot = Slot.create(1 << 21, "test")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        for part in (model[0], model):
+            fully_shard(part, reshard_after_forward=reshards)
+        optimizer = torch.optim.AdamW(model.parameters())
+        pair, trained = Pair({"model": model, "optimizer": optimizer}, monkeypatch), nans.Trained()
+        step(model, optimizer)
+        length = pair.walking.take(SnapshotId(1, 1), lambda _: slot, lazy=False).wait()
+        first = pair.compare()
+        for number in range(8):
+            step(model, optimizer)
+            if number % 3 == 2:
+                with torch.no_grad():
+                    model(torch.rand(3, 4))
+            assert not trained.unproven([model])
+            assert pair.compare(lazy=number % 2 == 0)[0] != first[0]
+        pair.walking.load(memoryview(bytes(slot.view[:length])))  # unknown to the other one
+        assert by_key(pair.compare()) == by_key(first)
+        pair.walking.forget(slot)
+    finally:
+        slot.close()
         dist.destroy_process_group()
 
 
