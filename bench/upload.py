@@ -40,6 +40,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from slurmft.checkpoint import _copy
 from slurmft.checkpoint.store import container, open_store
 from slurmft.checkpoint.store.blob import Source
+from slurmft.system.memfd import memfd_create
 from tests.minio import BUCKET, Minio
 
 SHARD_BYTES = 390_000_000
@@ -217,7 +218,7 @@ def main() -> None:
     parser.add_argument("--tls", action="store_true", help="transfer over HTTPS")
     tls = parser.parse_args().tls
     state = trained_state()
-    fd = os.memfd_create("slot")
+    fd = memfd_create("slot")
     os.ftruncate(fd, SHARD_BYTES)
     shard = memoryview(mmap.mmap(fd, SHARD_BYTES))
     for start in range(0, SHARD_BYTES, len(state)):

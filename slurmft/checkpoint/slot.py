@@ -10,6 +10,7 @@ import os
 from typing import Self
 
 from slurmft.checkpoint import _copy
+from slurmft.system.memfd import memfd_create
 
 
 class Slot:
@@ -25,7 +26,7 @@ class Slot:
     @classmethod
     def create(cls, capacity: int, name: str) -> Self:
         """Uses no memory until it is warmed or written."""
-        fd = os.memfd_create(name)
+        fd = memfd_create(name)
         try:
             os.ftruncate(fd, capacity)
             return cls(fd)

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from slurmft.system.memfd import memfd_create
 from slurmft.system.orphans import die_with
 from slurmft.worker import import_effects as effects
 from slurmft.worker import preamble, sources
@@ -98,7 +99,7 @@ def _trial(
 ) -> tuple[list[Import], str]:
     """Returns the fit imports, and why they end. This process must have one thread."""
     parent = os.getpid()
-    with open(os.memfd_create("slurmft-trial"), "w+b", buffering=0) as report:
+    with open(memfd_create("slurmft-trial"), "w+b", buffering=0) as report:
         if (pid := os.fork()) == 0:
             try:
                 die_with(parent)

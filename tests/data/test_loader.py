@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from slurmft import DataLoader
 from slurmft.data.order import sample_at
 from slurmft.errors import InputError
+from slurmft.system.memfd import memfd_create
 from tests.data import megatron
 
 
@@ -54,7 +55,7 @@ def test_fifteen_trillion_tokens_take_no_memory_to_open_and_seek(tmp_path):
     megatron.write_index(tmp_path / "huge", [2 * 10**9] * 7500, "uint8")
     start = seq_len * sample_at(step * batch + 127 * 16, (tokens - 1) // seq_len, 0)
     # A memfd can be this large and sparse whatever the file system allows.
-    with os.fdopen(os.memfd_create("huge"), "wb") as file:
+    with os.fdopen(memfd_create("huge"), "wb") as file:
         file.truncate(tokens)
         os.pwrite(file.fileno(), b"here", start)
         (tmp_path / "huge.bin").symlink_to(f"/proc/self/fd/{file.fileno()}")

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmft.checkpoint import _copy
+from slurmft.system.memfd import memfd_create
 from tests.support import REPO
 
 CHUNK_BYTES = 1 << 18
@@ -196,7 +197,7 @@ def test_the_interpreter_exits_cleanly_in_the_middle_of_copies():
 @pytest.mark.parametrize("start", [0, 1])  # Only whole pages can become huge ones.
 def test_populate_maps_every_page_and_keeps_its_contents(start):
     size = (21 << 20) + 123
-    with open(os.memfd_create("slot"), "r+b") as file:
+    with open(memfd_create("slot"), "r+b") as file:
         file.truncate(size)
         memory = mmap.mmap(file.fileno(), size)
         memory[4000:4005] = b"hello"

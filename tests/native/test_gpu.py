@@ -1,7 +1,6 @@
 """The CUDA path on a real GPU. bench/gpu.sh builds the extension and runs these."""
 
 import mmap
-import os
 import threading
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 
 import slurmft
 from slurmft.checkpoint import _copy
+from slurmft.system.memfd import memfd_create
 from tests.support import require
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ class Region:
         pairs = zip(self.tensors, self.offsets, strict=True)
         segments = [(tensor.data_ptr(), offset, len(tensor)) for tensor, offset in pairs]
         self.plan = _copy.Plan(segments, size, CHUNK_BYTES, device)
-        with open(os.memfd_create("slot"), "r+b") as file:
+        with open(memfd_create("slot"), "r+b") as file:
             file.truncate(size)
             self.slot = mmap.mmap(file.fileno(), size)
         self.pin = _copy.Pinned(self.slot) if pinned else None

@@ -1,6 +1,5 @@
 """Runs a rank's numeric guards in each step, with any audit or trace that has been ordered."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from slurmft.config.schema import Numerics
 from slurmft.health.spikes import SHIFT
 from slurmft.protocol import local
 from slurmft.protocol import messages as msg
+from slurmft.system.memfd import memfd_create
 from slurmft.worker.guards import Guards, claimed, nans
 from slurmft.worker.guards.guards import Readings
 from slurmft.worker.guards.kernel_test import KernelTest, Result, kernel_test_of
@@ -176,7 +176,7 @@ class Checks:
             self._link.send(local.Claim(step, self._last, "", []))
             return
         device = self._guards.device()
-        with open(os.memfd_create("slurmft-evidence"), "wb") as file:
+        with open(memfd_create("slurmft-evidence"), "wb") as file:
             file.write(evidence)
             file.flush()
             claim = local.Claim(step, self._last, machine(device), claimed(evidence))
