@@ -144,7 +144,7 @@ class RunRecord(Struct, kw_only=True):
     saves: list[SnapshotId] = []  # those that the script has asked for, until they are written
     last_save: SnapshotId | None = None  # its step, and the generation that asked for it
     ever_checkpointed: bool = False
-    began_afresh: bool = False  # it went back to step 0, and has had no checkpoint since
+    began_afresh: bool = False  # it went back before its first checkpoint, and has had none since
     incidents: list[Incident] = []
     actions: list[Action] = []
     launched_at: float = 0.0
@@ -275,7 +275,8 @@ class RunRecord(Struct, kw_only=True):
                 }
                 self.disputed_hosts = {h: min(c, self.step) for h, c in self.disputed_hosts.items()}
                 self.compared_step = min(self.compared_step, entry.step)
-                if not entry.step and not self.usable_checkpoints():
+                is_before_any = entry.step < (self.first_checkpoint_step or 1)
+                if is_before_any and not self.usable_checkpoints():
                     self.began_afresh, self.first_checkpoint_step = True, None
             case IncidentChanged():
                 number = entry.incident.number
