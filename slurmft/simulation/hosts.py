@@ -194,10 +194,19 @@ class Host:
         self.cache.release(entry)
 
     def _persist(self, order: msg.Persist) -> None:
-        cluster, self._attempt = self._cluster, order.attempt
-        if self._writes and cluster.store.stuck_until > self._clock.now + GIVE_WAY_SECONDS:
-            refusal = msg.Persisted(order.attempt, None, "an earlier write is still stuck")
-            self._clock.after(GIVE_WAY_SECONDS, self.post, refusal)
+        self._attempt = order.attempt
+        self._take_turn(order, self._clock.now + GIVE_WAY_SECONDS)
+
+    def _take_turn(self, order: msg.Persist, deadline: float) -> None:
+        cluster, stuck_until = self._cluster, self._cluster.store.stuck_until
+        if self._writes and stuck_until > self._clock.now:
+            if stuck_until < deadline:
+                self._clock.at(stuck_until, self._take_turn, order, deadline)
+            else:
+                refusal = msg.Persisted(order.attempt, None, "an earlier write is still stuck")
+                self._clock.at(deadline, self.post, refusal)
+            return
+        if order.attempt != self._attempt:  # Its snapshot need no longer be held.
             return
         entries = [entry for rank in order.ranks if (entry := self._verified(rank, order.id))]
         if len(entries) < len(order.ranks):

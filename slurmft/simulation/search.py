@@ -174,7 +174,8 @@ class Trial:
             store = self._cluster.store
             harmed = store.rotten or store.lost or self._invariants.has_forgotten
             destroyed = harmed and not any(map(record.allows, sound))
-            if destroyed and "usable" in record.reason:
+            is_beyond_reach = store.lost and "no checkpoint from before that" in record.reason
+            if (destroyed and "usable" in record.reason) or is_beyond_reach:
                 world.end()  # It was right to fail: nothing is left to go on from.
                 return
             require(self._late_pages < 2, f"it fails with no new fault: {record.reason}")
