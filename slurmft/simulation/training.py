@@ -197,6 +197,7 @@ class Worker:
         if not self.alive:
             return
         step, total = self.state.step, self.job.config.train.steps
+        self._waiting = False  # A snapshot may bring the next grant at once.
         self._is_saving = self._is_saving and not self._snapshot()  # A save waits for a slot.
         self._waiting = self._is_saving or (self._paused and step < total)
         if self._waiting:
