@@ -24,7 +24,7 @@ from slurmft.simulation.search import Trial
 from slurmft.simulation.training import Worker
 
 SEEDS = 300
-ONCE_FAILED = [1457, 1485, 2258, 2447, 3733, 3752, 3845, 5365, 5707, 5745]
+ONCE_FAILED = [1457, 1485, 2258, 2447, 3733, 3752, 3845, 5365, 5707, 5745, 8855, 9236]
 
 
 def test_no_schedule_of_faults_breaks_an_invariant_or_stops_progress():

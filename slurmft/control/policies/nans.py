@@ -32,7 +32,8 @@ class NanPolicy(Component):
     def __init__(self, state: ControllerState) -> None:
         super().__init__(state)
         self._inquiry: Inquiry | None = None
-        self._excused: int | None = None  # the batch whose NaN was last taken for a passing one
+        # The batch whose NaN was last taken for a passing one, and the hosts that replayed it.
+        self._excused: tuple[int, set[str]] | None = None
         self._passing: list[int] = []  # the steps of all passing NaNs
 
     def on_not_finite(self, message: NotFinite) -> RestartNow:
@@ -42,7 +43,7 @@ class NanPolicy(Component):
         since = record.incidents[inquiry.incident :] if inquiry else []
         replayed = inquiry and inquiry.step == step and all(i.kind != "operator" for i in since)
         self._close()
-        if replayed or self._excused == record.overrides.batch_of(step):
+        if replayed or self._excused == self._circumstances(step):
             return self._blame_data(verdict, step)
         if sum(s > step - rollback.BURST_STEPS for s in self._passing) >= rollback.MAX_IN_A_BURST:
             why = "passing faults keep coming, and no host can be named; it needs a person"
@@ -92,13 +93,16 @@ class NanPolicy(Component):
             how = "not on other hardware" if finite else "with other ranks too"
             return RestartNow(replace(moved, summary=f"{summary}: on {host}, and {how}"))
         if finite:
-            self._excused = self._record.overrides.batch_of(step)
+            self._excused = self._circumstances(step)
             self._passing.append(step)
             return RestartNow(verdict("but not in a replay: a passing fault"))
         if len(origins) == 1 and hosts.move_elsewhere(host := next(iter(origins))):
             inquiry.moved = Verdict("nan", summary, [host], sorted(origins[host]), evidence)
             return RestartNow(None)
         return self._blame_data(verdict("and again in a replay"), step)
+
+    def _circumstances(self, step: int) -> tuple[int, set[str]]:
+        return self._record.overrides.batch_of(step), set(self._hosts.active())
 
     def _close(self) -> None:
         if self._inquiry and self._inquiry.moved:
