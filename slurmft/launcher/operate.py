@@ -129,12 +129,6 @@ def _checked_values(
     elif read_status(Target(run))["controller"]:
         step = record.step
     saved = _saved_config(run)
-    origin = saved.checkpoint.warm_start
-    if record.has_trained and values.get("checkpoint.warm_start", origin) != origin:
-        raise InputError(
-            "checkpoint.warm_start cannot change, since a run keeps the weights that it began "
-            "with, even from step 0: start a new run with it"
-        )
     with contextlib.chdir(launch.cwd if os.path.isdir(launch.cwd) else "."):
         config, _ = carry_over(with_values(saved, values), launch.script, step)
         prepare(config, launch.script, step)

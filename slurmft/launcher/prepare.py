@@ -26,7 +26,7 @@ from slurmft.history.record import RunRecord
 from slurmft.history.rundir import Launch, RunDir, RunInfo
 from slurmft.launcher import ownership
 from slurmft.launcher import warm_start as origins
-from slurmft.launcher.resume import Lines, next_settings, resume_step
+from slurmft.launcher.resume import Lines, next_settings, recorded, resume_step
 from slurmft.report import export
 from slurmft.system import files
 from slurmft.train import layout
@@ -170,6 +170,8 @@ def prepare(config: Config, script: Sequence[str], from_step: int | None = None)
             raise InputError(f"{run.path} holds a simulation: delete it, or choose another run.dir")
         if record.has_trained:  # A run with no step or checkpoint yet may change its config freely.
             check_same_run(saved.identity, current, str(run.path), step)
+        if record.has_trained or stored:
+            _check_same_origin(run, config.checkpoint.warm_start)
         if record.ever_checkpointed and not stored:
             raise InputError(
                 f"the run in {run.path} had checkpoints in "
@@ -206,6 +208,16 @@ def identity_of(config: Config, data: Survey | None) -> dict[str, Any]:
     if data is None:
         return identity(config, None)
     return identity(config, data.fingerprint, data.phase_fingerprints, data.samples.is_split)
+
+
+def _check_same_origin(run: RunDir, where: str) -> None:
+    earlier = recorded(run)
+    if where and earlier and where != earlier.values.get("checkpoint.warm_start", where):
+        raise InputError(
+            f"checkpoint.warm_start cannot change, since the run in {run.path} keeps the weights "
+            "that it began with, even from step 0: leave the key out to resume it, or start a "
+            "new run in another run.dir"
+        )
 
 
 def _check_tied(uri: str, id: SnapshotId) -> None:

@@ -145,6 +145,20 @@ def test_restart_takes_another_layout_or_type_but_no_other_warm_start(parent, mo
         assert status == 2 and "start a new run" in error
 
 
+def test_a_launch_with_another_warm_start_does_not_resume_the_first_ones_weights(parent):
+    shutil.copytree("parent/checkpoints", "other")
+
+    def tune(*keys):
+        return launch("demo", "run.dir=tuned", *keys).config.checkpoint.warm_start
+
+    tune("checkpoint.warm_start=other")  # A false start may be mended.
+    origin = tune("checkpoint.warm_start=parent")
+    save("tuned/checkpoints", {"w": torch.ones(9)})
+    with pytest.raises(InputError, match=r"warm_start cannot change.*another run\.dir"):
+        tune("checkpoint.warm_start=other")
+    assert tune("checkpoint.warm_start=parent") == tune() == origin
+
+
 def test_each_key_of_the_training_keeps_its_step_or_is_refused_or_changes_only_rounding(parent):
     sections = ("model.", "parallel.", "train.", "data.")
     keys = {key for key in values_of(Config.load("demo")) if key.startswith(sections)}
