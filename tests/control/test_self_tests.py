@@ -1,5 +1,7 @@
 """What the controller makes of the ranks' own tests, and whom it audits when."""
 
+from itertools import count
+
 import pytest
 
 from slurmft.health.corruption import right_answer
@@ -174,3 +176,37 @@ def test_two_untried_spares_that_are_wrong_alike_do_not_outvote_a_sound_host():
     world.hardware.checksum = lambda host: int(host in ("h4", "h5"))
     world.run()
     assert (world.record.state, world.cordoned()) == ("completed", ["h4", "h5"])
+
+
+@pytest.mark.parametrize("wrong", ["h0", "h1", "h2", "h3"])
+def test_a_wrong_spare_neither_shields_a_wrong_host_nor_takes_over_from_it(wrong):
+    world = Scenario("cluster.spares=3", "numerics.self_test=false")
+    world.hardware.wrong.update(["h4", wrong])
+    world.run()
+    assert sorted((incident.hosts, incident.ranks) for incident in world.record.incidents) == [
+        ([wrong], [int(wrong[1])]),
+        (["h4"], []),
+    ]
+    assert not world.record.notes and not kept_wrong_work(world)
+
+
+@pytest.mark.parametrize("wrong", ["h0", "h1", "h2", "h3"])
+@pytest.mark.parametrize("spares", [2, 3])
+def test_three_answers_in_the_last_audit_leave_no_wrong_work(wrong, spares):
+    world = Scenario(f"cluster.spares={spares}", "numerics.self_test=false", "train.steps=58")
+    world.run_to(56)
+    world.hardware.wrong.update(["h4", wrong])
+    world.run()
+    if "in doubt" in world.record.reason:  # The spare was cordoned as it judged the other.
+        world = Scenario(after=world)
+        world.run()
+    assert world.record.state == "completed" and not kept_wrong_work(world)
+
+
+@pytest.mark.parametrize("spares", [0, 2])
+def test_products_that_differ_in_every_replay_convict_nobody(spares):
+    world, answers = Scenario(f"cluster.spares={spares}", "numerics.self_test=false"), count(1)
+    world.hardware.checksum = lambda _: next(answers)
+    world.run()
+    assert (world.record.state, world.kinds(), world.cordoned()) == ("completed", [], [])
+    assert "do not repeat" in world.record.notes["an audit could not be completed"].evidence

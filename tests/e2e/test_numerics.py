@@ -57,11 +57,10 @@ def test_wrong_products_are_traced_to_their_host_on_each_stage_and_tensor_rank(n
     (run.path / "faults").mkdir(parents=True)
     (run.path / "faults" / "sdc-host-host4").touch()  # the first spare is wrong from the start
     status = run.start().finish().status()
-    assert sorted((i["kind"], i["hosts"], i["ranks"]) for i in status["incidents"]) == [
-        ("sdc", ["host1"], [1]),
-        ("sdc", ["host2"], [2]),
-        ("sdc", ["host4"], []),
-    ]
+    *trained, spare = sorted((i["kind"], i["hosts"], i["ranks"]) for i in status["incidents"])
+    assert trained == [("sdc", ["host1"], [1]), ("sdc", ["host2"], [2])]
+    # It takes over rank 1 if its first audit ends after host1's. tests/control has the other order.
+    assert spare in [("sdc", ["host4"], []), ("sdc", ["host4"], [1])]
     assert cordoned(status) == ["host1", "host2", "host4"]
     assert_same_training(run, clean.start().finish())
 

@@ -58,6 +58,7 @@ class Membership:
         self.warm: set[str] = set()  # the hosts that have passed their preflight
         self.draining: dict[str, tuple[str, bool]] = {}  # with why, and whether it is for good
         self.leaving: set[str] = set()  # the hosts whose extra job ends, which is not their fault
+        self.dissenters: set[str] = set()  # auditors that differed, and have not been borne out
         self.expected = HostsExpected(0, False)
         self.allocation = allocation  # its hosts are replaced by the journal's
         if not context.record.domains:
@@ -239,6 +240,7 @@ class Membership:
         missing = len(self._ranks) - len(self.by_node_rank)
         if not missing or len(spares := self.spares()) < missing:
             return
+        spares.sort(key=lambda h: (h in self._benched, h not in self.warm, h in self.dissenters))
         for node_rank, host in self._choose(spares).items():
             if sound := self.by_node_rank.get(node_rank):
                 self.bench(sound, "its segment has moved to another block")

@@ -1,7 +1,7 @@
 """Finding the host that computes plausible wrong numbers.
 
 A host records a sample of one step's matrix products, and another repeats them while training goes
-on. If the two differ, a third decides which is wrong. An audited step is slower however many hosts
+on. If the two differ, more are asked until two agree. An audited step is slower however many hosts
 record it, so a quarter of them do at once. A host is also audited when it has taken over a node
 rank, and on the last step before it leaves the run. One that is lost has passed the self-test up
 to its last snapshot, so its work is kept, unless an auditor had begun to disagree with it.
@@ -28,6 +28,8 @@ ROUNDS = 4  # of audits, in which every host has had its turn
 MAX_SECONDS_BETWEEN = 1800.0  # so that a failed audit undoes about two hours at most
 CASES_PER_SPARE = 32  # in one round; with more, the active hosts help
 CASE_SECONDS = 120.0
+MAX_OPINIONS = 4  # If these all differ too, it is the products that do not repeat.
+ALL_DIFFER = "each host gave another answer, so the products do not repeat"
 VETTING_ERRORS = 3  # after which a host is taken to be unable to audit, as one with other chips is
 
 
@@ -39,6 +41,16 @@ class Case(Struct, eq=False):
     opinions: dict[str, msg.Repeated] = {}
     asked: set[str] = set()
     deadline: float = 0.0
+
+    def hosts_with(self, checksums: msg.Checksums) -> list[str]:
+        """The other hosts that got these."""
+        opinions = self.opinions.items()
+        return [h for h, other in opinions if other.checksums == checksums and h != self.host]
+
+    def majority(self) -> msg.Checksums | None:
+        """What two other hosts got."""
+        answers = (opinion.checksums for opinion in self.opinions.values())
+        return next((each for each in answers if len(self.hosts_with(each)) > 1), None)
 
 
 class AuditPolicy(Component):
@@ -145,6 +157,8 @@ class AuditPolicy(Component):
             self._give_up(case, opinion.error or "the hosts have different chips or libraries")
             return None
         case.opinions[host] = opinion
+        if opinion.checksums != case.claim.checksums:
+            self._hosts.dissenters.add(host)
         return self._weigh(case)
 
     def on_tick(self) -> None:
@@ -192,7 +206,7 @@ class AuditPolicy(Component):
         too_few = len(spares) * CASES_PER_SPARE < len(active) // ROUNDS
         for case in list(self._waiting):
             barred = {case.host, *case.asked}
-            if len(case.opinions) == 2:  # The accused host now repeats its own products.
+            if case.majority() is not None:  # The accused host now repeats its own products.
                 auditor, barred = None if case.host in self._working else case.host, set()
             else:
                 # Two new spares may be wrong alike, so they must not outvote a host that trains.
@@ -262,39 +276,40 @@ class AuditPolicy(Component):
         return list(chosen)
 
     def _weigh(self, case: Case) -> EvictHost | None:
-        (first, opinion), *more = case.opinions.items()
-        claimed, right = case.claim.checksums, opinion.checksums
-        if not more and right == claimed:
+        (first, opinion), *_ = case.opinions.items()
+        claimed, is_proven = case.claim.checksums, self._is_proven(case.host)
+        if case.hosts_with(claimed):
             self._close(case, clean=True)
-        elif not more:
-            self._dispute(case.host)
-            self._waiting.appendleft(case)
-        elif more[0][1].checksums == right:
+            if opinion.checksums != claimed:
+                return self._convict(first, opinion.checksums, claimed, case)
+        elif (right := case.majority()) is not None:
             # Some products may never come out in a replay as they did in training, on any host.
             # So where no audit of the node rank has ever agreed, the host must also be wrong in a
             # replay of its own.
-            proven = self._hosts[case.host].node_rank in self._record.proven_node_ranks
             own = case.opinions.get(case.host)
-            if proven or (own and own.checksums != right):
+            if is_proven or (own and own.checksums != right):
                 return self._convict(case.host, claimed, right, case)
             if own:
                 self._excuse(case, "its products differ from every replay of them, even its own")
             else:
                 self._waiting.appendleft(case)
-        elif more[0][1].checksums == claimed:
-            self._close(case, clean=True)
-            return self._convict(first, right, claimed, case)
+        elif len(case.opinions) < (MAX_OPINIONS if is_proven or self._products_repeat else 2):
+            self._dispute(case.host)
+            self._waiting.appendleft(case)
         else:
-            self._excuse(case, "three hosts gave three answers, so the products do not repeat")
+            self._excuse(case, ALL_DIFFER)
         return None
+
+    def _is_proven(self, host: str) -> bool:
+        return self._hosts[host].node_rank in self._record.proven_node_ranks
 
     def _dispute(self, host: str) -> None:
         """A difference says nothing if products do not repeat, as when none has agreed for long."""
         record, step = self._record, self.audited_step(host)
         if step is None or host in record.disputed_hosts:
             return
-        is_proven = self._hosts[host].node_rank in record.proven_node_ranks
-        if is_proven or (self._products_repeat and record.step - step <= 2 * UNAUDITED_STEPS):
+        is_recent = record.step - step <= 2 * UNAUDITED_STEPS
+        if self._is_proven(host) or (self._products_repeat and is_recent):
             self._context.journal(Disputed(self._context.now, host, step))
 
     def _excuse(self, case: Case, why: str) -> None:
@@ -310,7 +325,9 @@ class AuditPolicy(Component):
         self, host: str, wrong: msg.Checksums, right: msg.Checksums, case: Case
     ) -> EvictHost | None:
         differing = [rank for rank in right if wrong.get(rank) != right[rank]]
-        others = " and ".join(sorted({case.host, *case.opinions} - {host}))
+        sound = {case.host, *case.hosts_with(right)} - {host}
+        self._hosts.dissenters -= sound
+        others = " and ".join(sorted(sound))
         evidence = "\n".join(
             f"rank {rank}'s products of step {case.claim.step}: "
             f"{sum(a != b for a, b in zip(wrong[rank], right[rank], strict=False))} of "
@@ -343,16 +360,18 @@ class AuditPolicy(Component):
         return EvictHost(verdict, rollback=Rollback(min(known)) if known else None, fail=fail)
 
     def _leave_unsettled(self, case: Case) -> None:
-        """If the products have repeated before, one of the two is wrong, so neither is trusted."""
+        """If the products have repeated before, some of the hosts are wrong, so none is trusted."""
         hosts = [case.host, *case.opinions]
         summary = f"{' and '.join(hosts)} compute different numbers, and no third host can decide"
         verdict, record = Verdict("sdc", summary, suspects=tuple(hosts)), self._record
-        if case.opinions and self._hosts[case.host].node_rank in record.proven_node_ranks:
+        if case.opinions and self._is_proven(case.host):
             step = min(step for step in map(self.audited_step, hosts) if step is not None)
             advice = "give the run a spare or, if both are sound, resume with numerics.audit=false"
             fail = f"{summary}; it needs a person: {advice}" if self._has_tied else ""
             self._tie = RestartNow(verdict, rollback=Rollback(step), fail=fail)
             self._has_tied = True
+        elif len(case.opinions) > 1:
+            self._excuse(case, ALL_DIFFER)
         elif case.opinions:
             self._end_dispute(case.host)
             if all(incident.summary != summary for incident in record.incidents[-20:]):
@@ -361,7 +380,7 @@ class AuditPolicy(Component):
 
     def _give_up(self, case: Case, why: str) -> None:
         self._context.note(case.host, "an audit could not be completed", why)
-        if 0 < len(case.opinions) < 3:
+        if case.opinions and case.host not in case.opinions:
             self.hurry(case.host)
         self._close(case, clean=False)
 
@@ -373,6 +392,7 @@ class AuditPolicy(Component):
         agreed = [host for host, other in case.opinions.items() if other.checksums == claimed]
         for host in agreed:
             self._vetted.add(host)
+            self._hosts.dissenters.discard(host)
             self._candidates.pop(host, None)
         if clean and (node_rank := self._hosts[case.host].node_rank) is not None:
             cleared = tuple(h for h in (case.host, *agreed) if h in self._record.unaudited_hosts)
