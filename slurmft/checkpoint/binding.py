@@ -221,8 +221,7 @@ class Binding(walk.Walk):
         """Binds `draft[name]`, which is ABSENT if the state lacks it, or is to lose it."""
         match, item, saved = self.match, draft[name], self._saved.gist(key)
         permitted, form = self._may_differ(key), self._form(key)
-        is_data = walk.is_plain(item) or (not isinstance(item, Mapping) and _is_buffer([item]))
-        ordinary = self._lenient and item is not ABSENT and is_data
+        ordinary = self._lenient and item is not ABSENT and _is_data(item)
         if match.warm_start:
             pass
         elif saved is None:
@@ -362,6 +361,12 @@ class Binding(walk.Walk):
         }
         note = self._saved.note(key + "/")
         self.match.later(_load, self.match, key, owner, tree, unsaved, not (note and note.converts))
+
+
+def _is_data(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return not (item.requires_grad and item.is_leaf)
+    return walk.is_plain(item) or (not isinstance(item, Mapping) and _is_buffer([item]))
 
 
 def _is_buffer(container: Any) -> bool:

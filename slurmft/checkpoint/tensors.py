@@ -36,7 +36,7 @@ def dtensor_type() -> type | None:
 
 
 def is_distributed(tensor: Any) -> bool:
-    return isinstance(tensor, dtensor_type() or ())
+    return type(tensor) not in ORDINARY and isinstance(tensor, dtensor_type() or ())
 
 
 def local(tensor: Any, key: str) -> Tensor:
