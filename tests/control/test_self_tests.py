@@ -210,3 +210,12 @@ def test_products_that_differ_in_every_replay_convict_nobody(spares):
     world.run()
     assert (world.record.state, world.kinds(), world.cordoned()) == ("completed", [], [])
     assert "do not repeat" in world.record.notes["an audit could not be completed"].evidence
+
+
+def test_answers_that_used_to_repeat_and_now_all_differ_stop_a_run_with_nobody_left_to_ask():
+    world = Scenario("cluster.spares=0", "numerics.self_test=false", "train.steps=90")
+    world.run_to(60)
+    world.hardware.wrong.update(["h0", "h1", "h2"])
+    world.run()
+    assert (world.record.state, world.cordoned()) == ("failed", [])
+    assert "no third host can decide" in world.record.reason
